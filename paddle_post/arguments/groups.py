@@ -1,0 +1,100 @@
+"""The three groups of settings. Each field's help is its entry in `--help`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Strategy = Literal["no", "steps", "epoch"]
+
+
+def setting(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(kw_only=True)
+class DPOModelArgument:
+    model_name_or_path: str = setting("", "A Hugging Face model folder or hub name. Required.")
+    tokenizer_name_or_path: str | None = setting(None, "Take the tokenizer and chat template from here instead.")
+    use_flash_attention: bool = setting(False, "Use the tiled attention kernel.")
+    use_attn_mask_start_row_indices: bool = setting(False, "Keep the mask as one number a token, not a square.")
+    recompute_granularity: Literal["full", "full_attn", "core_attn"] = setting(
+        "full", "What `recompute` runs again: each layer, its attention block, or the attention op alone."
+    )
+    virtual_pp_degree: int = setting(1, "Interleaved pipeline stages on each rank.")
+    sequence_parallel: bool = setting(False, "Split activations by token across the tensor-parallel ranks.")
+
+
+@dataclass(kw_only=True)
+class DPODataArgument:
+    train_dataset_path: str = setting("./data/train.jsonl", "The training file.")
+    dev_dataset_path: str = setting("./data/dev.jsonl", "The held-out file, read only when evaluation is on.")
+    dataset_format: str = setting("auto", "The layout of the rows.")
+    max_seq_len: int = setting(4096, "Most tokens in an example (its prompt once, plus its replies) and in a pack.")
+    max_prompt_len: int = setting(2048, "What `long_samples: truncate` cuts a prompt to.")
+    long_samples: Literal["drop", "truncate", "error"] = setting("drop", "What to do with an example over max_seq_len.")
+    skip_invalid: bool = setting(False, "Count and skip malformed rows instead of stopping.")
+    shuffle: bool = setting(True, "Shuffle anew each epoch, from the seed. False keeps file order.")
+    greedy_intokens: bool = setting(True, "Choose packs by fit and shared tokens. False fills them in order.")
+    buffer_size: int = setting(500, "Examples packed together when there is no global_batch_size.")
+    cache_dir: str | None = setting(None, "Where prepared data and reference scores go. Default: the user's cache.")
+    benchmark: bool = setting(False, "Print token rates and save no model.")
+    autotuner_benchmark: bool = setting(False, "Train random weights for 5 steps, print token rates, save nothing.")
+
+
+@dataclass(kw_only=True)
+class DPOTrainingArguments:
+    output_dir: str = setting("./output", "Where the model, checkpoints and metrics go.")
+    overwrite_output_dir: bool = setting(False, "Replace a different run that output_dir holds.")
+    do_train: bool = setting(True, "Train. False, with do_eval, only evaluates.")
+    seed: int = setting(42, "Seeds the order of examples.")
+    device: Literal["auto", "cpu", "gpu"] = setting("auto", "`auto` takes a GPU where Paddle has one.")
+
+    dpo_beta: float = setting(0.1, "How tightly the policy is held to the reference.")
+    dpo_label_smoothing: float = setting(0.0, "The share of preferences assumed to be wrong, below 0.5.")
+    dpo_loss_type: str = setting("sigmoid", "The preference loss.")
+
+    global_batch_size: int | None = setting(None, "Examples a step over all ranks. Unset, steps count packs.")
+    per_device_train_batch_size: int = setting(1, "Times gradient_accumulation_steps: a rank's packs a step.")
+    gradient_accumulation_steps: int = setting(1, "Times per_device_train_batch_size: a rank's packs a step.")
+    num_train_epochs: float = setting(1.0, "Passes over the data.")
+    max_steps: int = setting(-1, "When positive, the number of steps, whatever num_train_epochs says.")
+
+    learning_rate: float = setting(1e-6, "The peak learning rate.")
+    lr_scheduler_type: Literal["constant", "constant_with_warmup", "linear", "cosine"] = setting(
+        "linear", "How the rate falls after warm-up."
+    )
+    min_lr: float = setting(0.0, "Where the linear and cosine schedules end.")
+    warmup_steps: int = setting(0, "Steps over which the rate rises from zero.")
+    warmup_ratio: float = setting(0.0, "Warm-up as a share of all steps, when warmup_steps is 0.")
+    weight_decay: float = setting(0.0, "AdamW's decay. Norm weights and biases get none.")
+    adam_beta1: float = setting(0.9, "Decay of AdamW's first moment.")
+    adam_beta2: float = setting(0.999, "Decay of AdamW's second moment.")
+    adam_epsilon: float = setting(1e-8, "Added to AdamW's denominator.")
+    max_grad_norm: float = setting(1.0, "Clip the gradient to this norm. 0 turns clipping off.")
+
+    recompute: bool = setting(False, "Save memory by running part of the forward pass again.")
+    bf16: bool = setting(False, "Mixed precision with bfloat16.")
+    fp16: bool = setting(False, "Mixed precision with float16.")
+
+    do_eval: bool = setting(False, "Evaluate on the dev file when training ends.")
+    evaluation_strategy: Strategy | None = setting(None, "When else to evaluate. Default: `steps` given eval_steps.")
+    eval_steps: int | None = setting(None, "Steps between evaluations. Default: logging_steps.")
+    eval_on_start: bool = setting(False, "Also evaluate before the first step, as step 0.")
+    logging_steps: int = setting(1, "Steps that a line of metrics.jsonl covers.")
+    disable_tqdm: bool = setting(False, "Show progress as plain lines on a terminal too.")
+
+    save_strategy: Strategy = setting("steps", "When to write checkpoints. The final model is written in any case.")
+    save_steps: int = setting(500, "Steps between checkpoints.")
+    save_total_limit: int | None = setting(None, "Keep only this many of the newest checkpoints.")
+    resume_from_checkpoint: bool | str | None = setting(
+        None, "A checkpoint, or true for the newest in output_dir. Unset, a run still resumes itself."
+    )
+    ignore_load_lr_and_optim: bool = setting(
+        False, "Take only the weights from resume_from_checkpoint, and start a fresh schedule at step 1."
+    )
+    unified_checkpoint: bool = setting(True, "Write checkpoints that any parallel layout can resume.")
+    unified_checkpoint_config: str = setting("", "Options of the unified checkpoint, separated by spaces.")
+
+    tensor_parallel_degree: int = setting(1, "Ranks that each layer's matrices are split across.")
+    pipeline_parallel_degree: int = setting(1, "Ranks that the layers are split across.")
+    sharding: str = setting("", "`stage1` shards optimizer state, `stage2` gradients too, `stage3` weights too.")
+    sharding_parallel_degree: int = setting(-1, "Ranks to shard across. -1 takes the remaining ranks.")

@@ -1,0 +1,38 @@
+"""All of a run's settings, and what follows from them."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from paddle_post.arguments.groups import DPODataArgument, DPOModelArgument, DPOTrainingArguments, Strategy
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: DPOModelArgument
+    data: DPODataArgument
+    training: DPOTrainingArguments
+
+    def as_dict(self) -> dict[str, Any]:
+        """Flat, as in `args.json`."""
+        return {**asdict(self.model), **asdict(self.data), **asdict(self.training)}
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(self.training.output_dir).expanduser()
+
+    @property
+    def cache_dir(self) -> Path:
+        return Path(self.data.cache_dir).expanduser() if self.data.cache_dir else user_cache_path("paddle-post")
+
+    @property
+    def evaluation_strategy(self) -> Strategy:
+        """When to evaluate during training."""
+        training = self.training
+        return training.evaluation_strategy or ("steps" if training.do_eval and training.eval_steps else "no")
+
+    @property
+    def evaluates(self) -> bool:
+        return self.training.do_eval or self.training.eval_on_start or self.evaluation_strategy != "no"

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, logging, files and model folders. Never imports Paddle."""

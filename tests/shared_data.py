@@ -1,0 +1,15 @@
+"""Real data that tests read in place, from a folder beside the checkout."""
+
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def shared_file(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"{path} is absent; it is not part of this repository")
+    return path
