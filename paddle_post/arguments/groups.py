@@ -1,5 +1,7 @@
 """The three groups of settings. Each field's help is its entry in `--help`."""
 
+# ruff: noqa: RUF009  # `setting` returns a dataclass field, not a shared default
+
 from dataclasses import dataclass, field
 from typing import Any, Literal
 

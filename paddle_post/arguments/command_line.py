@@ -1,0 +1,48 @@
+"""From `CONFIG... [--configs NAME...] [--key value]...` to layers, the weakest first."""
+
+from collections.abc import Sequence
+
+from paddle_post.arguments.config_files import YAML_SUFFIXES, Entry, Layer, read_file, read_section
+from paddle_post.common.errors import InputError
+
+COMMAND_LINE = "command line"
+
+_FILE_SUFFIXES = (".json", *YAML_SUFFIXES)
+
+
+def read_layers(argv: Sequence[str]) -> list[Layer]:
+    files, options = _split(argv)
+    layers = [layer for name in files for layer in read_file(name)]
+    flags: list[Layer] = []
+    for key, words in options:
+        if key == "configs":
+            if not words:
+                raise InputError("--configs needs the names of sections, such as `--configs defaults_dpo debug_dpo`.")
+            for name in words:
+                layers += read_file(name) if name.lower().endswith(_FILE_SUFFIXES) else read_section(name)
+        elif len(words) > 1:
+            raise InputError(
+                f"--{key} takes one value, but {words[1]!r} follows it. "
+                "Put config files before the flags, and quote a value that has spaces."
+            )
+        else:
+            # A layer each, so that a script can append a flag to override an earlier one.
+            flags.append([Entry(key, words[0] if words else True, COMMAND_LINE)])
+    return layers + flags
+
+
+def _split(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
+    """The words before the first option, and each option with the words after it."""
+    files: list[str] = []
+    options: list[tuple[str, list[str]]] = []
+    for word in argv:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            options.append((name.replace("-", "_"), [value] if equals else []))
+        elif options:
+            options[-1][1].append(word)
+        elif word.startswith("-"):
+            raise InputError(f"{word} is not an option: flags start with two dashes. --help lists them.")
+        else:
+            files.append(word)
+    return files, options

@@ -1,0 +1,138 @@
+"""JSON and YAML files, and named sections of YAML files, as layers of entries."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from paddle_post.common.errors import InputError
+
+YAML_SUFFIXES = (".yaml", ".yml")
+CHECKOUT_CONFIGS = Path(__file__).resolve().parents[2] / "configs"
+
+_NULL_TAG = "tag:yaml.org,2002:null"
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A key as the user spelt it, its value before any conversion, and where it stands."""
+
+    key: str
+    value: Any
+    source: str
+
+
+# Entries given together, so that none overrides another. Repeated keys are kept, to be reported.
+Layer = list[Entry]
+
+
+def read_file(name: str) -> list[Layer]:
+    path = Path(name)
+    with _reading(path):
+        text = path.read_text(encoding="utf-8-sig")
+        if path.suffix.lower() in YAML_SUFFIXES:
+            return _yaml_layers(yaml.compose(text, yaml.SafeLoader), path)
+        return [_json_layer(text, path)]
+
+
+def read_section(name: str) -> list[Layer]:
+    """The section `name` from the working directory's `configs/`, or else from the checkout's."""
+    seen: set[str] = set()
+    for folder in (Path("configs"), CHECKOUT_CONFIGS):
+        sections = list(_sections(folder))
+        found = [(path, node) for title, path, node in sections if title == name]
+        if len(found) > 1:
+            places = " and ".join(_place(path, node) for path, node in found)
+            raise InputError(f"--configs: the section {name} stands in {places}. Rename all but one.")
+        if found:
+            path, node = found[0]
+            with _reading(path):
+                return _yaml_layers(node, path)
+        seen.update(title for title, _, _ in sections)
+    remedy = f"Choose from {', '.join(sorted(seen))}." if seen else f"There are no sections in {Path.cwd()}/configs."
+    raise InputError(f"--configs: no YAML file in configs/ has a section {name!r}. {remedy}")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"There is no config file {path}. Paths are relative to {Path.cwd()}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give a JSON or YAML file.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}:{error.lineno}: not valid JSON ({error.msg}, column {error.colno}). "
+            "JSON allows no comments or trailing commas; a YAML file's name must end in .yaml."
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise InputError(f"{path}{line}: not valid YAML ({cause}). Check the indentation and quotes.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"Cannot read {path}: {cause}. Give a JSON or YAML file.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply, or contains itself. Give flat keys and values.") from None
+
+
+def _json_layer(text: str, path: Path) -> Layer:
+    objects = []
+
+    def keep_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        objects.append(pairs)
+        return dict(pairs)
+
+    if not isinstance(json.loads(text, object_pairs_hook=keep_pairs), dict):
+        raise InputError(f'{path} must hold one object of keys and values, such as {{"learning_rate": 1e-6}}.')
+    return [Entry(key, value, str(path)) for key, value in objects[-1]]  # the outermost object closes last
+
+
+def _sections(folder: Path) -> Iterator[tuple[str, Path, yaml.Node]]:
+    for path in sorted(path for suffix in YAML_SUFFIXES for path in folder.glob(f"*{suffix}")):
+        with _reading(path):
+            root = yaml.compose(path.read_text(encoding="utf-8-sig"), yaml.SafeLoader)
+        if isinstance(root, yaml.MappingNode):
+            for title, body in root.value:
+                if isinstance(title, yaml.ScalarNode) and isinstance(body, yaml.MappingNode):
+                    yield title.value, path, body
+
+
+def _place(path: Path, node: yaml.Node) -> str:
+    return f"{path}:{node.start_mark.line + 1}"
+
+
+def _yaml_layers(node: yaml.Node | None, path: Path) -> list[Layer]:
+    """A mapping's entries, over those that it merges in with `<<`."""
+    if node is None or node.tag == _NULL_TAG:
+        return []
+    if not isinstance(node, yaml.MappingNode):
+        raise InputError(f"{_place(path, node)}: expected keys and values, such as `learning_rate: 1e-6`.")
+    merged: list[Layer] = []
+    own: Layer = []
+    for key, value in node.value:
+        if key.tag == _MERGE_TAG:
+            for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                merged = _yaml_layers(base, path) + merged  # in YAML the first base wins
+        else:
+            own.append(Entry(str(_yaml_value(key, path)), _yaml_value(value, path), _place(path, key)))
+    return [*merged, own]
+
+
+def _yaml_value(node: yaml.Node, path: Path) -> Any:
+    """Scalars stay text for the key's type to decide: YAML's own guess makes `no` false and `010` eight."""
+    if node.tag not in yaml.SafeLoader.yaml_constructors:
+        raise InputError(f"{_place(path, node)}: the YAML tag {node.tag} is not supported. Write the value itself.")
+    if isinstance(node, yaml.MappingNode):
+        return {str(key.value): _yaml_value(value, path) for key, value in node.value if key.tag != _MERGE_TAG}
+    if isinstance(node, yaml.SequenceNode):
+        return [_yaml_value(item, path) for item in node.value]
+    return None if node.tag == _NULL_TAG else node.value

@@ -1,0 +1,36 @@
+"""The part of `--help` that lists the keys."""
+
+import textwrap
+from types import NoneType
+
+from paddle_post.arguments.keys import GROUPS, KEYS, Key, shown
+from paddle_post.arguments.paddlenlp_keys import ALIASES
+from paddle_post.arguments.unbuilt import WORKING_VALUES
+
+_WIDTH = 100
+_KIND_NAMES = {bool: "BOOL", int: "INT", float: "FLOAT", str: "TEXT", NoneType: "null"}
+_INTRODUCTION = (
+    "Each key goes in a JSON or YAML file, or on the command line as `--key value` or `--key=value`; a bare `--key` "
+    "means true. Later files override earlier ones, `--configs NAME...` adds named sections of the YAML files in "
+    "configs/, and flags override all."
+)
+
+
+def settings_help() -> str:
+    blocks = [textwrap.fill(_INTRODUCTION, _WIDTH)]
+    for group, group_class in GROUPS.items():
+        entries = [_entry(key) for key in KEYS.values() if key.group == group]
+        blocks.append("\n".join([f"{group} keys ({group_class.__name__}):", *entries]))
+    return "\n\n".join(blocks)
+
+
+def _entry(key: Key) -> str:
+    accepted = "|".join([*key.choices, *(_KIND_NAMES[kind] for kind in key.kinds)])
+    default = "" if key.default in (None, "") else f"  (default: {shown(key.default)})"
+    sentences = [key.help]
+    if aliases := [alias for alias, name in ALIASES.items() if name == key.name]:
+        sentences.append(f"Also spelt {', '.join(aliases)}.")
+    if key.name in WORKING_VALUES:
+        sentences.append(f"Only {' or '.join(map(shown, WORKING_VALUES[key.name]))} is supported yet.")
+    description = textwrap.fill(" ".join(sentences), _WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return f"  --{key.name} {accepted}{default}\n{description}"

@@ -1,0 +1,67 @@
+"""Notes on settings that were given but change nothing."""
+
+from collections.abc import Iterator, Mapping
+
+from paddle_post.arguments.keys import KEYS
+from paddle_post.arguments.settings import Settings
+from paddle_post.common.log import logger
+
+_CHECKPOINT_KEYS = "save_strategy save_steps save_total_limit"
+_OPTIMIZER_KEYS = """
+    num_train_epochs max_steps learning_rate lr_scheduler_type min_lr warmup_steps warmup_ratio weight_decay
+    adam_beta1 adam_beta2 adam_epsilon max_grad_norm recompute recompute_granularity logging_steps eval_steps"""
+
+
+def report_hints(settings: Settings) -> None:
+    """Log the fields that are away from their defaults but that other fields leave without effect."""
+    values = settings.as_dict()
+    reasons: dict[str, str] = {}
+    for names, reason in _idle_keys(settings):
+        for name in names.split():
+            if values[name] != KEYS[name].default:
+                reasons.setdefault(name, reason)
+    report_no_effect(reasons)
+
+
+def report_no_effect(reasons: Mapping[str, str]) -> None:
+    """A line for each reason, with its keys."""
+    for reason in dict.fromkeys(reasons.values()):
+        names = [name for name in reasons if reasons[name] == reason]
+        logger.warning("%s %s no effect: %s.", ", ".join(names), "has" if len(names) == 1 else "have", reason)
+
+
+def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Keys that this run does not read, and why. A key is reported with the first reason that it has."""
+    data, training = settings.data, settings.training
+    if not training.do_train:
+        yield f"{_OPTIMIZER_KEYS} {_CHECKPOINT_KEYS}", "do_train is false"
+    if data.autotuner_benchmark:
+        yield "num_train_epochs max_steps", "autotuner_benchmark fixes the number of steps"
+    if data.benchmark or data.autotuner_benchmark:
+        yield _CHECKPOINT_KEYS, "a benchmark saves no model"
+    if training.global_batch_size is not None:
+        yield "per_device_train_batch_size gradient_accumulation_steps buffer_size", "global_batch_size sets the step"
+    if training.max_steps > 0:
+        yield "num_train_epochs", "max_steps sets the length of the run"
+    if not data.shuffle and not data.autotuner_benchmark:
+        yield "seed", "shuffle is false"
+    if not training.recompute:
+        yield "recompute_granularity", "recompute is false"
+    if data.long_samples != "truncate":
+        yield "max_prompt_len", "prompts are cut only when long_samples is truncate"
+    if not settings.evaluates:
+        yield "dev_dataset_path eval_steps", "evaluation is off; do_eval turns it on"
+    if settings.evaluation_strategy != "steps":
+        yield "eval_steps", "evaluation_strategy is not steps"
+    if training.lr_scheduler_type == "constant":
+        yield "warmup_steps warmup_ratio", "the constant schedule has no warm-up; constant_with_warmup does"
+    if training.lr_scheduler_type in ("constant", "constant_with_warmup"):
+        yield "min_lr", "a constant schedule does not decay"
+    if training.warmup_steps > 0:
+        yield "warmup_ratio", "warmup_steps sets the warm-up"
+    if training.save_strategy == "no":
+        yield "save_steps save_total_limit", "save_strategy is no"
+    if training.save_strategy == "epoch":
+        yield "save_steps", "save_strategy is epoch"
+    if training.sharding_parallel_degree <= 1:
+        yield "sharding", "one process has nothing to shard across"

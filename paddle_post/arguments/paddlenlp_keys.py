@@ -1,0 +1,98 @@
+"""The keys of PaddleNLP's DPO configs that are not fields here: other spellings, hints, and features we lack."""
+
+from typing import Any
+
+from paddle_post.arguments.keys import CONVERTERS, is_null
+
+ALIASES = {
+    "beta": "dpo_beta",
+    "loss_type": "dpo_loss_type",
+    "label_smoothing": "dpo_label_smoothing",
+    "flash_mask": "use_attn_mask_start_row_indices",
+    "greedy_zero_padding": "greedy_intokens",
+    "max_length": "max_seq_len",
+    "src_length": "max_prompt_len",
+    "eval_dataset_path": "dev_dataset_path",
+    "tensor_model_parallel_size": "tensor_parallel_degree",
+    "pipeline_model_parallel_size": "pipeline_parallel_degree",
+    "virtual_pipeline_model_parallel_size": "virtual_pp_degree",
+    "sharding_degree": "sharding_parallel_degree",
+}
+
+_HINTS_BY_REASON = {
+    "evaluation runs a pack at a time": "per_device_eval_batch_size eval_accumulation_steps prediction_loss_only",
+    "the data is prepared once, before training": """
+        lazy lazy_data_processing dataloader_num_workers distributed_dataloader remove_unused_columns label_names
+        pad_token_id""",
+    "training is in fp32": "fp16_opt_level amp_master_grad amp_custom_black_list amp_custom_white_list scale_loss",
+    "the trainer chooses its own kernels and memory layout": """
+        use_fused_rms_norm use_fused_rope use_fused_linear use_fused_dropout_add use_fused_linear_cross_entropy
+        use_fast_layer_norm fuse_attention_qkv fuse_attention_ffn flatten_param_grads release_grads to_static""",
+    "recompute_granularity alone says what is recomputed": """
+        refined_recompute no_recompute_layers pp_recompute_interval recompute_use_reentrant""",
+    "training runs in one process": """
+        data_parallel_config tensor_parallel_config pipeline_parallel_config sharding_parallel_config
+        sequence_parallel_config hybrid_parallel_topo_order sharding_comm_buffer_size_MB tensor_parallel_output
+        sharding_parallel_mesh_dimension fuse_sequence_parallel_allreduce split_inputs_sequence_dim local_rank
+        ddp_find_unused_parameters log_on_each_node save_on_each_node ordered_save_group_size force_reshard_pp
+        output_signal_dir expert_max_capacity expert_min_capacity""",
+    "metrics go to metrics.jsonl in output_dir": """
+        logging_dir run_name metrics_output_path wandb_api_key wandb_http_proxy skip_memory_metrics
+        skip_profile_timer count_trained_tokens""",
+    "there is no polynomial schedule; min_lr ends the others": "lr_end power",
+    "no best checkpoint is tracked": "metric_for_best_model greater_is_better",
+    "the loss is sigmoid": "simpo_gamma dpop_lambda",
+    "LoRA is off": "lora_rank lora_alpha lora_plus_scale use_quick_lora",
+    "checkpoints are read from local folders": "pdc_download_timeout",
+}
+
+# Keys that cannot change what is learnt: accepted at any value, and reported with the reason.
+NO_EFFECT = {key: reason for reason, keys in _HINTS_BY_REASON.items() for key in keys.split()}
+
+_SWITCHES = """
+    lora rslora rslora_plus pissa reference_free normalize_logps ignore_eos_token load_best_model_at_end do_predict
+    do_export eval_with_do_generation logging_first_step bf16_full_eval fp16_full_eval no_cuda dataloader_drop_last
+    ignore_data_skip ignore_save_lr_and_optim use_async_save save_sharded_model load_sharded_model
+    save_sharding_stage1_model_include_freeze_params offload_optim offload_recompute_inputs use_expert_parallel
+    enable_auto_parallel auto_parallel_resume_form_hybrid_parallel pdc_download_ckpt"""
+_DEGREES = "sep_parallel_degree context_parallel_degree expert_parallel_degree expert_tensor_parallel_degree"
+_UNSET = "dataset_name_or_path lora_path weight_quantize_algo report_to minimum_eval_times skip_data_intervals"
+
+# Features we lack, with the values that leave each one off. Any other value is refused.
+OFF_VALUES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(_SWITCHES.split(), (False,)),
+    **dict.fromkeys(_DEGREES.split(), (1, -1)),
+    **dict.fromkeys(_UNSET.split(), (None,)),
+    "pref_loss_ratio": (1.0,),
+    "sft_loss_ratio": (0.0,),
+    "offset_alpha": (0.0,),
+    "ref_model_update_steps": (-1,),
+    "max_evaluate_steps": (-1,),
+    "past_index": (-1,),
+    "num_cycles": (0.5,),
+    "optim": ("adamw",),
+    "logging_strategy": ("steps",),
+    "ckpt_quant_stage": ("O0",),
+    "continue_training": (True,),
+    "zero_padding": (True,),
+}
+
+# What to use here for the same end.
+REPLACEMENTS = {
+    "dataset_name_or_path": "train_dataset_path and dev_dataset_path",
+    "no_cuda": "device",
+    "ignore_data_skip": "ignore_load_lr_and_optim",
+    "logging_strategy": "logging_steps",
+    "logging_first_step": "logging_steps",
+}
+
+
+def is_off(key: str, value: Any) -> bool:
+    if all(map(is_null, value if isinstance(value, list) else [value])):  # report_to: ["none"]
+        return True
+    off_values = OFF_VALUES[key]
+    converter = CONVERTERS.get(type(off_values[0]))
+    try:
+        return converter is not None and converter(value) in off_values
+    except (ValueError, OverflowError):
+        return False

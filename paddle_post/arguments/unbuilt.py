@@ -1,0 +1,32 @@
+"""Fields whose feature is not built yet. Delete a row when its feature works."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from paddle_post.arguments.keys import shown
+from paddle_post.arguments.settings import Settings
+
+# Each key with the values that work today.
+WORKING_VALUES: dict[str, tuple[Any, ...]] = {
+    "bf16": (False,),
+    "fp16": (False,),
+    "dpo_loss_type": ("sigmoid",),
+    "tensor_parallel_degree": (1,),
+    "pipeline_parallel_degree": (1,),
+    "sharding_parallel_degree": (1, -1),
+    "virtual_pp_degree": (1,),
+    "sequence_parallel": (False,),
+    "unified_checkpoint": (True,),
+    "unified_checkpoint_config": ("",),
+}
+
+
+def refusal(key: str, value: Any, working_value: Any) -> str:
+    return f"{key}: {shown(value)} is not supported yet. Remove it, or set it to {shown(working_value)}."
+
+
+def unbuilt_faults(settings: Settings) -> Iterator[tuple[str, str]]:
+    values = settings.as_dict()
+    for key, working in WORKING_VALUES.items():
+        if values[key] not in working:
+            yield key, refusal(key, values[key], working[0])

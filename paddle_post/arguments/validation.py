@@ -1,0 +1,134 @@
+"""Types, ranges and contradictions: all that can be checked without opening a file."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from paddle_post.arguments.keys import GROUPS, KEYS, shown
+from paddle_post.arguments.settings import Settings
+from paddle_post.arguments.unbuilt import unbuilt_faults
+from paddle_post.common.errors import InputError
+
+# What each key must be when it is not null.
+_RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
+    (
+        "at least 1",
+        lambda value: value >= 1,
+        """max_seq_len max_prompt_len buffer_size global_batch_size per_device_train_batch_size eval_steps
+        gradient_accumulation_steps logging_steps save_steps save_total_limit virtual_pp_degree""",
+    ),
+    ("at least 0", lambda value: value >= 0, "learning_rate min_lr warmup_steps weight_decay max_grad_norm"),
+    ("above 0", lambda value: value > 0, "dpo_beta adam_epsilon"),
+    ("from 0 to 1", lambda value: 0 <= value <= 1, "warmup_ratio"),
+    ("at least 0 and below 1", lambda value: 0 <= value < 1, "adam_beta1 adam_beta2"),
+    ("at least 0 and below 0.5", lambda value: 0 <= value < 0.5, "dpo_label_smoothing"),
+    ("from 0 to 4294967295", lambda value: 0 <= value < 2**32, "seed"),
+    (
+        "at least 1, or -1 to leave it unset",
+        lambda value: value >= 1 or value == -1,
+        "max_steps tensor_parallel_degree pipeline_parallel_degree sharding_parallel_degree",
+    ),
+    ("stage1, stage2, stage3 or empty", lambda value: value in ("", "stage1", "stage2", "stage3"), "sharding"),
+    ("a path", lambda value: bool(value.strip()), "output_dir train_dataset_path"),
+    (
+        "a path whose ~ names a home folder",
+        lambda value: not os.path.expanduser(str(value)).startswith("~"),
+        """model_name_or_path tokenizer_name_or_path train_dataset_path dev_dataset_path cache_dir output_dir
+        resume_from_checkpoint""",
+    ),
+]
+
+_MINUS_ONE_MEANS_ONE = ("tensor_parallel_degree", "pipeline_parallel_degree")
+
+
+def validate(settings: Settings) -> Settings:
+    """A copy with every value in its field's type, or one `InputError` that lists every fault."""
+    checked, faults = check(settings, sources={})
+    raise_faults(faults)
+    return checked
+
+
+def check(settings: Settings, sources: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """The converted settings and their faults, each led by its key's place in `sources`."""
+    for group, group_class in GROUPS.items():
+        given = getattr(settings, group)
+        if not isinstance(given, group_class):
+            raise InputError(
+                f"The {group} arguments must be a {group_class.__name__}, not a {type(given).__name__}. "
+                f"The order is {', '.join(GROUPS)}."
+            )
+    checked, faults = _convert(settings)
+    # A faulty value has given way to its default, which could show contradictions that the user never wrote.
+    if not faults:
+        faults += _contradictions(checked)
+    faults += unbuilt_faults(checked)
+    return checked, [f"{sources[key]}: {fault}" if key in sources else fault for key, fault in faults]
+
+
+def raise_faults(faults: Sequence[str]) -> None:
+    if len(faults) == 1:
+        raise InputError(faults[0])
+    if faults:
+        raise InputError("\n  ".join([f"{len(faults)} problems in the settings:", *faults]))
+
+
+def _convert(settings: Settings) -> tuple[Settings, list[tuple[str, str]]]:
+    values: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}
+    faults = []
+    for name, key in KEYS.items():
+        try:
+            value = key.convert(getattr(getattr(settings, key.group), name))
+            _check_range(name, value)
+        except ValueError as error:
+            faults.append((name, f"{name} {error}"))
+            value = key.default
+        values[key.group][name] = 1 if name in _MINUS_ONE_MEANS_ONE and value == -1 else value
+    return Settings(**{group: replace(getattr(settings, group), **values[group]) for group in GROUPS}), faults
+
+
+def _check_range(name: str, value: Any) -> None:
+    for expected, holds, names in _RANGES:
+        if value is not None and name in names.split() and not holds(value):
+            raise ValueError(f"must be {expected}, not {shown(value)}.")
+
+
+def _contradictions(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Faults that depend on several keys, each with the key that is likeliest to be the wrong one."""
+    model, data, training = settings.model, settings.data, settings.training
+    if not model.model_name_or_path.strip():
+        yield (
+            "model_name_or_path",
+            "model_name_or_path is required. Set it to a model folder or hub name, in a config file or as a flag.",
+        )
+    if settings.evaluates and not data.dev_dataset_path.strip():
+        yield "dev_dataset_path", "dev_dataset_path is empty, but evaluation is on. Give the held-out file."
+    if training.max_steps < 0 and training.num_train_epochs <= 0:
+        yield "num_train_epochs", "num_train_epochs must be above 0, unless max_steps is set."
+    # People lower max_seq_len alone, so the default prompt length is never held against them.
+    prompt_len_is_set = data.max_prompt_len != KEYS["max_prompt_len"].default
+    if data.long_samples == "truncate" and prompt_len_is_set and data.max_prompt_len >= data.max_seq_len:
+        yield (
+            "max_prompt_len",
+            f"max_prompt_len ({data.max_prompt_len}) leaves no room for replies in max_seq_len ({data.max_seq_len}). "
+            "Lower the first or raise the second.",
+        )
+    if training.lr_scheduler_type in ("linear", "cosine") and training.min_lr > training.learning_rate:
+        yield (
+            "min_lr",
+            f"min_lr ({training.min_lr}) is above learning_rate ({training.learning_rate}). Lower min_lr.",
+        )
+    if training.bf16 and training.fp16:
+        yield "fp16", "bf16 and fp16 are both true. Choose one."
+    if not training.do_train and not settings.evaluates:
+        yield (
+            "do_train",
+            "do_train is false and evaluation is off, which leaves nothing to do. Set do_eval or do_train.",
+        )
+    if not training.do_train and (data.benchmark or data.autotuner_benchmark):
+        yield "do_train", "do_train is false, but benchmark and autotuner_benchmark time training. Set do_train."
+    if training.ignore_load_lr_and_optim and not isinstance(training.resume_from_checkpoint, str):
+        yield (
+            "ignore_load_lr_and_optim",
+            "ignore_load_lr_and_optim needs a checkpoint to take weights from. Set resume_from_checkpoint to its path.",
+        )
