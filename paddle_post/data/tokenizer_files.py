@@ -1,0 +1,149 @@
+"""The tokenizer and template files of a model folder, held in memory so that they can be saved unchanged."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import atomic_file, value_digest
+from paddle_post.data.sentencepiece_model import convert_sentencepiece
+
+_NAMED_TEMPLATES = "additional_chat_templates"
+_SINGLE_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+TOKENIZER_FILES = (*_SINGLE_FILES, _NAMED_TEMPLATES)  # the last is a folder
+
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _added_token(token: Any, **overrides: bool) -> AddedToken:
+    options = {key: token[key] for key in _TOKEN_OPTIONS if key in token} if isinstance(token, dict) else {}
+    return AddedToken(_content(token), **{**options, **overrides})
+
+
+class TokenizerFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        paths = [folder / name for name in _SINGLE_FILES] + sorted(folder.glob(f"{_NAMED_TEMPLATES}/*.jinja"))
+        try:
+            self._files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.exists()}
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        if not {"tokenizer.json", "tokenizer.model"} & self._files.keys():
+            raise InputError(
+                f"{folder} has neither tokenizer.json nor tokenizer.model. Set tokenizer_name_or_path to a folder or "
+                "a model that has one."
+            )
+        config, token_map = self._json("tokenizer_config.json"), self._json("special_tokens_map.json")
+        # As in transformers, the older file decides only where the config does not list its tokens.
+        self._config = {**token_map, **config} if "added_tokens_decoder" in config else {**config, **token_map}
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            value = json.loads(self._files.get(name, b"{}"))
+        except ValueError:
+            value = None
+        if not isinstance(value, dict):
+            raise InputError(f"{self.folder / name} does not hold a JSON object. Restore it or download it again.")
+        return value
+
+    def digest(self) -> str:
+        return value_digest({name: hashlib.sha256(data).hexdigest() for name, data in self._files.items()})
+
+    def _named_entries(self) -> dict[str, Any]:
+        extra = self._config.get("extra_special_tokens")
+        entries = {key: value for key, value in self._config.items() if key.endswith("_token")}
+        entries.update(extra if isinstance(extra, dict) else {})
+        return {key: value for key, value in entries.items() if isinstance(_content(value), str)}
+
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and their like, which templates read."""
+        llama = str(self._config.get("tokenizer_class")).startswith("LlamaTokenizer")
+        defaults = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} if llama else {}
+        named = {key: token for key, token in defaults.items() if key not in self._config}
+        return named | {key: _content(value) for key, value in self._named_entries().items()}
+
+    def template_source(self) -> str:
+        for name in ("chat_template.jinja", f"{_NAMED_TEMPLATES}/default.jinja"):
+            if name in self._files:
+                try:
+                    return self._files[name].decode()
+                except UnicodeDecodeError:
+                    raise InputError(f"{self.folder / name} is not UTF-8. Save it as UTF-8.") from None
+        source = self._config.get("chat_template") or self._json("chat_template.json").get("chat_template")
+        if isinstance(source, list):
+            source = {str(item.get("name")): item.get("template") for item in source if isinstance(item, dict)}
+        if isinstance(source, dict):
+            if "default" not in source:
+                raise InputError(
+                    f"{self.folder} has the chat templates {', '.join(source)}, and none named default. Save the one "
+                    "to use as chat_template.jinja in a copy of the folder, and set tokenizer_name_or_path to it."
+                )
+            source = source["default"]
+        if not isinstance(source, str) or not source:
+            raise InputError(
+                f"{self.folder} has no chat template, as is usual for a base model. Set tokenizer_name_or_path to a "
+                "folder or a model with the same vocabulary and a template, such as its instruction-tuned version."
+            )
+        return source
+
+    def backend(self) -> Tokenizer:
+        name = "tokenizer.json" if "tokenizer.json" in self._files else "tokenizer.model"
+        try:
+            if name == "tokenizer.json":
+                backend = Tokenizer.from_buffer(self._files[name])
+            else:
+                backend = convert_sentencepiece(self._files[name], self._config)
+            self._add_declared_tokens(backend)
+        except Exception as error:  # tokenizers raises plain Exception
+            raise InputError(
+                f"Cannot load {self.folder / name} with its config ({error}). Restore the files or download them again."
+            ) from None
+        backend.no_truncation()
+        backend.no_padding()
+        backend.post_processor = None  # we add no tokens, and some processors trim the offsets
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        return backend
+
+    def _add_declared_tokens(self, backend: Tokenizer) -> None:
+        declared = self._config.get("added_tokens_decoder")
+        if declared is None:
+            declared = {number: token for token, number in self._json("added_tokens.json").items()}
+        listed = [self._config.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
+        specials = [*self._named_entries().values(), *(t for ts in listed if isinstance(ts, list) for t in ts)]
+        special_texts = {_content(token) for token in specials}
+        present = {token.content for token in backend.get_added_tokens_decoder().values()}
+        for number, token in sorted(declared.items(), key=lambda item: int(item[0])):
+            text = _content(token)
+            if isinstance(token, dict) or text not in present:
+                backend.add_tokens([_added_token(token, **({"special": True} if text in special_texts else {}))])
+                present.add(text)
+            if backend.token_to_id(text) != int(number):
+                raise ValueError(f"{text!r} is declared as id {number}, but gets id {backend.token_to_id(text)}")
+        backend.add_tokens([_added_token(token, special=True) for token in specials if _content(token) not in present])
+
+    def save(self, folder: Path) -> None:
+        files = dict(self._files)
+        if "chat_template.json" in files and not self._config.get("chat_template"):
+            files.setdefault("chat_template.jinja", self.template_source().encode())  # tokenizers read only this one
+        for name in set(_SINGLE_FILES) - files.keys():
+            (folder / name).unlink(missing_ok=True)  # another tokenizer's file could take precedence
+        for name, data in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with atomic_file(folder / name) as file:
+                file.write(data)
