@@ -59,9 +59,9 @@ def check(settings: Settings, sources: Mapping[str, str]) -> tuple[Settings, lis
                 f"The order is {', '.join(GROUPS)}."
             )
     checked, faults = _convert(settings)
-    # A faulty value has given way to its default, which could show contradictions that the user never wrote.
-    if not faults:
-        faults += _contradictions(checked)
+    # A faulty value has given way to its default, which could show a contradiction that the user never wrote.
+    faulty = {name for name, _ in faults}
+    faults += [(names[0], fault) for names, fault in _contradictions(checked) if faulty.isdisjoint(names)]
     faults += unbuilt_faults(checked)
     return checked, [f"{sources[key]}: {fault}" if key in sources else fault for key, fault in faults]
 
@@ -93,42 +93,42 @@ def _check_range(name: str, value: Any) -> None:
             raise ValueError(f"must be {expected}, not {shown(value)}.")
 
 
-def _contradictions(settings: Settings) -> Iterator[tuple[str, str]]:
-    """Faults that depend on several keys, each with the key that is likeliest to be the wrong one."""
+def _contradictions(settings: Settings) -> Iterator[tuple[list[str], str]]:
+    """Faults with the keys that they depend on, the likeliest culprit first."""
     model, data, training = settings.model, settings.data, settings.training
     if not model.model_name_or_path.strip():
         yield (
-            "model_name_or_path",
+            ["model_name_or_path"],
             "model_name_or_path is required. Set it to a model folder or hub name, in a config file or as a flag.",
         )
     if settings.evaluates and not data.dev_dataset_path.strip():
-        yield "dev_dataset_path", "dev_dataset_path is empty, but evaluation is on. Give the held-out file."
+        yield ["dev_dataset_path"], "dev_dataset_path is empty, but evaluation is on. Give the held-out file."
     if training.max_steps < 0 and training.num_train_epochs <= 0:
-        yield "num_train_epochs", "num_train_epochs must be above 0, unless max_steps is set."
+        yield ["num_train_epochs", "max_steps"], "num_train_epochs must be above 0, unless max_steps is set."
     # People lower max_seq_len alone, so the default prompt length is never held against them.
     prompt_len_is_set = data.max_prompt_len != KEYS["max_prompt_len"].default
     if data.long_samples == "truncate" and prompt_len_is_set and data.max_prompt_len >= data.max_seq_len:
         yield (
-            "max_prompt_len",
+            ["max_prompt_len", "max_seq_len"],
             f"max_prompt_len ({data.max_prompt_len}) leaves no room for replies in max_seq_len ({data.max_seq_len}). "
             "Lower the first or raise the second.",
         )
     if training.lr_scheduler_type in ("linear", "cosine") and training.min_lr > training.learning_rate:
         yield (
-            "min_lr",
+            ["min_lr", "learning_rate", "lr_scheduler_type"],
             f"min_lr ({training.min_lr}) is above learning_rate ({training.learning_rate}). Lower min_lr.",
         )
     if training.bf16 and training.fp16:
-        yield "fp16", "bf16 and fp16 are both true. Choose one."
+        yield ["fp16", "bf16"], "bf16 and fp16 are both true. Choose one."
     if not training.do_train and not settings.evaluates:
         yield (
-            "do_train",
+            ["do_train", "do_eval", "eval_on_start", "evaluation_strategy"],
             "do_train is false and evaluation is off, which leaves nothing to do. Set do_eval or do_train.",
         )
     if not training.do_train and (data.benchmark or data.autotuner_benchmark):
-        yield "do_train", "do_train is false, but benchmark and autotuner_benchmark time training. Set do_train."
+        yield ["do_train"], "do_train is false, but benchmark and autotuner_benchmark time training. Set do_train."
     if training.ignore_load_lr_and_optim and not isinstance(training.resume_from_checkpoint, str):
         yield (
-            "ignore_load_lr_and_optim",
+            ["ignore_load_lr_and_optim", "resume_from_checkpoint"],
             "ignore_load_lr_and_optim needs a checkpoint to take weights from. Set resume_from_checkpoint to its path.",
         )
