@@ -96,10 +96,12 @@ class Layout:
             if not between:
                 raise TemplateRefusal("writes nothing that tells the model where a reply ends")
             return TurnEnd(between[0], opens_next_role=True)
+        # Further markers count while both replies have them. Some templates always go on to open another turn.
+        openers = [text.strip() for text in marker.findall(last[0])[:2]]  # the first may be BOS
         count = 1
-        while (
-            count < len(closing) and closing[count - 1].strip() != eos and closing[: count + 1] == between[: count + 1]
-        ):
+        while closing[count - 1].strip() != eos and closing[: count + 1] == between[: count + 1]:
+            if count == len(closing) or closing[count].strip() in openers:
+                break
             count += 1
         return TurnEnd("".join(closing[:count]), opens_next_role=False)
 

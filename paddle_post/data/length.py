@@ -28,6 +28,8 @@ def example_length(replies: Sequence[Reply]) -> int:
 
 def truncate(encoded: Encoded, encoder: Encoder, max_seq_len: int, max_prompt_len: int) -> tuple[Reply, ...]:
     """Drop the oldest turns, then cut the prompt's text, then the replies. A reply may be left with no path."""
+    if max_prompt_len >= max_seq_len:  # max_seq_len was lowered alone; keep the proportion of the defaults
+        max_prompt_len = max_seq_len // 2
     encoded = _drop_oldest_turns(encoded, encoder, max_prompt_len)
     return _cut_replies(_cut_prompt_text(encoded, max_prompt_len), max_seq_len)
 

@@ -51,6 +51,7 @@ class TokenizerFiles:
         config, token_map = self._json("tokenizer_config.json"), self._json("special_tokens_map.json")
         # As in transformers, the older file decides only where the config does not list its tokens.
         self._config = {**token_map, **config} if "added_tokens_decoder" in config else {**config, **token_map}
+        self._llama_class = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
 
     def _json(self, name: str) -> dict[str, Any]:
         try:
@@ -72,8 +73,7 @@ class TokenizerFiles:
 
     def named_tokens(self) -> dict[str, str]:
         """`bos_token`, `eos_token` and their like, which templates read."""
-        llama = str(self._config.get("tokenizer_class")).startswith("LlamaTokenizer")
-        defaults = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} if llama else {}
+        defaults = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} if self._llama_class else {}
         named = {key: token for key, token in defaults.items() if key not in self._config}
         return named | {key: _content(value) for key, value in self._named_entries().items()}
 
@@ -107,7 +107,7 @@ class TokenizerFiles:
             if name == "tokenizer.json":
                 backend = Tokenizer.from_buffer(self._files[name])
             else:
-                backend = convert_sentencepiece(self._files[name], self._config)
+                backend = convert_sentencepiece(self._files[name], self._config, self._llama_class)
             self._add_declared_tokens(backend)
         except Exception as error:  # tokenizers raises plain Exception
             raise InputError(

@@ -31,7 +31,8 @@ _MEANINGFUL_FIELDS = frozenset(
     {
         *("tools", "functions", "tool_calls", "documents"),
         *("image", "images", "video", "videos", "audio", "audios"),
-        *("conversations", "messages", "history", "system_prompt", "context", "chat_template_kwargs"),
+        *("conversations", "messages", "history", "system_prompt", "instruction", "input"),
+        *("context", "chat_template_kwargs"),
         *("weight", "margin"),
     }
 )
@@ -62,8 +63,13 @@ def unused_fields(row: Row, format: Format) -> list[str]:
 
 
 def read_conversations(row: Row, format: Format) -> list[Turns]:
-    for key in unused_fields(row, format):
-        # Sets made for both SFT and DPO repeat `chosen` under `messages`.
-        if key in _MEANINGFUL_FIELDS and row[key] != row.get("chosen"):
+    meaningful = [key for key in unused_fields(row, format) if key in _MEANINGFUL_FIELDS]
+    # Sets made for several trainers repeat `chosen` as `messages`, or the question as `input`.
+    for key in meaningful:
+        if not isinstance(row[key], str) and not (key == "messages" and row[key] == row.get("chosen")):
             raise unsupported(f"the field {key!r}")
-    return [with_system(row, turns) for turns in format.conversations(row)]
+    conversations = [with_system(row, turns) for turns in format.conversations(row)]
+    for key in meaningful:
+        if isinstance(row[key], str) and all(row[key].strip() != turn.content.strip() for turn in conversations[0]):
+            raise unsupported(f"the field {key!r}")
+    return conversations
