@@ -87,6 +87,8 @@ class DPOTrainingArguments:
     save_strategy: Strategy = setting("steps", "When to write checkpoints. The final model is written in any case.")
     save_steps: int = setting(500, "Steps between checkpoints.")
     save_total_limit: int | None = setting(None, "Keep only this many of the newest checkpoints.")
+    save_minutes: float | None = setting(None, "Also write a checkpoint when this long has passed since the last.")
+    keep_checkpoint_steps: int | None = setting(None, "Save at multiples of this too, and never rotate those out.")
     resume_from_checkpoint: bool | str | None = setting(
         None, "A checkpoint, or true for the newest in output_dir. Unset, a run still resumes itself."
     )

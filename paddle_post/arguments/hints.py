@@ -1,12 +1,13 @@
 """Notes on settings that were given but change nothing."""
 
+import os
 from collections.abc import Iterator, Mapping
 
 from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.settings import Settings
 from paddle_post.common.log import logger
 
-_CHECKPOINT_KEYS = "save_strategy save_steps save_total_limit"
+_CHECKPOINT_KEYS = "save_strategy save_steps save_total_limit save_minutes keep_checkpoint_steps"
 _OPTIMIZER_KEYS = """
     num_train_epochs max_steps learning_rate lr_scheduler_type min_lr warmup_steps warmup_ratio weight_decay
     adam_beta1 adam_beta2 adam_epsilon max_grad_norm recompute recompute_granularity logging_steps eval_steps"""
@@ -60,8 +61,14 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     if training.warmup_steps > 0:
         yield "warmup_ratio", "warmup_steps sets the warm-up"
     if training.save_strategy == "no":
-        yield "save_steps save_total_limit", "save_strategy is no"
+        yield "save_steps save_total_limit save_minutes keep_checkpoint_steps", "save_strategy is no"
     if training.save_strategy == "epoch":
         yield "save_steps", "save_strategy is epoch"
-    if training.sharding_parallel_degree <= 1:
-        yield "sharding", "one process has nothing to shard across"
+    ranks = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
+    spare_ranks = ranks > training.tensor_parallel_degree * training.pipeline_parallel_degree
+    if training.sharding_parallel_degree == 1 or (training.sharding_parallel_degree == -1 and not spare_ranks):
+        yield "sharding", "there is only one rank to shard across"
+    if training.tensor_parallel_degree == 1:
+        yield "sequence_parallel", "tensor_parallel_degree is 1"
+    if not training.unified_checkpoint:
+        yield "unified_checkpoint_config", "unified_checkpoint is false"

@@ -15,6 +15,10 @@ class Settings:
     data: DPODataArgument
     training: DPOTrainingArguments
 
+    @property
+    def task(self) -> str:
+        return "dpo"
+
     def as_dict(self) -> dict[str, Any]:
         """Flat, as in `args.json`."""
         return {**asdict(self.model), **asdict(self.data), **asdict(self.training)}

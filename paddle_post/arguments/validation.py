@@ -16,10 +16,11 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "at least 1",
         lambda value: value >= 1,
         """max_seq_len max_prompt_len buffer_size global_batch_size per_device_train_batch_size eval_steps
-        gradient_accumulation_steps logging_steps save_steps save_total_limit virtual_pp_degree""",
+        gradient_accumulation_steps logging_steps save_steps save_total_limit virtual_pp_degree
+        keep_checkpoint_steps""",
     ),
     ("at least 0", lambda value: value >= 0, "learning_rate min_lr warmup_steps weight_decay max_grad_norm"),
-    ("above 0", lambda value: value > 0, "dpo_beta adam_epsilon"),
+    ("above 0", lambda value: value > 0, "dpo_beta adam_epsilon save_minutes"),
     ("from 0 to 1", lambda value: 0 <= value <= 1, "warmup_ratio"),
     ("at least 0 and below 1", lambda value: 0 <= value < 1, "adam_beta1 adam_beta2"),
     ("at least 0 and below 0.5", lambda value: 0 <= value < 0.5, "dpo_label_smoothing"),

@@ -1,6 +1,7 @@
 """What the data layer hands to training: examples as token paths."""
 
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,3 +23,20 @@ Reply = tuple[TokenPath, ...]
 class Example:
     row: int  # the file's record, counted from 1
     replies: tuple[Reply, ...]  # best first
+    ranks: tuple[int, ...] = ()  # a number a reply, equal for tied ones; empty when none tie
+    weight: float = 1.0  # below 1 for the parts of a list that was split to fit
+
+
+class Examples(Protocol):
+    """What training needs of a data set."""
+
+    fingerprint: str  # changes when the examples or their order in an epoch would
+    max_token_id: int
+    report: dict[str, Any]
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Example: ...
+
+    def epoch_order(self, epoch: int, seed: int | None) -> np.ndarray:
+        """Indices, equally many in every epoch. They may repeat."""

@@ -15,6 +15,7 @@ import numpy as np
 
 from paddle_post.common.files import value_digest, write_json
 from paddle_post.data.example import Example, TokenPath
+from paddle_post.data.shuffling import permutation
 
 # Part of the cache key. Raise it when the layout changes, or when the same input would give other examples.
 STORE_VERSION = 1
@@ -44,6 +45,10 @@ class PreparedData:
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
+
+    def epoch_order(self, epoch: int, seed: int | None) -> np.ndarray:
+        """The examples of an epoch, by index. Without a seed they keep file order."""
+        return permutation(len(self), seed, epoch)
 
     def _items(self, name: str, index: int) -> range:
         return range(*self._arrays[name][index : index + 2].tolist())

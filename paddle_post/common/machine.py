@@ -1,0 +1,76 @@
+"""What this CPU offers, and the process settings that make Paddle fast on it."""
+
+import ctypes
+import math
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_MKL_CPU_TYPES = {"avx2": "5", "avx512": "7"}
+
+
+@cache
+def cpu_facts() -> dict[str, str]:
+    """The first processor in /proc/cpuinfo; empty where there is no such file."""
+    try:
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        return {}
+    return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())}
+
+
+def instruction_set() -> str:
+    flags = set(cpu_facts().get("flags", "").split())
+    if flags >= {"avx512f", "avx512dq", "avx512vl", "avx512bw", "avx512cd"}:
+        return "avx512"
+    return "avx2" if flags >= {"avx2", "fma"} else "baseline"
+
+
+@cache
+def thread_count() -> int:
+    """The user's OMP_NUM_THREADS, or this rank's share of the cores that the process may use."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    # Importing Paddle sets the variable to 1, which then says nothing about what the user wants.
+    if chosen.isdigit() and int(chosen) > ("paddle" in sys.modules and not _set_by_user("OMP_NUM_THREADS")):
+        return int(chosen)
+    return max(_usable_cores() // int(os.environ.get("PADDLE_LOCAL_SIZE", "1")), 1)
+
+
+def _set_by_user(variable: str) -> bool:
+    try:
+        at_start = Path("/proc/self/environ").read_bytes().split(b"\0")
+    except OSError:
+        return False
+    return any(entry.startswith(variable.encode() + b"=") for entry in at_start)
+
+
+def _usable_cores() -> int:
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    try:  # two hardware threads share one core's arithmetic units
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = len({Path(topology.format(cpu)).read_text() for cpu in cpus})
+    except OSError:
+        cores = len(cpus)
+    try:  # a container may see many more cores than its quota
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+def choose_matmul_path() -> None:
+    """Paddle's MKL takes a slow path on AMD unless told which instructions to use. Call before Paddle is imported."""
+    if cpu_facts().get("vendor_id") == "AuthenticAMD" and instruction_set() in _MKL_CPU_TYPES:
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", _MKL_CPU_TYPES[instruction_set()])
+
+
+def keep_freed_memory() -> None:
+    """Otherwise each op's output is fresh pages from the kernel, which costs more than an elementwise op itself."""
+    if sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        return
+    if "MALLOC_MMAP_MAX_" not in os.environ:
+        libc.mallopt(_M_MMAP_MAX, 0)
+    if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,0 +1,41 @@
+"""Import Paddle, tuned for this machine. Every entry point that computes comes through here first."""
+
+import os
+import warnings
+from importlib.util import find_spec
+
+from paddle_post.common import machine
+from paddle_post.common.errors import InputError
+
+
+def require_paddle() -> None:
+    if find_spec("paddle") is None:
+        raise InputError(
+            "PaddlePaddle is not installed. In the paddle-post folder run `pip install '.[cpu]'`; for a GPU, "
+            "install paddlepaddle-gpu 3.3 from Paddle's own index, as the README shows."
+        )
+
+
+def start_paddle(device: str = "auto") -> str:
+    """Returns the device in use, "cpu" or "gpu"."""
+    require_paddle()
+    threads = machine.thread_count()
+    machine.choose_matmul_path()
+    chosen = os.environ.pop("OMP_NUM_THREADS", None)  # with it Paddle warns against using more than one core
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No ccache found")
+        import paddle
+    os.environ.pop("OMP_NUM_THREADS", None)  # Paddle's own value of 1 would reach the user's child processes
+    if chosen is not None:
+        os.environ["OMP_NUM_THREADS"] = chosen
+
+    has_gpu = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+    if device == "gpu" and not has_gpu:
+        raise InputError("device is gpu, but Paddle finds no GPU here. Install paddlepaddle-gpu, or set device to cpu.")
+    if has_gpu and device != "cpu":
+        paddle.set_device("gpu")
+        return "gpu"
+    paddle.set_device("cpu")
+    paddle.base.core.set_num_threads(threads)
+    machine.keep_freed_memory()
+    return "cpu"

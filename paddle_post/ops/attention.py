@@ -1,0 +1,53 @@
+"""Attention over a forest. `q` is [tokens, heads, dim]; `k` and `v` may have fewer heads."""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+from paddle_post.ops.cpu import native
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, tiled: bool) -> Tensor:
+    """`mask` is the int32 start rows or their `dense_mask`. The tiled kernel needs the start rows."""
+    if tiled and mask.ndim == 1 and native.serves(q):
+        return _TiledAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), mask)
+    return reference_attention(q, k, v, mask)
+
+
+def dense_mask(start_rows: Tensor) -> Tensor:
+    """[query, key]: 0 where the query sees the key, minus infinity elsewhere."""
+    index = paddle.arange(start_rows.shape[0], dtype=start_rows.dtype)
+    queries = index.unsqueeze(1)
+    return paddle.logical_and(index <= queries, queries < start_rows).astype("float32").log()
+
+
+def reference_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    tokens, heads, dim = q.shape
+    kv_heads = k.shape[1]
+    if mask.ndim == 1:
+        mask = dense_mask(mask)
+    queries = (q * dim**-0.5).transpose([1, 0, 2]).reshape([kv_heads, -1, dim])
+    scores = paddle.matmul(queries, k.transpose([1, 2, 0])).reshape([heads, tokens, tokens])
+    weights = paddle.nn.functional.softmax(scores + mask.astype(scores.dtype))
+    out = paddle.matmul(weights.reshape([kv_heads, -1, tokens]), v.transpose([1, 0, 2]))
+    return out.reshape([heads, tokens, dim]).transpose([1, 0, 2])
+
+
+class _TiledAttention(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, start_rows: Tensor) -> Tensor:
+        tokens, heads, dim = q.shape
+        ctx.sizes = (tokens, heads, k.shape[1], dim)
+        out, log_totals = paddle.empty_like(q), paddle.empty([tokens, heads], q.dtype)
+        native.call("attention_forward", q, k, v, start_rows, out, log_totals, *ctx.sizes)
+        ctx.save_for_backward(q, k, v, start_rows, out, log_totals)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensor()
+        grads = [paddle.empty_like(tensor) for tensor in saved[:3]]
+        native.call("attention_backward", *saved, dout.contiguous(), *grads, *ctx.sizes)
+        return (*grads, None)

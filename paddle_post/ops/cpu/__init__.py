@@ -1,0 +1,1 @@
+"""The tuned CPU forms of the ops: C++ kernels over Paddle's own buffers."""

@@ -1,0 +1,288 @@
+// Tiled attention under a start-row mask: query i sees key j when j <= i < start_rows[j].
+//
+// A tile is kTile queries of all the heads that share one key-value head. It gathers just the keys that one of its
+// queries sees, kBlock at a time. Scores are held as [key][column], a column being one query of one head, so that
+// the softmax runs across vector lanes and never within one vector.
+#include "simd.h"
+
+namespace {
+
+constexpr i64 kTile = 32;
+constexpr i64 kBlock = 96;
+constexpr i64 kStrip = 2 * kLanes;  // the columns that one register tile covers
+static_assert(kTile % kStrip == 0);
+
+template <int Rows>
+INLINE void multiply_strip(const float* a, i64 a_row, i64 a_step, const float* b, float* c, i64 width, i64 depth,
+                           bool add) {
+  Vec sums[Rows][2];
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) {
+    sums[r][0] = add ? load(c + r * width) : Vec{};
+    sums[r][1] = add ? load(c + r * width + kLanes) : Vec{};
+  }
+  for (i64 k = 0; k < depth; ++k, a += a_step, b += width) {
+    const Vec left = load(b), right = load(b + kLanes);
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      sums[r][0] += a[r * a_row] * left;
+      sums[r][1] += a[r * a_row] * right;
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) {
+    store(c + r * width, sums[r][0]);
+    store(c + r * width + kLanes, sums[r][1]);
+  }
+}
+
+// c[rows][width] = or += a[rows][depth] b[depth][width]. The strides of `a` are free, so it can be read transposed.
+void multiply(const float* a, i64 a_row, i64 a_step, const float* b, float* c, i64 rows, i64 width, i64 depth,
+              bool add) {
+  for (i64 x = 0; x < width; x += kStrip) {
+    i64 r = 0;
+    for (; r + 6 <= rows; r += 6)
+      multiply_strip<6>(a + r * a_row, a_row, a_step, b + x, c + r * width + x, width, depth, add);
+    for (; r + 4 <= rows; r += 4)
+      multiply_strip<4>(a + r * a_row, a_row, a_step, b + x, c + r * width + x, width, depth, add);
+    for (; r < rows; ++r) multiply_strip<1>(a + r * a_row, a_row, a_step, b + x, c + r * width + x, width, depth, add);
+  }
+}
+
+// Zeroed floats, aligned for whole-vector loads.
+class Buffer {
+ public:
+  explicit Buffer(i64 size) : vectors_((size + kLanes - 1) / kLanes) {}
+  operator float*() { return reinterpret_cast<float*>(vectors_.data()); }
+
+ private:
+  struct alignas(sizeof(Vec)) Aligned {
+    float lanes[kLanes];
+  };
+  std::vector<Aligned> vectors_;
+};
+
+struct Shape {
+  const std::int32_t* start_rows;
+  i64 tokens, heads, kv_heads, dim;
+
+  i64 tiles() const { return (tokens + kTile - 1) / kTile; }
+  i64 columns() const { return heads / kv_heads * kTile; }
+  i64 padded_dim() const { return round_up(dim, kStrip); }
+  float scale() const { return 1 / std::sqrt(double(dim)); }
+
+  // The keys that any query of `tile` sees, out of `candidates` and the keys from `from` on.
+  std::vector<std::int32_t> next_keys(const std::vector<std::int32_t>& candidates, i64 from, i64 tile) const {
+    const i64 first = tile * kTile;
+    std::vector<std::int32_t> keys;
+    for (std::int32_t key : candidates)
+      if (start_rows[key] > first) keys.push_back(key);
+    for (i64 key = from; key < std::min(tokens, first + kTile); ++key)
+      if (start_rows[key] > first) keys.push_back(key);
+    return keys;
+  }
+};
+
+struct Tile : Shape {
+  i64 kv_head, first;
+
+  // body(column, index of that query and head)
+  template <class Body>
+  void each_query(Body body) const {
+    const i64 group = heads / kv_heads;
+    for (i64 head = 0; head < group; ++head)
+      for (i64 row = first; row < std::min(tokens, first + kTile); ++row)
+        body(head * kTile + row - first, row * heads + kv_head * group + head);
+  }
+
+  void read_columns(const float* from, float factor, float* to) const {
+    const i64 width = columns();
+    if (first + kTile > tokens) std::fill_n(to, dim * width, 0.f);
+    each_query([&](i64 column, i64 query) {
+      for (i64 d = 0; d < dim; ++d) to[d * width + column] = from[query * dim + d] * factor;
+    });
+  }
+
+  void read_rows(const float* from, float factor, float* to) const {
+    const i64 width = padded_dim();
+    if (first + kTile > tokens) std::fill_n(to, columns() * width, 0.f);
+    each_query([&](i64 column, i64 query) {
+      for (i64 d = 0; d < dim; ++d) to[column * width + d] = from[query * dim + d] * factor;
+    });
+  }
+
+  void gather(const float* from, const std::int32_t* keys, i64 count, float* to) const {
+    for (i64 j = 0; j < count; ++j) std::copy_n(from + (keys[j] * kv_heads + kv_head) * dim, dim, to + j * dim);
+  }
+
+  void hide_unseen(const std::int32_t* keys, i64 count, float* scores) const {
+    const i64 width = columns();
+    for (i64 j = 0; j < count; ++j) {
+      const i64 from = std::max<i64>(keys[j] - first, 0), to = std::min(start_rows[keys[j]] - first, kTile);
+      if (from == 0 && to == kTile) continue;
+      for (float* row = scores + j * width; row < scores + (j + 1) * width; row += kTile) {
+        std::fill(row, row + from, -INFINITY);
+        std::fill(row + to, row + kTile, -INFINITY);
+      }
+    }
+  }
+};
+
+// Consecutive tiles of one key-value head.
+struct Span {
+  i64 kv_head, begin, end;
+};
+
+// Cut all heads' tiles into `parts` lists of about equal work. The cut depends on the input alone.
+std::vector<std::vector<Span>> divide(const Shape& shape, i64 parts) {
+  std::vector<i64> costs(shape.tiles());
+  std::vector<std::int32_t> keys;
+  i64 total = 0;
+  for (i64 tile = 0; tile < shape.tiles(); ++tile) {
+    keys = shape.next_keys(keys, tile * kTile, tile);
+    costs[tile] = keys.size() + kTile;  // a tile's own copying costs about as much as kTile keys
+    total += costs[tile] * shape.kv_heads;
+  }
+  std::vector<std::vector<Span>> lists(parts);
+  i64 done = 0;
+  for (i64 head = 0; head < shape.kv_heads; ++head)
+    for (i64 tile = 0; tile < shape.tiles(); done += costs[tile++]) {
+      auto& list = lists[done * parts / total];
+      if (list.empty() || list.back().kv_head != head) list.push_back({head, tile, tile});
+      list.back().end = tile + 1;
+    }
+  return lists;
+}
+
+// body(tile, the keys that it sees)
+template <class Body>
+void each_tile(const Shape& shape, const Span& span, Body body) {
+  std::vector<std::int32_t> keys;
+  for (i64 tile = span.begin; tile < span.end; ++tile) {
+    keys = shape.next_keys(keys, tile == span.begin ? 0 : tile * kTile, tile);
+    body(Tile{shape, span.kv_head, tile * kTile}, keys);
+  }
+}
+
+}  // namespace
+
+// q and out are [tokens][heads][dim], k and v [tokens][kv_heads][dim], and log_totals [tokens][heads].
+EXPORT void attention_forward(const float* q, const float* k, const float* v, const std::int32_t* start_rows, float* out,
+                              float* log_totals, i64 tokens, i64 heads, i64 kv_heads, i64 dim) {
+  const Shape shape{start_rows, tokens, heads, kv_heads, dim};
+  const i64 width = shape.columns();
+  const auto lists = divide(shape, 4 * thread_count);
+  parallel_for(lists.size(), [&](i64 part) {
+    if (lists[part].empty()) return;
+    Buffer queries(dim * width), sums(dim * width), scores(kBlock * width), block(kBlock * dim);
+    Buffer maximum(width), total(width);
+    for (const Span& span : lists[part])
+      each_tile(shape, span, [&](const Tile& tile, const std::vector<std::int32_t>& keys) {
+        tile.read_columns(q, shape.scale(), queries);
+        std::fill_n(&sums[0], dim * width, 0.f);
+        std::fill_n(&total[0], width, 0.f);
+        std::fill_n(&maximum[0], width, -1e30f);  // finite: a query may see no key of the first blocks
+        for (i64 at = 0; at < i64(keys.size()); at += kBlock) {
+          const i64 count = std::min<i64>(kBlock, keys.size() - at);
+          tile.gather(k, &keys[at], count, block);
+          multiply(block, dim, 1, queries, scores, count, width, dim, false);
+          tile.hide_unseen(&keys[at], count, scores);
+          for (i64 x = 0; x < width; x += kLanes) {
+            float *column = scores + x, *weighted = sums + x;
+            Vec top = load(maximum + x), sum{};
+            for (i64 j = 0; j < count; ++j) top = larger(top, load(column + j * width));
+            for (i64 j = 0; j < count; ++j) {
+              const Vec weight = exp_lanes(load(column + j * width) - top);
+              store(column + j * width, weight);
+              sum += weight;
+            }
+            const Vec shrink = exp_lanes(load(maximum + x) - top);
+            for (i64 d = 0; at > 0 && d < dim; ++d) store(weighted + d * width, load(weighted + d * width) * shrink);
+            store(total + x, load(total + x) * shrink + sum);
+            store(maximum + x, top);
+          }
+          tile.gather(v, &keys[at], count, block);
+          multiply(block, 1, dim, scores, sums, dim, width, count, true);
+        }
+        tile.each_query([&](i64 column, i64 query) {
+          const float share = 1 / total[column];
+          for (i64 d = 0; d < dim; ++d) out[query * dim + d] = sums[d * width + column] * share;
+          log_totals[query] = maximum[column] + std::log(total[column]);
+        });
+      });
+  });
+}
+
+EXPORT void attention_backward(const float* q, const float* k, const float* v, const std::int32_t* start_rows,
+                               const float* out, const float* log_totals, const float* dout, float* dq, float* dk,
+                               float* dv, i64 tokens, i64 heads, i64 kv_heads, i64 dim) {
+  const Shape shape{start_rows, tokens, heads, kv_heads, dim};
+  const i64 width = shape.columns(), padded = shape.padded_dim();
+  const auto lists = divide(shape, thread_count);
+  // Each span sums its keys' gradients apart, as [key][dk, dv]. They are added in a fixed order, so runs repeat.
+  std::vector<std::vector<std::vector<float>>> partial(lists.size());
+  parallel_for(lists.size(), [&](i64 part) {
+    if (lists[part].empty()) return;
+    Buffer queries(dim * width), query_rows(width * padded), grads(dim * width), grad_rows(width * padded);
+    Buffer weights(kBlock * width), dscores(kBlock * width), dqueries(dim * width), shift(width), along_out(width);
+    Buffer key_block(kBlock * dim), value_block(kBlock * dim), dblock(kBlock * padded);
+    for (const Span& span : lists[part]) {
+      float* key_grads = partial[part].emplace_back(std::min(tokens, span.end * kTile) * 2 * dim).data();
+      each_tile(shape, span, [&](const Tile& tile, const std::vector<std::int32_t>& keys) {
+        tile.read_columns(q, shape.scale(), queries);
+        tile.read_rows(q, shape.scale(), query_rows);
+        tile.read_columns(dout, 1, grads);
+        tile.read_rows(dout, 1, grad_rows);
+        tile.each_query([&](i64 column, i64 query) {
+          Vec dot{};
+          each_vector(dim, VECTOR_BODY(d, n) { dot += load(out + query * dim + d, n) * load(dout + query * dim + d, n); });
+          along_out[column] = sum_lanes(dot);
+          shift[column] = log_totals[query];
+        });
+        for (i64 at = 0; at < i64(keys.size()); at += kBlock) {
+          const i64 count = std::min<i64>(kBlock, keys.size() - at);
+          tile.gather(k, &keys[at], count, key_block);
+          tile.gather(v, &keys[at], count, value_block);
+          multiply(key_block, dim, 1, queries, weights, count, width, dim, false);
+          multiply(value_block, dim, 1, grads, dscores, count, width, dim, false);
+          tile.hide_unseen(&keys[at], count, weights);
+          for (i64 j = 0; j < count; ++j) {
+            float *weight_row = weights + j * width, *dscore_row = dscores + j * width;
+            for (i64 x = 0; x < width; x += kLanes) {
+              const Vec weight = exp_lanes(load(weight_row + x) - load(shift + x));
+              store(weight_row + x, weight);
+              store(dscore_row + x, weight * (load(dscore_row + x) - load(along_out + x)));
+            }
+          }
+          multiply(key_block, 1, dim, dscores, dqueries, dim, width, count, at > 0);
+          for (i64 is_value : {0, 1}) {
+            multiply(is_value ? weights : dscores, width, 1, is_value ? grad_rows : query_rows, dblock, count, padded,
+                     width, false);
+            for (i64 j = 0; j < count; ++j) {
+              float *to = key_grads + (keys[at + j] * 2 + is_value) * dim, *from = dblock + j * padded;
+              each_vector(dim, VECTOR_BODY(d, n) { store(to + d, load(to + d, n) + load(from + d, n), n); });
+            }
+          }
+        }
+        const float scale = shape.scale();
+        tile.each_query([&](i64 column, i64 query) {
+          for (i64 d = 0; d < dim; ++d) dq[query * dim + d] = dqueries[d * width + column] * scale;
+        });
+      });
+    }
+  });
+  parallel_blocks(tokens, 128, [&](i64 begin, i64 end) {
+    std::fill(dk + begin * kv_heads * dim, dk + end * kv_heads * dim, 0.f);
+    std::fill(dv + begin * kv_heads * dim, dv + end * kv_heads * dim, 0.f);
+    for (size_t part = 0; part < lists.size(); ++part)
+      for (size_t i = 0; i < lists[part].size(); ++i) {
+        const Span& span = lists[part][i];
+        for (i64 key = begin; key < std::min(end, span.end * kTile); ++key) {
+          const float* from = partial[part][i].data() + key * 2 * dim;
+          const i64 to = (key * kv_heads + span.kv_head) * dim;
+          for (i64 d = 0; d < dim; ++d) dk[to + d] += from[d];
+          for (i64 d = 0; d < dim; ++d) dv[to + d] += from[dim + d];
+        }
+      }
+  });
+}

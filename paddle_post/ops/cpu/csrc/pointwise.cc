@@ -1,0 +1,163 @@
+// Fused row and element kernels. Each reads its input once or twice, on every core.
+#include "simd.h"
+
+PoolEntry pool_entry = nullptr;
+int thread_count = 1;
+
+constexpr i64 kRowBlock = 32;
+constexpr i64 kElementBlock = 1 << 16;
+
+EXPORT void use_threads(PoolEntry entry, i64 count) {
+  pool_entry = entry;
+  thread_count = count;
+}
+
+EXPORT void rms_norm_forward(const float* x, const float* weight, float* y, float* inverse_rms, i64 rows, i64 width,
+                             double epsilon) {
+  parallel_blocks(rows, kRowBlock, [&](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row) {
+      const float* in = x + row * width;
+      Vec squares{};
+      each_vector(width, VECTOR_BODY(i, n) { squares += load(in + i, n) * load(in + i, n); });
+      const float scale = inverse_rms[row] = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
+      each_vector(width, VECTOR_BODY(i, n) {
+        store(y + row * width + i, load(in + i, n) * scale * load(weight + i, n), n);
+      });
+    }
+  });
+}
+
+EXPORT void rms_norm_backward(const float* x, const float* weight, const float* inverse_rms, const float* dy, float* dx,
+                              float* dweight, i64 rows, i64 width) {
+  const i64 blocks = (rows + kRowBlock - 1) / kRowBlock;
+  std::vector<float> block_sums(blocks * width);
+  parallel_blocks(rows, kRowBlock, [&](i64 begin, i64 end) {
+    float* sums = block_sums.data() + begin / kRowBlock * width;
+    for (i64 row = begin; row < end; ++row) {
+      const float *in = x + row * width, *grad = dy + row * width;
+      const float scale = inverse_rms[row];
+      Vec dot{};
+      each_vector(width, VECTOR_BODY(i, n) {
+        const Vec product = load(grad + i, n) * load(in + i, n) * scale;
+        dot += product * load(weight + i, n);
+        store(sums + i, load(sums + i, n) + product, n);
+      });
+      const float along_x = sum_lanes(dot) / width * scale;
+      each_vector(width, VECTOR_BODY(i, n) {
+        store(dx + row * width + i, (load(grad + i, n) * load(weight + i, n) - load(in + i, n) * along_x) * scale, n);
+      });
+    }
+  });
+  std::fill_n(dweight, width, 0.f);
+  for (i64 block = 0; block < blocks; ++block)
+    for (i64 i = 0; i < width; ++i) dweight[i] += block_sums[block * width + i];
+}
+
+// A `direction` of -1 turns back, which is the gradient.
+EXPORT void rope(const float* x, const float* cos, const float* sin, const std::int32_t* positions, float* y, i64 rows,
+                 i64 heads, i64 dim, double direction) {
+  const i64 half = dim / 2;
+  const float sign = direction;
+  parallel_blocks(rows, kRowBlock, [&](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row) {
+      const i64 angle = positions[row] * half;
+      for (i64 at = row * heads * dim; at < (row + 1) * heads * dim; at += dim)
+        each_vector(half, VECTOR_BODY(i, n) {
+          const Vec c = load(cos + angle + i, n), s = load(sin + angle + i, n) * sign;
+          const Vec first = load(x + at + i, n), second = load(x + at + half + i, n);
+          store(y + at + i, first * c - second * s, n);
+          store(y + at + half + i, second * c + first * s, n);
+        });
+    }
+  });
+}
+
+// A row of `x` is its gate, then its up projection, each `width` wide.
+EXPORT void swiglu_forward(const float* x, float* y, i64 rows, i64 width) {
+  parallel_blocks(rows, kRowBlock, [&](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row)
+      each_vector(width, VECTOR_BODY(i, n) {
+        const Vec gate = load(x + 2 * row * width + i, n), up = load(x + (2 * row + 1) * width + i, n);
+        store(y + row * width + i, gate * up / (1.f + exp_lanes(-gate)), n);
+      });
+  });
+}
+
+EXPORT void swiglu_backward(const float* x, const float* dy, float* dx, i64 rows, i64 width) {
+  parallel_blocks(rows, kRowBlock, [&](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row)
+      each_vector(width, VECTOR_BODY(i, n) {
+        const i64 at = 2 * row * width + i;
+        const Vec gate = load(x + at, n), up = load(x + at + width, n);
+        const Vec sigmoid = 1.f / (1.f + exp_lanes(-gate));
+        const Vec grad = load(dy + row * width + i, n) * sigmoid;
+        store(dx + at, grad * up * (1.f + gate * (1.f - sigmoid)), n);
+        store(dx + at + width, grad * gate, n);
+      });
+  });
+}
+
+// Fold the logits of ids [first_id, first_id + width) into each row's maximum, its sum of exp(logit - maximum),
+// and its target's logit.
+EXPORT void head_fold(const float* logits, const std::int32_t* targets, float* maximum, float* total, float* picked,
+                      i64 rows, i64 width, i64 first_id) {
+  parallel_blocks(rows, 8, [&](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row) {
+      const float* in = logits + row * width;
+      Vec tops = splat(maximum[row]), sums{};
+      each_vector(width, VECTOR_BODY(i, n) { tops = larger(tops, load(in + i, n, -INFINITY)); });
+      float top = tops[0];
+      for (i64 i = 1; i < kLanes; ++i) top = std::max(top, tops[i]);
+      each_vector(width, VECTOR_BODY(i, n) { sums += exp_lanes(load(in + i, n, -INFINITY) - top); });
+      total[row] = total[row] * std::exp(maximum[row] - top) + sum_lanes(sums);
+      maximum[row] = top;
+      const i64 target = targets[row] - first_id;
+      if (0 <= target && target < width) picked[row] = in[target];
+    }
+  });
+}
+
+// Overwrite the logits with their gradient.
+EXPORT void head_gradient(float* logits, const std::int32_t* targets, const float* log_total, const float* dlogp,
+                          i64 rows, i64 width, i64 first_id) {
+  parallel_blocks(rows, 8, [&](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row) {
+      float* at = logits + row * width;
+      const float shift = log_total[row], grad = dlogp[row];
+      each_vector(width, VECTOR_BODY(i, n) { store(at + i, exp_lanes(load(at + i, n) - shift) * -grad, n); });
+      const i64 target = targets[row] - first_id;
+      if (0 <= target && target < width) at[target] += grad;
+    }
+  });
+}
+
+EXPORT void sum_squares(const float* x, double* result, i64 size) {
+  constexpr i64 kRun = 1024;  // short enough to add in single precision
+  std::vector<double> block_sums((size + kElementBlock - 1) / kElementBlock);
+  parallel_blocks(size, kElementBlock, [&](i64 begin, i64 end) {
+    double sum = 0;
+    for (i64 at = begin; at < end; at += kRun) {
+      Vec squares{};
+      each_vector(std::min(kRun, end - at), VECTOR_BODY(i, n) { squares += load(x + at + i, n) * load(x + at + i, n); });
+      sum += sum_lanes(squares);
+    }
+    block_sums[begin / kElementBlock] = sum;
+  });
+  *result = 0;
+  for (double sum : block_sums) *result += sum;
+}
+
+EXPORT void adamw(float* __restrict weight, const float* __restrict grad, float* __restrict moment1,
+                  float* __restrict moment2, i64 size, double grad_scale, double beta1, double beta2, double epsilon,
+                  double kept, double step_size, double moment2_scale) {
+  const float scale = grad_scale, b1 = beta1, b2 = beta2, new1 = 1 - beta1, new2 = 1 - beta2;
+  const float eps = epsilon, keep = kept, step = step_size, root_scale = std::sqrt(moment2_scale);
+  parallel_blocks(size, kElementBlock, [=](i64 begin, i64 end) {
+    for (i64 i = begin; i < end; ++i) {
+      const float g = grad[i] * scale;
+      const float m = moment1[i] = b1 * moment1[i] + new1 * g;
+      const float v = moment2[i] = b2 * moment2[i] + new2 * g * g;
+      weight[i] = weight[i] * keep - step * m / (std::sqrt(v) * root_scale + eps);
+    }
+  });
+}
