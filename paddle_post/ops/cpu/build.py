@@ -1,4 +1,4 @@
-"""Compile the kernels, once for each instruction set. `setup.py` loads this file alone, so it imports nothing of ours."""
+"""Compile the kernels for an instruction set. `setup.py` loads this file alone, so it imports nothing of ours."""
 
 import hashlib
 import os
