@@ -1,0 +1,63 @@
+"""`convert`. It never imports Paddle."""
+
+import argparse
+import math
+import re
+from dataclasses import fields
+from pathlib import Path
+
+_SIZE_UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SRC", help="A model, checkpoint or LoRA adapter: a folder or a Hugging Face name.")
+    add("destination", metavar="DST", type=Path, help="A new or empty folder.")
+    add("--to", required=True, choices=("hf", "paddlenlp"), help="Whose files to write. Ours are hf.")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="Of the weights. Default: the source's.")
+    add("--max_shard_size", type=_size, metavar="SIZE", help="As in 500MB or 2GiB. Default: 5GB.")
+    add("--weights_only", action="store_true", help="Leave a checkpoint's optimizer and run state out.")
+    add("--base_model", metavar="MODEL", help="An adapter's base model. Default: the one that it records.")
+
+    add = parser.add_argument_group("with --to paddlenlp").add_argument
+    add("--fuse_attention_qkv", action="store_true", help="Store q, k and v as qkv_proj.")
+    add("--fuse_attention_ffn", action="store_true", help="Store gate and up as gate_up_fused_proj.")
+    add("--pdparams", action="store_true", help="Write model_state.pdparams instead of safetensors.")
+    for name in ("--adam_beta1", "--adam_beta2"):
+        add(name, type=_beta, metavar="BETA", help="Of the resumed run. Default: the checkpoint's.")
+    add(
+        "--next_learning_rate", type=_rate, metavar="RATE", help="Of the first resumed step. Default: the checkpoint's."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from paddle_post.checkpoint.convert import Options, convert  # not needed for --help
+
+    options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
+    convert(args.source, args.destination, options)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([A-Z]*)", text.upper())
+    size = int(float(match[1]) * _SIZE_UNITS.get(match[2], 0)) if match else 0
+    if size < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB, 5GB or 2GiB")
+    return size
+
+
+def _beta(text: str) -> float:
+    return _number(text, 1, "at least 0 and below 1")
+
+
+def _rate(text: str) -> float:
+    return _number(text, math.inf, "at least 0")
+
+
+def _number(text: str, limit: float, rule: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < limit:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number that is {rule}")
+    return value

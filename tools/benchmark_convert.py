@@ -1,0 +1,93 @@
+"""Peak memory and time of whole `convert` processes, for a random model and one with ten times its layers."""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from paddle_post.checkpoint.format import MOMENTS, RunState, seal
+from paddle_post.checkpoint.paddlenlp.training_state import StepScalars
+from paddle_post.checkpoint.tensor_files import TensorWriter
+from paddle_post.common.files import write_json
+from paddle_post.models.config import ModelConfig
+
+# VmHWM belongs to the new program alone; getrusage's peak would include this process's, from before the exec.
+_MEASURED = """
+import argparse, pathlib, re
+from paddle_post.cli import convert_command
+parser = argparse.ArgumentParser()
+convert_command.add_arguments(parser)
+convert_command.run(parser.parse_args())
+print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+# The options of the way to PaddleNLP; each result is then converted back.
+_CASES = {
+    "fused safetensors": ["--weights_only", "--fuse_attention_qkv", "--fuse_attention_ffn"],
+    "bfloat16 .pdparams": ["--weights_only", "--pdparams", "--dtype", "bfloat16"],
+    "with optimizer": [],
+}
+
+
+def write_checkpoint(folder: Path, layers: int, width: int, vocabulary: int) -> int:
+    """Returns the number of parameters."""
+    raw = {
+        "model_type": "llama",
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": width * 11 // 4,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+    }
+    folder.mkdir()
+    write_json(folder / "config.json", raw)
+    shapes = ModelConfig.parse(raw, "the benchmark's model").tensor_shapes()
+    moments = {f"{name}/{moment}": shape for name, shape in shapes.items() for moment in MOMENTS}
+    random, digests = np.random.default_rng(0), {}
+    for file, entries in (("model.safetensors", shapes), ("optimizer.safetensors", moments)):
+        writer = TensorWriter(folder / file, entries)
+        for name, shape in entries.items():
+            writer.write(name, random.random(shape, np.float32))
+        digests[file] = writer.digest
+    RunState(step=1).write(folder)
+    StepScalars(beta1_power=0.9**2, beta2_power=0.999**2, next_learning_rate=1e-6).write(folder)
+    seal(folder, digests)
+    return sum(int(np.prod(shape)) for shape in shapes.values())
+
+
+def measure(source: Path, destination: Path, to: str, options: list[str]) -> dict[str, float]:
+    started = time.monotonic()
+    command = [sys.executable, "-c", _MEASURED, str(source), str(destination), "--to", to, *options]
+    peak_kib = int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    seconds = time.monotonic() - started
+    written = sum(path.stat().st_size for path in destination.iterdir())
+    return {"written_mib": round(written / 2**20), "peak_mib": round(peak_kib / 1024), "seconds": round(seconds, 1)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=2, help="Of the smaller model.")
+    parser.add_argument("--width", type=int, default=1024, help="A multiple of 32.")
+    parser.add_argument("--vocabulary", type=int, default=8192)
+    parser.add_argument("--scratch", type=Path, help="Where the files go; the defaults need 9 GB.")
+    args = parser.parse_args()
+    for layers in (args.layers, 10 * args.layers):
+        with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+            ours, theirs, back = (Path(scratch, name) for name in ("ours", "paddlenlp", "back"))
+            model = {"layers": layers, "parameters": write_checkpoint(ours, layers, args.width, args.vocabulary)}
+            for case, options in _CASES.items():
+                for source, destination, to, flags in ((ours, theirs, "paddlenlp", options), (theirs, back, "hf", [])):
+                    result = measure(source, destination, to, flags)
+                    print(json.dumps({**model, "case": case, "to": to, **result}), flush=True)
+                shutil.rmtree(theirs)
+                shutil.rmtree(back)
+
+
+if __name__ == "__main__":
+    main()
