@@ -1,6 +1,17 @@
 """Settings: the dataclass groups, config files, flags and their validation. Never imports Paddle."""
 
-from paddle_post.arguments.groups import DPODataArgument, DPOModelArgument, DPOTrainingArguments
+from paddle_post.arguments.groups import (
+    TASKS,
+    DataArgument,
+    DPODataArgument,
+    DPOModelArgument,
+    DPOTrainingArguments,
+    ModelArgument,
+    SFTDataArgument,
+    SFTModelArgument,
+    SFTTrainingArguments,
+    TrainingArguments,
+)
 from paddle_post.arguments.help_text import settings_help
 from paddle_post.arguments.hints import report_hints
 from paddle_post.arguments.loading import load_settings
@@ -8,10 +19,17 @@ from paddle_post.arguments.settings import Settings
 from paddle_post.arguments.validation import validate
 
 __all__ = [
+    "TASKS",
     "DPODataArgument",
     "DPOModelArgument",
     "DPOTrainingArguments",
+    "DataArgument",
+    "ModelArgument",
+    "SFTDataArgument",
+    "SFTModelArgument",
+    "SFTTrainingArguments",
     "Settings",
+    "TrainingArguments",
     "load_settings",
     "report_hints",
     "settings_help",

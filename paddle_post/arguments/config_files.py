@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from paddle_post.arguments.values import Unquoted
 from paddle_post.common.errors import InputError
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -93,7 +94,11 @@ def _json_layer(text: str, path: Path) -> Layer:
 
     if not isinstance(json.loads(text, object_pairs_hook=keep_pairs), dict):
         raise InputError(f'{path} must hold one object of keys and values, such as {{"learning_rate": 1e-6}}.')
-    return [Entry(key, value, str(path)) for key, value in objects[-1]]  # the outermost object closes last
+    *nested, outermost = objects  # in the order in which they close
+    for pairs in nested:
+        if repeated := _repeated_key([key for key, _ in pairs]):
+            raise InputError(f"{path}: {repeated} is repeated. Keep one.")
+    return [Entry(key, value, str(path)) for key, value in outermost]
 
 
 def _sections(folder: Path) -> Iterator[tuple[str, Path, yaml.Node]]:
@@ -132,7 +137,16 @@ def _yaml_value(node: yaml.Node, path: Path) -> Any:
     if node.tag not in yaml.SafeLoader.yaml_constructors:
         raise InputError(f"{_place(path, node)}: the YAML tag {node.tag} is not supported. Write the value itself.")
     if isinstance(node, yaml.MappingNode):
-        return {str(key.value): _yaml_value(value, path) for key, value in node.value if key.tag != _MERGE_TAG}
+        layers = _yaml_layers(node, path)
+        if repeated := _repeated_key([entry.key for entry in layers[-1]]):
+            raise InputError(f"{_place(path, node)}: {repeated} is repeated. Keep one.")
+        return {entry.key: entry.value for layer in layers for entry in layer}
     if isinstance(node, yaml.SequenceNode):
         return [_yaml_value(item, path) for item in node.value]
-    return None if node.tag == _NULL_TAG else node.value
+    if node.tag == _NULL_TAG:
+        return None
+    return Unquoted(node.value) if isinstance(node, yaml.ScalarNode) and node.style is None else node.value
+
+
+def _repeated_key(keys: list[str]) -> str | None:
+    return max(keys, key=keys.count) if len(set(keys)) < len(keys) else None

@@ -1,4 +1,4 @@
-"""The three groups of settings. Each field's help is its entry in `--help`."""
+"""The three groups of settings, and each task's form of them. Each field's help is its entry in `--help`."""
 
 # ruff: noqa: RUF009  # `setting` returns a dataclass field, not a shared default
 
@@ -12,10 +12,23 @@ def setting(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
+def source_setting(default: Any, help: str) -> Any:
+    """A setting that each source of a mixture can override."""
+    return field(default=default, metadata={"help": help, "per_source": True})
+
+
 @dataclass(kw_only=True)
-class DPOModelArgument:
+class ModelArgument:
     model_name_or_path: str = setting("", "A Hugging Face model folder or hub name. Required.")
     tokenizer_name_or_path: str | None = setting(None, "Take the tokenizer and chat template from here instead.")
+    chat_template: str | None = setting(
+        None, "chatml, llama3, vicuna, alpaca, plain, or a Jinja file. Default: the model's own template."
+    )
+    chat_template_kwargs: dict[str, Any] | None = setting(None, "Template variables, such as enable_thinking.")
+    rename_tokens: dict[str, str] | None = setting(None, "Reserved tokens and their new texts. The ids stay.")
+    add_tokens: list[str] | None = setting(None, "Texts that become one token each, in messages too.")
+    add_special_tokens: list[str] | None = setting(None, "New tokens that only the template may write.")
+    fp32_embeddings_and_head: bool = setting(False, "Under mixed precision, keep these two in fp32.")
     use_flash_attention: bool = setting(False, "Use the tiled attention kernel.")
     use_attn_mask_start_row_indices: bool = setting(False, "Keep the mask as one number a token, not a square.")
     recompute_granularity: Literal["full", "full_attn", "core_attn"] = setting(
@@ -26,14 +39,52 @@ class DPOModelArgument:
 
 
 @dataclass(kw_only=True)
-class DPODataArgument:
-    train_dataset_path: str = setting("./data/train.jsonl", "The training file.")
-    dev_dataset_path: str = setting("./data/dev.jsonl", "The held-out file, read only when evaluation is on.")
-    dataset_format: str = setting("auto", "The layout of the rows.")
+class DataArgument:
+    train_dataset_path: str = setting("./data/train.jsonl", "A file, folder, glob, hub data set or prepared store.")
+    dev_dataset_path: str = setting("./data/dev.jsonl", "The held-out data, read only when evaluation is on.")
+    dataset_name_or_path: str | None = setting(None, "A folder or hub data set with a train part and a dev part.")
+    train_datasets: list[dict[str, Any]] | None = setting(
+        None, "A mixture: sources with a `path`, and any of `name`, `weight` and the keys that a source can override."
+    )
+    dev_datasets: list[dict[str, Any]] | None = setting(None, "Several dev sets, written like train_datasets.")
+    dev_fraction: float = setting(0.0, "Hold out this share of the training prompts as a dev set.")
+
+    dataset_format: str = source_setting("auto", "The layout of the rows.")
+    dataset_subset: str | None = source_setting(None, "The subset (configuration) of a hub data set.")
+    dataset_split: str | None = source_setting(None, "The split to train on, or several joined by +. Default: train.")
+    dev_dataset_split: str | None = setting(None, "The split to evaluate on. Default: dev, validation or test.")
+    dataset_revision: str | None = source_setting(None, "The branch, tag or commit of a hub data set.")
+    row_filter: dict[str, list[str]] | None = source_setting(
+        None, "Columns and the values to keep. A value may be a comparison, such as `>=4` or `!=`."
+    )
+    languages: list[str] | None = source_setting(None, "Keep only Open-Assistant messages in these languages.")
+    max_rows: int | None = source_setting(None, "Train on a fixed random sample of this many rows of each source.")
+    replacements: list[list[str]] | None = source_setting(None, "Literal texts and what replaces them, in order.")
+    drop_unclosed_thinking: bool = source_setting(False, "Drop rows whose reply opens a thinking block and stops.")
+
+    field_human: str | None = source_setting(None, "The field with the prompt. Dots lead into nested fields.")
+    field_model: str | None = source_setting(None, "The field with the reply.")
+    field_system: str | None = source_setting(None, "The field with the system message.")
+    field_reasoning: str | None = source_setting(None, "The field with the reasoning before the last reply.")
+    field_tools: str | None = source_setting(None, "The field with the tool schemas.")
+    field_text: str | None = source_setting(None, "The field with plain text, trained on without a template.")
+    field_messages: str | None = source_setting(None, "The field with the list of messages.")
+    field_role: str | None = source_setting(None, "The key of a message's role.")
+    field_content: str | None = source_setting(None, "The key of the text in a message, or in one of field_replies.")
+    role_names: dict[str, str] | None = source_setting(
+        None, "The data's own role names, each with system, user, assistant or tool."
+    )
+    field_chosen: str | None = source_setting(None, "The field with the better reply.")
+    field_rejected: str | None = source_setting(None, "The field with the worse reply.")
+    field_replies: list[str] | None = source_setting(None, "The field with a list of replies, or a field a reply.")
+    field_score: str | None = source_setting(None, "The replies' scores; the highest wins.")
+    field_rank: str | None = source_setting(None, "The replies' ranks; the lowest wins.")
+    field_label: str | None = source_setting(None, "The field that says whether a single reply is desirable.")
+
     max_seq_len: int = setting(4096, "Most tokens in an example (its prompt once, plus its replies) and in a pack.")
     max_prompt_len: int = setting(2048, "What `long_samples: truncate` cuts a prompt to.")
     long_samples: Literal["drop", "truncate", "error"] = setting("drop", "What to do with an example over max_seq_len.")
-    skip_invalid: bool = setting(False, "Count and skip malformed rows instead of stopping.")
+    skip_invalid: bool = source_setting(False, "Count and skip malformed rows instead of stopping.")
     shuffle: bool = setting(True, "Shuffle anew each epoch, from the seed. False keeps file order.")
     greedy_intokens: bool = setting(True, "Choose packs by fit and shared tokens. False fills them in order.")
     buffer_size: int = setting(500, "Examples packed together when there is no global_batch_size.")
@@ -43,16 +94,12 @@ class DPODataArgument:
 
 
 @dataclass(kw_only=True)
-class DPOTrainingArguments:
+class TrainingArguments:
     output_dir: str = setting("./output", "Where the model, checkpoints and metrics go.")
     overwrite_output_dir: bool = setting(False, "Replace a different run that output_dir holds.")
     do_train: bool = setting(True, "Train. False, with do_eval, only evaluates.")
     seed: int = setting(42, "Seeds the order of examples.")
     device: Literal["auto", "cpu", "gpu"] = setting("auto", "`auto` takes a GPU where Paddle has one.")
-
-    dpo_beta: float = setting(0.1, "How tightly the policy is held to the reference.")
-    dpo_label_smoothing: float = setting(0.0, "The share of preferences assumed to be wrong, below 0.5.")
-    dpo_loss_type: str = setting("sigmoid", "The preference loss.")
 
     global_batch_size: int | None = setting(None, "Examples a step over all ranks. Unset, steps count packs.")
     per_device_train_batch_size: int = setting(1, "Times gradient_accumulation_steps: a rank's packs a step.")
@@ -102,3 +149,44 @@ class DPOTrainingArguments:
     pipeline_parallel_degree: int = setting(1, "Ranks that the layers are split across.")
     sharding: str = setting("", "`stage1` shards optimizer state, `stage2` gradients too, `stage3` weights too.")
     sharding_parallel_degree: int = setting(-1, "Ranks to shard across. -1 takes the remaining ranks.")
+
+
+@dataclass(kw_only=True)
+class DPOModelArgument(ModelArgument):
+    pass
+
+
+@dataclass(kw_only=True)
+class DPODataArgument(DataArgument):
+    pass
+
+
+@dataclass(kw_only=True)
+class DPOTrainingArguments(TrainingArguments):
+    dpo_beta: float = setting(0.1, "How tightly the policy is held to the reference.")
+    dpo_label_smoothing: float = setting(0.0, "The share of preferences assumed to be wrong, below 0.5.")
+    dpo_loss_type: str = setting("sigmoid", "The preference loss.")
+
+
+@dataclass(kw_only=True)
+class SFTModelArgument(ModelArgument):
+    pass
+
+
+@dataclass(kw_only=True)
+class SFTDataArgument(DataArgument):
+    train_on_inputs: bool = source_setting(False, "Score the whole conversation, not just the assistant's turns.")
+    last_turn_only: bool = source_setting(False, "Score only the last assistant turn.")
+    zero_padding: bool = setting(True, "Batch sizes count packs. With false they count examples.")
+
+
+@dataclass(kw_only=True)
+class SFTTrainingArguments(TrainingArguments):
+    learning_rate: float = setting(2e-5, "The peak learning rate.")
+
+
+# Each task's groups, by their names in `Settings`.
+TASKS: dict[str, dict[str, type]] = {
+    "dpo": {"model": DPOModelArgument, "data": DPODataArgument, "training": DPOTrainingArguments},
+    "sft": {"model": SFTModelArgument, "data": SFTDataArgument, "training": SFTTrainingArguments},
+}

@@ -19,7 +19,7 @@ def report_hints(settings: Settings) -> None:
     reasons: dict[str, str] = {}
     for names, reason in _idle_keys(settings):
         for name in names.split():
-            if values[name] != KEYS[name].default:
+            if name in values and values[name] != KEYS[settings.task][name].default:
                 reasons.setdefault(name, reason)
     report_no_effect(reasons)
 
@@ -42,6 +42,11 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield _CHECKPOINT_KEYS, "a benchmark saves no model"
     if training.global_batch_size is not None:
         yield "per_device_train_batch_size gradient_accumulation_steps buffer_size", "global_batch_size sets the step"
+        yield "zero_padding", "global_batch_size sets the step"
+    if not getattr(data, "zero_padding", True):
+        yield "buffer_size", "zero_padding is false, so steps count examples"
+    if not training.bf16 and not training.fp16:
+        yield "fp32_embeddings_and_head", "the run is all fp32"
     if training.max_steps > 0:
         yield "num_train_epochs", "max_steps sets the length of the run"
     if not data.shuffle and not data.autotuner_benchmark:
@@ -51,7 +56,7 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     if data.long_samples != "truncate":
         yield "max_prompt_len", "prompts are cut only when long_samples is truncate"
     if not settings.evaluates:
-        yield "dev_dataset_path eval_steps", "evaluation is off; do_eval turns it on"
+        yield "dev_dataset_path dev_datasets dev_dataset_split eval_steps", "evaluation is off; do_eval turns it on"
     if settings.evaluation_strategy != "steps":
         yield "eval_steps", "evaluation_strategy is not steps"
     if training.lr_scheduler_type == "constant":

@@ -6,14 +6,15 @@ from typing import Any
 
 from paddle_post.arguments.command_line import COMMAND_LINE, read_layers
 from paddle_post.arguments.config_files import Entry, Layer
+from paddle_post.arguments.groups import TASKS
 from paddle_post.arguments.hints import report_no_effect
-from paddle_post.arguments.keys import GROUPS, KEYS, shown
-from paddle_post.arguments.paddlenlp_keys import ALIASES, NO_EFFECT, OFF_VALUES, REPLACEMENTS, is_off
+from paddle_post.arguments.keys import KEYS, Key
+from paddle_post.arguments.paddlenlp_keys import ALIASES, NO_EFFECT, OFF_VALUES, REPLACEMENTS, is_off, known_keys
 from paddle_post.arguments.settings import Settings
 from paddle_post.arguments.unbuilt import refusal
 from paddle_post.arguments.validation import check, raise_faults
+from paddle_post.arguments.values import shown
 
-_KNOWN_KEYS = [*KEYS, *ALIASES, *NO_EFFECT, *OFF_VALUES]
 # Other trainers' names, which spelling alone would match to the wrong key.
 _NEAREST_BY_MEANING = {
     "lr": "learning_rate",
@@ -24,47 +25,48 @@ _NEAREST_BY_MEANING = {
 }
 
 
-def load_settings(argv: Sequence[str]) -> Settings:
+def load_settings(argv: Sequence[str], task: str = "dpo") -> Settings:
     """Validated settings from `CONFIG... [--configs NAME...] [--key value | --key=value | --flag]...`.
 
     PaddleNLP keys that have no effect are logged here, because the settings keep no trace of them.
     """
+    keys, groups = KEYS[task], TASKS[task]
     faults: list[str] = []
     entries: dict[str, Entry] = {}
     for layer in read_layers(argv):
-        entries |= _by_field_name(layer, faults)
+        entries |= _by_field_name(layer, task, faults)
 
     # Only the value that wins is judged, so that a flag can turn off what a file asks for.
-    values: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}
+    values: dict[str, dict[str, Any]] = {group: {} for group in groups}
     sources = {}
     for name, entry in entries.items():
-        if name in OFF_VALUES and not is_off(name, entry.value):
+        if name not in keys and name in OFF_VALUES and not is_off(name, entry.value):
             instead = f" Use {REPLACEMENTS[name]} instead." if name in REPLACEMENTS else ""
             faults.append(f"{entry.source}: {refusal(name, entry.value, OFF_VALUES[name][0])}{instead}")
-        elif name in KEYS and entry.source == COMMAND_LINE and entry.value is True and bool not in KEYS[name].kinds:
-            faults.append(f"{entry.source}: --{entry.key} needs a value: {KEYS[name].expected}.")
-        elif name in KEYS:
-            values[KEYS[name].group][name] = entry.value
+        elif name in keys and entry.source == COMMAND_LINE and entry.value is True and bool not in keys[name].kinds:
+            faults.append(f"{entry.source}: --{entry.key} needs a value: {keys[name].expected}.")
+        elif name in keys:
+            values[keys[name].group][name] = entry.value
             sources[name] = entry.source if entry.key == name else f"{entry.source} (as {entry.key})"
 
-    given = Settings(**{group: group_class(**values[group]) for group, group_class in GROUPS.items()})
+    given = Settings(**{group: group_class(**values[group]) for group, group_class in groups.items()})
     settings, value_faults = check(given, sources)
     raise_faults(faults + value_faults)
     report_no_effect({name: NO_EFFECT[name] for name in entries if name in NO_EFFECT})
     return settings
 
 
-def _by_field_name(layer: Layer, faults: list[str]) -> dict[str, Entry]:
+def _by_field_name(layer: Layer, task: str, faults: list[str]) -> dict[str, Entry]:
     """A layer's known entries under our spellings. What is wrong with its keys is added to `faults`."""
     entries: dict[str, Entry] = {}
-    spellings = set()
+    keys, known, spellings = KEYS[task], known_keys(task), set()
     for entry in layer:
         name = ALIASES.get(entry.key, entry.key)
         if entry.key in spellings:
             faults.append(f"{entry.source}: {entry.key} is repeated. Keep one.")
-        elif name not in _KNOWN_KEYS:
-            faults.append(f"{entry.source}: unknown key {entry.key!r}. {_advice(entry)}")
-        elif (first := entries.setdefault(name, entry)) is not entry and not _agree(name, first.value, entry.value):
+        elif name not in known:
+            faults.append(f"{entry.source}: unknown key {entry.key!r}. {_advice(entry, task)}")
+        elif (first := entries.setdefault(name, entry)) is not entry and not _agree(keys[name], first, entry):
             faults.append(
                 f"{entry.source}: {first.key} ({shown(first.value)}) and {entry.key} ({shown(entry.value)}) "
                 "are two spellings of one setting. Keep one."
@@ -73,18 +75,22 @@ def _by_field_name(layer: Layer, faults: list[str]) -> dict[str, Entry]:
     return entries
 
 
-def _agree(name: str, first: Any, second: Any) -> bool:
+def _agree(key: Key, first: Entry, second: Entry) -> bool:
     try:
-        return bool(KEYS[name].convert(first) == KEYS[name].convert(second))
+        return bool(key.convert(first.value) == key.convert(second.value))
     except ValueError:
         return False
 
 
-def _advice(unknown: Entry) -> str:
-    if isinstance(unknown.value, dict):
+def _advice(unknown: Entry, task: str) -> str:
+    known = known_keys(task)
+    if owners := [other for other in TASKS if unknown.key in known_keys(other)]:
+        return f"It is a key of {' and '.join(owners)}, not of {task}. Remove it."
+    if isinstance(unknown.value, dict) and not get_close_matches(unknown.key, known, n=1, cutoff=0.8):
         return f"Keys are not nested; if this is a section of a file in configs/, use `--configs {unknown.key}`."
     spelling = _NEAREST_BY_MEANING.get(unknown.key, unknown.key.lower())
     # A distant match is only worth naming if the key does something.
-    matches = get_close_matches(spelling, _KNOWN_KEYS, n=1, cutoff=0.8)
-    nearest = (matches or get_close_matches(spelling, [*KEYS, *ALIASES], n=1, cutoff=0))[0]
+    matches = get_close_matches(spelling, known, n=1, cutoff=0.8)
+    working = [key for key in known if ALIASES.get(key, key) in KEYS[task]]
+    nearest = (matches or get_close_matches(spelling, working, n=1, cutoff=0))[0]
     return f"The nearest known key is {ALIASES.get(nearest, nearest)}."

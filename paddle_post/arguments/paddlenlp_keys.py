@@ -1,8 +1,9 @@
-"""The keys of PaddleNLP's DPO configs that are not fields here: other spellings, hints, and features we lack."""
+"""The keys of PaddleNLP's configs that are not fields here: other spellings, hints, and features we lack."""
 
 from typing import Any
 
-from paddle_post.arguments.keys import CONVERTERS, is_null
+from paddle_post.arguments.keys import KEYS
+from paddle_post.arguments.values import CONVERTERS, is_null
 
 ALIASES = {
     "beta": "dpo_beta",
@@ -56,7 +57,7 @@ _SWITCHES = """
     save_sharding_stage1_model_include_freeze_params offload_optim offload_recompute_inputs use_expert_parallel
     enable_auto_parallel auto_parallel_resume_form_hybrid_parallel pdc_download_ckpt"""
 _DEGREES = "sep_parallel_degree context_parallel_degree expert_parallel_degree expert_tensor_parallel_degree"
-_UNSET = "dataset_name_or_path lora_path weight_quantize_algo report_to minimum_eval_times skip_data_intervals"
+_UNSET = "lora_path weight_quantize_algo report_to minimum_eval_times skip_data_intervals"
 
 # Features we lack, with the values that leave each one off. Any other value is refused.
 OFF_VALUES: dict[str, tuple[Any, ...]] = {
@@ -79,12 +80,23 @@ OFF_VALUES: dict[str, tuple[Any, ...]] = {
 
 # What to use here for the same end.
 REPLACEMENTS = {
-    "dataset_name_or_path": "train_dataset_path and dev_dataset_path",
     "no_cuda": "device",
     "ignore_data_skip": "ignore_load_lr_and_optim",
     "logging_strategy": "logging_steps",
     "logging_first_step": "logging_steps",
 }
+
+
+_PREFERENCE_KEYS = """
+    simpo_gamma dpop_lambda reference_free normalize_logps ignore_eos_token pref_loss_ratio sft_loss_ratio offset_alpha
+    ref_model_update_steps"""
+
+
+def known_keys(task: str) -> list[str]:
+    """Every key that a config of this task may hold, its fields first."""
+    aliases = [alias for alias, name in ALIASES.items() if name in KEYS[task]]
+    foreign = () if task == "dpo" else _PREFERENCE_KEYS.split()
+    return [*KEYS[task], *aliases, *(key for key in (*NO_EFFECT, *OFF_VALUES) if key not in foreign)]
 
 
 def is_off(key: str, value: Any) -> bool:

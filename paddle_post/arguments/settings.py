@@ -6,18 +6,23 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from paddle_post.arguments.groups import DPODataArgument, DPOModelArgument, DPOTrainingArguments, Strategy
+from paddle_post.arguments.groups import TASKS, DataArgument, ModelArgument, Strategy, TrainingArguments
 
 
 @dataclass(frozen=True)
 class Settings:
-    model: DPOModelArgument
-    data: DPODataArgument
-    training: DPOTrainingArguments
+    model: ModelArgument
+    data: DataArgument
+    training: TrainingArguments
 
     @property
     def task(self) -> str:
-        return "dpo"
+        """The task that most of the groups belong to. `validate` refuses groups of different tasks."""
+
+        def fitting_groups(task: str) -> int:
+            return sum(isinstance(getattr(self, group), group_class) for group, group_class in TASKS[task].items())
+
+        return max(TASKS, key=fitting_groups)
 
     def as_dict(self) -> dict[str, Any]:
         """Flat, as in `args.json`."""

@@ -28,5 +28,5 @@ def refusal(key: str, value: Any, working_value: Any) -> str:
 def unbuilt_faults(settings: Settings) -> Iterator[tuple[str, str]]:
     values = settings.as_dict()
     for key, working in WORKING_VALUES.items():
-        if values[key] not in working:
+        if key in values and values[key] not in working:
             yield key, refusal(key, values[key], working[0])

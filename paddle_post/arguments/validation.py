@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from paddle_post.arguments.keys import GROUPS, KEYS, shown
+from paddle_post.arguments.groups import TASKS, DataArgument
+from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.settings import Settings
+from paddle_post.arguments.sources import check_sources
 from paddle_post.arguments.unbuilt import unbuilt_faults
+from paddle_post.arguments.values import SOURCES, shown
 from paddle_post.common.errors import InputError
 
 # What each key must be when it is not null.
@@ -17,12 +20,12 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: value >= 1,
         """max_seq_len max_prompt_len buffer_size global_batch_size per_device_train_batch_size eval_steps
         gradient_accumulation_steps logging_steps save_steps save_total_limit virtual_pp_degree
-        keep_checkpoint_steps""",
+        keep_checkpoint_steps max_rows""",
     ),
     ("at least 0", lambda value: value >= 0, "learning_rate min_lr warmup_steps weight_decay max_grad_norm"),
-    ("above 0", lambda value: value > 0, "dpo_beta adam_epsilon save_minutes"),
+    ("above 0", lambda value: value > 0, "dpo_beta adam_epsilon save_minutes weight"),
     ("from 0 to 1", lambda value: 0 <= value <= 1, "warmup_ratio"),
-    ("at least 0 and below 1", lambda value: 0 <= value < 1, "adam_beta1 adam_beta2"),
+    ("at least 0 and below 1", lambda value: 0 <= value < 1, "adam_beta1 adam_beta2 dev_fraction"),
     ("at least 0 and below 0.5", lambda value: 0 <= value < 0.5, "dpo_label_smoothing"),
     ("from 0 to 4294967295", lambda value: 0 <= value < 2**32, "seed"),
     (
@@ -31,12 +34,22 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "max_steps tensor_parallel_degree pipeline_parallel_degree sharding_parallel_degree",
     ),
     ("stage1, stage2, stage3 or empty", lambda value: value in ("", "stage1", "stage2", "stage3"), "sharding"),
-    ("a path", lambda value: bool(value.strip()), "output_dir train_dataset_path"),
+    ("a path", lambda value: bool(value.strip()), "output_dir"),
+    (
+        "a table whose values are system, user, assistant or tool",
+        lambda value: set(value.values()) <= {"system", "user", "assistant", "tool"},
+        "role_names",
+    ),
+    (
+        "a table of variables other than messages and add_generation_prompt",
+        lambda value: not {"messages", "add_generation_prompt"} & value.keys(),
+        "chat_template_kwargs",
+    ),
     (
         "a path whose ~ names a home folder",
         lambda value: not os.path.expanduser(str(value)).startswith("~"),
         """model_name_or_path tokenizer_name_or_path train_dataset_path dev_dataset_path cache_dir output_dir
-        resume_from_checkpoint""",
+        resume_from_checkpoint dataset_name_or_path chat_template path""",
     ),
 ]
 
@@ -52,12 +65,13 @@ def validate(settings: Settings) -> Settings:
 
 def check(settings: Settings, sources: Mapping[str, str]) -> tuple[Settings, list[str]]:
     """The converted settings and their faults, each led by its key's place in `sources`."""
-    for group, group_class in GROUPS.items():
+    groups = TASKS[settings.task]
+    for group, group_class in groups.items():
         given = getattr(settings, group)
         if not isinstance(given, group_class):
             raise InputError(
                 f"The {group} arguments must be a {group_class.__name__}, not a {type(given).__name__}. "
-                f"The order is {', '.join(GROUPS)}."
+                f"The order is {', '.join(groups)}."
             )
     checked, faults = _convert(settings)
     # A faulty value has given way to its default, which could show a contradiction that the user never wrote.
@@ -75,17 +89,20 @@ def raise_faults(faults: Sequence[str]) -> None:
 
 
 def _convert(settings: Settings) -> tuple[Settings, list[tuple[str, str]]]:
-    values: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}
+    task = settings.task
+    values: dict[str, dict[str, Any]] = {group: {} for group in TASKS[task]}
     faults = []
-    for name, key in KEYS.items():
+    for name, key in KEYS[task].items():
         try:
             value = key.convert(getattr(getattr(settings, key.group), name))
             _check_range(name, value)
+            if SOURCES in key.kinds and value:
+                value = check_sources(name, value, task, _check_range)
         except ValueError as error:
             faults.append((name, f"{name} {error}"))
             value = key.default
         values[key.group][name] = 1 if name in _MINUS_ONE_MEANS_ONE and value == -1 else value
-    return Settings(**{group: replace(getattr(settings, group), **values[group]) for group in GROUPS}), faults
+    return Settings(**{group: replace(getattr(settings, group), **values[group]) for group in values}), faults
 
 
 def _check_range(name: str, value: Any) -> None:
@@ -102,12 +119,11 @@ def _contradictions(settings: Settings) -> Iterator[tuple[list[str], str]]:
             ["model_name_or_path"],
             "model_name_or_path is required. Set it to a model folder or hub name, in a config file or as a flag.",
         )
-    if settings.evaluates and not data.dev_dataset_path.strip():
-        yield ["dev_dataset_path"], "dev_dataset_path is empty, but evaluation is on. Give the held-out file."
+    yield from _data_contradictions(data, settings.evaluates)
     if training.max_steps < 0 and training.num_train_epochs <= 0:
         yield ["num_train_epochs", "max_steps"], "num_train_epochs must be above 0, unless max_steps is set."
     # People lower max_seq_len alone, so the default prompt length is never held against them.
-    prompt_len_is_set = data.max_prompt_len != KEYS["max_prompt_len"].default
+    prompt_len_is_set = data.max_prompt_len != DataArgument.max_prompt_len
     if data.long_samples == "truncate" and prompt_len_is_set and data.max_prompt_len >= data.max_seq_len:
         yield (
             ["max_prompt_len", "max_seq_len"],
@@ -133,3 +149,24 @@ def _contradictions(settings: Settings) -> Iterator[tuple[list[str], str]]:
             ["ignore_load_lr_and_optim", "resume_from_checkpoint"],
             "ignore_load_lr_and_optim needs a checkpoint to take weights from. Set resume_from_checkpoint to its path.",
         )
+
+
+def _data_contradictions(data: DataArgument, evaluates: bool) -> Iterator[tuple[list[str], str]]:
+    def given(*names: str) -> list[str]:
+        return [name for name in names if getattr(data, name) not in (getattr(DataArgument, name), "")]
+
+    train = given("train_dataset_path", "train_datasets", "dataset_name_or_path")
+    if len(train) > 1:
+        yield train, f"{train[0]} and {train[1]} both name the training data. Keep one, or set the other to ''."
+    if not train and not data.train_dataset_path.strip():
+        yield ["train_dataset_path", "train_datasets"], "train_dataset_path is empty. Give the training data."
+    dev = given("dev_dataset_path", "dev_datasets", "dev_fraction")
+    if len(dev) > 1 and "dev_dataset_path" in dev:
+        yield dev, f"dev_dataset_path and {dev[1]} both name the dev set. List every dev set under dev_datasets."
+    if evaluates and not (dev or data.dataset_name_or_path or data.dev_dataset_path.strip()):
+        yield ["dev_dataset_path"], "dev_dataset_path is empty, but evaluation is on. Give the held-out file."
+    for source in [{}, *(data.train_datasets or ()), *(data.dev_datasets or ())]:
+        options = vars(data) | source
+        if options.get("train_on_inputs") and options.get("last_turn_only"):
+            yield ["last_turn_only"], "train_on_inputs scores every turn, and last_turn_only just one. Choose one."
+            return

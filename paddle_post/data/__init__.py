@@ -1,6 +1,6 @@
 """From files to token paths: readers, formats, chat templates and the prepared store. Never imports Paddle."""
 
-from paddle_post.data.datasets import Datasets, load_datasets
+from paddle_post.data.datasets import REPORT_FILES, Datasets, load_datasets
 from paddle_post.data.display import example_record, render_example
 from paddle_post.data.example import Example, Reply, TokenPath
 from paddle_post.data.preparation import prepare
@@ -9,6 +9,7 @@ from paddle_post.data.tokenizer import ChatTokenizer
 from paddle_post.data.tokenizer_files import TOKENIZER_FILES
 
 __all__ = [
+    "REPORT_FILES",
     "TOKENIZER_FILES",
     "ChatTokenizer",
     "Datasets",

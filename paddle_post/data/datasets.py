@@ -2,13 +2,17 @@
 
 import datetime
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from paddle_post.arguments import Settings
+from paddle_post.common.files import write_json
 from paddle_post.common.hub import model_folder
 from paddle_post.data.example import Examples
 from paddle_post.data.preparation import prepare
 from paddle_post.data.tokenizer import ChatTokenizer
+
+REPORT_FILES = ("data_report.json", "skipped_rows.jsonl")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,9 @@ class Datasets:
         """The content of data_report.json."""
         splits = {"train": self.train} | {f"dev_{name}" if name else "dev": data for name, data in self.dev.items()}
         return {name: data.report for name, data in splits.items() if data is not None}
+
+    def write_reports(self, folder: Path) -> None:
+        write_json(folder / REPORT_FILES[0], self.report())
 
 
 def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: bool) -> Datasets:

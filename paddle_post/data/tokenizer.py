@@ -13,6 +13,7 @@ from paddle_post.data.vocabulary import Vocabulary
 class ChatTokenizer:
     def __init__(self, files: TokenizerFiles) -> None:
         self._files = files
+        self.added_token_ids: list[int] = []
         self.digest = files.digest()
         backend, named = files.backend(), files.named_tokens()
         added = {token.content: token.special for token in backend.get_added_tokens_decoder().values()}

@@ -36,4 +36,4 @@ def test_a_field_is_noted_only_when_it_is_idle(load, messages, flag, idle_with, 
 @pytest.mark.parametrize("degree", ["1", "-1"])
 def test_sharding_in_one_process_is_noted(load, messages, degree):
     report_hints(load("--sharding", "stage1", "--sharding_parallel_degree", degree))
-    assert messages == ["sharding has no effect: one process has nothing to shard across."]
+    assert messages == ["sharding has no effect: there is only one rank to shard across."]

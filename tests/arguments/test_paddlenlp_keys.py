@@ -25,13 +25,13 @@ def test_other_spellings_set_our_fields(write, load, theirs, ours, value):
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ("loss_type", "dpo_loss_type"),
+        ("beta", "dpo_beta"),
         ("tensor_model_parallel_size", "tensor_parallel_degree"),
         ("pipeline_model_parallel_size", "pipeline_parallel_degree"),
     ],
 )
 def test_a_refusal_names_both_spellings(refused, theirs, ours):
-    assert f"(as {theirs}): {ours}: " in refused(f"--{theirs}", "2")
+    assert f"(as {theirs}): {ours} must be" in refused(f"--{theirs}", "0")
 
 
 def test_a_file_may_give_both_spellings_only_with_one_value(write, load, refused):
@@ -60,7 +60,6 @@ def test_hints_are_reported_once_and_change_nothing(write, load, messages):
         ("report_to", ["none"], ["none", "wandb"]),
         ("context_parallel_degree", -1, 2),
         ("optim", "adamw", "adamw_mini"),
-        ("dataset_name_or_path", None, "./data"),
     ],
 )
 def test_a_feature_we_lack_is_accepted_only_when_off(write, load, refused, key, off, on):
@@ -76,6 +75,6 @@ def test_flags_can_turn_off_what_a_file_asks_for(write, load):
 
 def test_each_key_stands_in_one_table():
     """A key that gains a field must leave the table that refuses or ignores it."""
-    names = [*KEYS, *ALIASES, *NO_EFFECT, *OFF_VALUES]
+    names = [*KEYS["dpo"], *ALIASES, *NO_EFFECT, *OFF_VALUES]
     assert [name for name in names if names.count(name) > 1] == []
-    assert set(ALIASES.values()) <= set(KEYS)
+    assert set(ALIASES.values()) <= set(KEYS["dpo"])

@@ -10,7 +10,12 @@ from paddle_post.arguments.paddlenlp_keys import ALIASES, NO_EFFECT, OFF_VALUES
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import write_json
 
-NAME_POOLS = [list(KEYS)] * 5 + [list(ALIASES), list(NO_EFFECT), list(OFF_VALUES), ["", "configs", "<<", "é", "?"]]
+NAME_POOLS = [list(KEYS["dpo"])] * 5 + [
+    list(ALIASES),
+    list(NO_EFFECT),
+    list(OFF_VALUES),
+    ["", "configs", "<<", "é", "?"],
+]
 VALUES = [
     *(0, 1, 1, 2, -1, 0.25, 1e300, 10**400, float("nan"), True, False, None, [], [1, [2]], {}, {"a": {"b": 1}}),
     *("", " ", "1e-5", "007", "no", "steps", "null", "-", "--", "~", "~x", "a\nb", "\0", "\ud800", "²", "*a", "&a"),

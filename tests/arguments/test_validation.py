@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from paddle_post.arguments import DPODataArgument, DPOModelArgument, DPOTrainingArguments, Settings, validate
+from paddle_post.arguments.unbuilt import WORKING_VALUES
 from paddle_post.common.errors import InputError
 
 
@@ -91,22 +92,10 @@ def test_contradictions_and_their_cures(load, refused, flags, expected, cure):
     load(*flags.split(), *cure.split())
 
 
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        ("bf16", "true"),
-        ("fp16", "true"),
-        ("dpo_loss_type", "ipo"),
-        ("tensor_parallel_degree", "2"),
-        ("pipeline_parallel_degree", "2"),
-        ("sharding_parallel_degree", "2"),
-        ("virtual_pp_degree", "2"),
-        ("sequence_parallel", "true"),
-        ("unified_checkpoint", "false"),
-        ("unified_checkpoint_config", "async_save"),
-    ],
-)
-def test_what_is_not_built_is_refused_by_name(refused, key, value):
+@pytest.mark.parametrize("key", WORKING_VALUES)
+def test_what_is_not_built_is_refused_by_name(refused, key):
+    working = WORKING_VALUES[key][0]
+    value = {bool: str(not working), int: "2", str: "other"}[type(working)]
     message = refused(f"--{key}", value)
-    assert message.startswith(f"command line: {key}: ")
+    assert f"command line: {key}: " in message
     assert "not supported yet" in message

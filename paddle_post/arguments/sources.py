@@ -1,0 +1,75 @@
+"""The entries of `train_datasets` and `dev_datasets`."""
+
+import re
+from collections.abc import Callable
+from difflib import get_close_matches
+from pathlib import PurePath
+from typing import Any
+
+from paddle_post.arguments.keys import KEYS, Key
+from paddle_post.arguments.values import shown
+
+_OWN_KEYS = {
+    "path": Key("path", "data", "", "", (str,), ()),
+    "name": Key("name", "data", "", "", (str,), ()),
+    "weight": Key("weight", "data", None, "", (float,), ()),
+}
+_SHORT_NAMES = {
+    **{name: f"dataset_{name}" for name in ("format", "subset", "split", "revision")},
+    "filter": "row_filter",
+}
+_NAME = re.compile(r"[\w.+-]+")
+
+
+def check_sources(
+    key: str, sources: list[dict[str, Any]], task: str, check_range: Callable[[str, Any], None]
+) -> list[dict[str, Any]]:
+    """The sources with typed values and a name each. The `ValueError` otherwise raised reads on from `key`."""
+    keys = _OWN_KEYS | {name: known for name, known in KEYS[task].items() if known.per_source}
+    checked = []
+    for number, source in enumerate(sources, 1):
+        try:
+            checked.append(_converted(source, keys, check_range))
+        except ValueError as error:
+            raise ValueError(f"has a fault in source {number}: {error}") from None
+    weighted = sum("weight" in source for source in checked)
+    if weighted and key == "dev_datasets":
+        raise ValueError("takes no weight: each dev set is evaluated whole. Remove it.")
+    if 0 < weighted < len(checked):
+        raise ValueError("gives a weight to only some sources. Give one to each, or to none.")
+    names = [source["name"] for source in checked if source.get("name")]
+    if len(set(names)) < len(names):
+        raise ValueError(f"has two sources named {max(names, key=names.count)}. Give each its own name.")
+    for number, source in enumerate(checked, 1):
+        if not source.get("name"):
+            source["name"] = _default_name(source)
+            while source["name"] in names:
+                source["name"] += f"_{number}"
+            names.append(source["name"])
+    return checked
+
+
+def _converted(source: dict[str, Any], keys: dict[str, Key], check_range: Callable[[str, Any], None]) -> dict[str, Any]:
+    values = {}
+    for spelling, value in source.items():
+        name = _SHORT_NAMES.get(spelling, spelling)
+        if name not in keys:
+            nearest = get_close_matches(name, [*keys, *_SHORT_NAMES], n=1, cutoff=0)[0]
+            raise ValueError(f"unknown key {spelling!r}. The nearest key of a source is {nearest}.")
+        if name in values:
+            raise ValueError(f"{name} is given under two spellings. Keep one.")
+        try:
+            values[name] = keys[name].convert(value)
+            check_range(name, values[name])
+        except ValueError as error:
+            raise ValueError(f"{spelling} {error}") from None
+    if not values.get("path", "").strip():
+        raise ValueError("it has no path. Give a file, a folder, a glob or a hub name.")
+    if values.get("name") and not _NAME.fullmatch(values["name"]):
+        raise ValueError(f"name must be letters, digits and _ . + -, not {shown(values['name'])}.")
+    return values
+
+
+def _default_name(source: dict[str, Any]) -> str:
+    stem = PurePath(source["path"]).name.partition(".")[0]
+    return "_".join(_NAME.findall(f"{stem} {source.get('dataset_split') or ''}")) or "source"
