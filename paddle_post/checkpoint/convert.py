@@ -16,7 +16,7 @@ from paddle_post.checkpoint.paddlenlp import adapter, layout, training_state
 from paddle_post.checkpoint.paddlenlp.config import config_from_paddlenlp, config_to_paddlenlp
 from paddle_post.checkpoint.paddlenlp.export_files import Export
 from paddle_post.checkpoint.paddlenlp.families import Architecture
-from paddle_post.checkpoint.paddlenlp.stored_weights import PDPARAMS_FILES, StoredWeights, find_weights
+from paddle_post.checkpoint.paddlenlp.stored_weights import PDPARAMS_FILES, find_weights
 from paddle_post.checkpoint.paddlenlp.training_state import WITHOUT_STATE, StepScalars, TrainingState
 from paddle_post.checkpoint.tensor_files import SHARD_BYTES, Tensors
 from paddle_post.common import hub
@@ -82,12 +82,12 @@ def _convert_model(folder: Path, export: Export, options: Options) -> str:
     options.refuse(["base_model"], f"for {folder}, which is not an adapter")
     raw, where = read_raw_config(folder), str(folder / "config.json")
     architecture = Architecture.parse(raw, where)
-    stored = find_weights(folder)
+    stored = find_weights(folder, architecture.config.tied)
     from_paddlenlp = layout.has_paddlenlp_names(stored.tensors)
     state = None
     if training_state.has_optimizer_files(folder) and not options.weights_only:
         state = _read_state(folder, architecture, from_paddlenlp)
-        stored = StoredWeights({**stored.tensors, **training_state.pickled_master_weights(folder)})
+        stored = stored.with_masters(training_state.pickled_master_weights(folder), architecture.config.tied)
         if options.dtype not in (None, "float32", stored.dtype):
             raise InputError(
                 f"--dtype {options.dtype} would round the weights that training resumes from. {WITHOUT_STATE}"

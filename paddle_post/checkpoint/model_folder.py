@@ -44,7 +44,7 @@ def open_model(folder: Path, verify: bool = True) -> ModelFolder:
     if verify:
         refuse_damage(folder)
     raw, config = read_config(folder)
-    stored = find_weights(folder)
+    stored = find_weights(folder, config.tied)
     tensors = stored.tensors
     if has_paddlenlp_names(tensors):
         tensors = from_paddlenlp(tensors, Architecture.parse(raw, str(folder / "config.json")), folder)

@@ -1,4 +1,4 @@
-"""Run by the interpreter that has PaddleNLP: does each job of a JSON list, in order."""
+"""Run by the interpreter that has PaddleNLP: does the job on each line of its input, and answers when it is done."""
 
 import json
 import sys
@@ -38,5 +38,6 @@ def train(folder, ids, output, unified=True, resume=None):
 
 
 if __name__ == "__main__":
-    for job in json.loads(sys.argv[1]):
+    for job in map(json.loads, sys.stdin):
         {"logits": save_logits, "train": train}[job.pop("do")](**job)
+        print("\njob done", flush=True)

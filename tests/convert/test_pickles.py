@@ -21,6 +21,15 @@ def test_arrays_are_read_by_region_in_either_memory_order(protocol, tmp_path):
         np.testing.assert_array_equal(found[name].tensor.read((slice(1, 250), slice(7, 9))), array[1:250, 7:9])
 
 
+def test_a_nested_tensor_is_read_without_its_name(tmp_path):
+    class SavedTensor:  # as Paddle pickles the master weights inside an optimizer's state
+        def __reduce__(self):
+            return tuple, (("linear_0.w_0_fp32_master_0", np.arange(3, dtype=np.float32)),)
+
+    (tmp_path / "a.pdopt").write_bytes(pickle.dumps({"master_weights": {"linear_0.w_0": SavedTensor()}}, 4))
+    assert read_pickle(tmp_path / "a.pdopt")["master_weights"]["linear_0.w_0"].tensor.read().tolist() == [0, 1, 2]
+
+
 def test_opening_loads_no_array(tmp_path):
     (tmp_path / "a.pdparams").write_bytes(pickle.dumps({"weight": np.ones((2000, 1000), np.float32)}, 4))
     tracemalloc.start()

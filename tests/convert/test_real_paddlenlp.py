@@ -43,61 +43,58 @@ EXPORTS = {
     "llama3_rope": ({"rope_parameters": LLAMA3_ROPE}, ()),
     "fused_qwen2": ({"model_type": "qwen2", "num_key_value_heads": 2, "tie_word_embeddings": True}, FUSED),
 }
-# The export that a run starts from, and whether it saves unified checkpoints.
-RUNS = {"untied": True, "tied": True, "fused": False}
-
-
-def run_in_paddlenlp(jobs, home):
-    command = [PYTHON, Path(__file__).with_name("run_in_paddlenlp.py"), json.dumps(jobs, default=str)]
-    result = subprocess.run(
-        command, capture_output=True, text=True, cwd=home, env=os.environ | {"PPNLP_HOME": str(home)}
-    )
-    assert result.returncode == 0, result.stderr[-4000:]
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    """Two processes do the work of all the tests, since PaddleNLP is slow to import."""
-    root, jobs = tmp_path_factory.mktemp("paddlenlp"), []
-    for name, (fields, options) in EXPORTS.items():
-        export = convert(save_random_model(root / name / "hf", **fields), root / name / "export", "paddlenlp", *options)
-        jobs.append({"do": "logits", "folder": export, "ids": IDS, "output": root / name / "logits.npy"})
-    runs = {name: {"do": "train", "folder": root / name / "export", "ids": IDS} for name in RUNS}
-    jobs += [runs[name] | {"output": root / name / "unbroken", "unified": unified} for name, unified in RUNS.items()]
-    run_in_paddlenlp(jobs, root)
+def paddlenlp(tmp_path_factory):
+    """One process does every job, since PaddleNLP is slow to import."""
+    home = tmp_path_factory.mktemp("paddlenlp")
+    command = [PYTHON, Path(__file__).with_name("run_in_paddlenlp.py")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=home, env=os.environ | {"PPNLP_HOME": str(home)}, **pipes) as process:
 
-    jobs = []
-    for name in RUNS:
-        ours = convert(root / name / "unbroken/checkpoint-2", root / name / "ours", "hf")
-        back = convert(ours, root / name / "back", "paddlenlp")
-        jobs.append(runs[name] | {"output": root / name / "resumed", "resume": back})
-    adapter = convert(convert(sample("llama_lora"), root / "peft", "hf"), root / "lora", "paddlenlp")
-    ids = expected("llama_lora")["input_ids"].tolist()
-    jobs.append(
-        {"do": "logits", "folder": sample("llama"), "adapter": adapter, "ids": ids, "output": root / "lora.npy"}
-    )
-    run_in_paddlenlp(jobs, root)
-    return root
+        def run(job, **arguments):
+            print(json.dumps({"do": job, **arguments}, default=str), file=process.stdin, flush=True)
+            said = ""
+            while (line := process.stdout.readline()) != "job done\n":
+                assert line, said[-4000:]
+                said += line
+
+        yield run
+
+
+def export(name, folder):
+    fields, options = EXPORTS[name]
+    return convert(save_random_model(folder / "hf", **fields), folder / "export", "paddlenlp", *options)
 
 
 @pytest.mark.parametrize("name", EXPORTS)
-def test_an_export_gives_the_logits_of_transformers(name, root):
-    model, options = load(root / name / "hf"), EXPORTS[name][1]
+def test_an_export_gives_the_logits_of_transformers(name, paddlenlp, tmp_path):
+    paddlenlp("logits", folder=export(name, tmp_path), ids=IDS, output=tmp_path / "logits.npy")
+    model, options = load(tmp_path / "hf"), EXPORTS[name][1]
     if "--dtype" in options:
         for weight in model.parameters():
             weight.data = (weight.data.bfloat16() if "bfloat16" in options else weight.data.half()).float()
-    np.testing.assert_allclose(np.load(root / name / "logits.npy"), logits(model), atol=5e-5)
+    np.testing.assert_allclose(np.load(tmp_path / "logits.npy"), logits(model), atol=5e-5)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_the_trainer_resumes_through_our_format_as_if_never_stopped(name, root):
+@pytest.mark.parametrize(("name", "unified"), [("untied", True), ("tied", True), ("fused", False)])
+def test_the_trainer_resumes_through_our_format_as_if_never_stopped(name, unified, paddlenlp, tmp_path):
+    start = export(name, tmp_path)
+    paddlenlp("train", folder=start, ids=IDS, output=tmp_path / "unbroken", unified=unified)
+    ours = convert(tmp_path / "unbroken/checkpoint-2", tmp_path / "ours", "hf")
+    back = convert(ours, tmp_path / "back", "paddlenlp")
+    paddlenlp("train", folder=start, ids=IDS, output=tmp_path / "resumed", resume=back)
+    assert not (tmp_path / "resumed/checkpoint-2").exists()
     unbroken, resumed = (
-        convert(root / name / run / "checkpoint-4", root / name / f"{run}-end", "hf") for run in ("unbroken", "resumed")
+        convert(tmp_path / run / "checkpoint-4", tmp_path / f"{run}-end", "hf") for run in ("unbroken", "resumed")
     )
-    assert not (root / name / "resumed/checkpoint-2").exists()
     for stem in ("model", "optimizer"):
         assert_same(shards(resumed, stem), shards(unbroken, stem))
 
 
-def test_an_adapter_comes_back_with_its_logits(root):
-    np.testing.assert_allclose(np.load(root / "lora.npy"), expected("llama_lora")["logits"], atol=1e-6)
+def test_an_adapter_comes_back_with_its_logits(paddlenlp, tmp_path):
+    adapter = convert(convert(sample("llama_lora"), tmp_path / "peft", "hf"), tmp_path / "lora", "paddlenlp")
+    wanted, output = expected("llama_lora"), tmp_path / "logits.npy"
+    paddlenlp("logits", folder=sample("llama"), adapter=adapter, ids=wanted["input_ids"].tolist(), output=output)
+    np.testing.assert_allclose(np.load(output), wanted["logits"], atol=1e-6)

@@ -81,6 +81,16 @@ def test_master_weights_become_the_weights(tmp_path):
     assert_same(shards(convert(mixed, tmp_path / "hf", "hf")), shards(exact))
 
 
+@pytest.mark.parametrize("absent", ["llama.embed_tokens.weight", "lm_head.weight"])
+def test_a_tied_model_has_one_master_for_both_copies(absent, tmp_path):
+    mixed = convert(sample("llama_tied"), tmp_path / "mixed", "paddlenlp", "--dtype", "bfloat16")
+    masters = shards(sample("llama_tied"))
+    del masters[absent]
+    save_file(masters, mixed / "master_weights.safetensors")
+    exact = convert(sample("llama_tied"), tmp_path / "exact", "hf")
+    assert_same(shards(convert(mixed, tmp_path / "hf", "hf")), shards(exact))
+
+
 def test_per_rank_files_are_merged_and_the_run_is_kept(ours, tmp_path):
     split = tmp_path / "split"
     shutil.copytree(ours, split, ignore=shutil.ignore_patterns("*.safetensors"))

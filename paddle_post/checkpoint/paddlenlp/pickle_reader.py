@@ -21,7 +21,9 @@ _ADMITTED = {
     "numpy.ndarray": "ndarray",
     "numpy.dtype": "dtype",
     "collections.OrderedDict": "dict",
+    "builtins.tuple": "tuple",
 }
+_CONTAINERS = {"dict": dict, "tuple": tuple}
 _DTYPES = {"f8": "F64", "f4": "F32", "f2": "F16", "u2": "U16"}
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _LENGTH_BYTES = {"SHORT_BINBYTES": 1, "BINBYTES": 4, "BINBYTES8": 8}
@@ -126,7 +128,8 @@ def _interpret(file: BinaryIO, path: Path) -> Any:
                 stack.append(_Global(_ADMITTED[target]))
             case "REDUCE":
                 function, arguments = pop_from(-2)
-                stack.append(dict(*arguments) if function.kind == "dict" else _Object(function.kind, arguments))
+                container = _CONTAINERS.get(function.kind)
+                stack.append(container(*arguments) if container else _Object(function.kind, arguments))
             case "BUILD":
                 state = stack.pop()
                 stack[-1].state = state

@@ -11,6 +11,7 @@ from paddle_post.checkpoint.rank_files import JoinedTensor
 from paddle_post.checkpoint.tensor_files import Readable, StoredTensor, Tensors, read_shards
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object
+from paddle_post.models.config import HEAD
 
 PDPARAMS = "model_state.pdparams"
 PDPARAMS_FILES = (PDPARAMS, f"{PDPARAMS}.index.json", "model_state-*.pdparams")
@@ -32,13 +33,19 @@ class StoredWeights:
         labels = {entry.dtype for tensor in weights for entry in _entries(tensor)}
         return "bfloat16" if labels <= {"BF16", "U16"} else "float16" if labels == {"F16"} else "float32"
 
+    def with_masters(self, masters: Tensors, tied: bool) -> "StoredWeights":
+        """PaddleNLP's float32 master weights stand in for their rounded copies."""
+        tensors = dict(self.tensors)
+        if tied and any(map(_is_tied_copy, masters)):  # the two copies have one master, under either name
+            tensors = {name: tensor for name, tensor in tensors.items() if not _is_tied_copy(name)}
+        return StoredWeights({**tensors, **masters})
 
-def find_weights(folder: Path) -> StoredWeights:
-    """Where PaddleNLP kept float32 master weights, they stand in for their rounded copies."""
-    tensors = {**(read_tensors(folder, "model") or _read_pdparams(folder))}
-    tensors |= read_shards(folder, "master_weights") or {}
-    if tensors:
-        return StoredWeights(tensors)
+
+def find_weights(folder: Path, tied: bool) -> StoredWeights:
+    rounded = StoredWeights(read_tensors(folder, "model") or _read_pdparams(folder))
+    weights = rounded.with_masters(read_shards(folder, "master_weights") or {}, tied)
+    if weights.tensors:
+        return weights
     if any((folder / name).exists() for name in ("lora_config.json", "adapter_config.json")):
         raise InputError(f"{folder} holds a LoRA adapter, not a model. Give its base model, or merge the two first.")
     if piece := min(folder.glob("model_state.*.pdparams"), default=None):
@@ -66,6 +73,10 @@ def _read_pdparams(folder: Path) -> dict[str, Readable]:
         raise InputError(f"{index} has no weight_map from tensors to files. Restore it or download it again.")
     files = {home: pickled_tensors(read_pickle(folder / home)) for home in sorted(set(homes.values()))}
     return {name: files[home][name] for name, home in homes.items() if name in files[home]}
+
+
+def _is_tied_copy(name: str) -> bool:
+    return name == HEAD or name.endswith(".embed_tokens.weight")
 
 
 def _entries(tensor: Readable) -> list[StoredTensor]:
