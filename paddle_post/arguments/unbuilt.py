@@ -11,13 +11,6 @@ WORKING_VALUES: dict[str, tuple[Any, ...]] = {
     "bf16": (False,),
     "fp16": (False,),
     "dpo_loss_type": ("sigmoid",),
-    "tensor_parallel_degree": (1,),
-    "pipeline_parallel_degree": (1,),
-    "sharding_parallel_degree": (1, -1),
-    "virtual_pp_degree": (1,),
-    "sequence_parallel": (False,),
-    "unified_checkpoint": (True,),
-    "unified_checkpoint_config": ("",),
 }
 
 

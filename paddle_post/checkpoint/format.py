@@ -81,6 +81,12 @@ def checkpoints(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in found if match and path.is_dir()))
 
 
+def model_files(folder: Path) -> list[Path]:
+    """The config and weights of a model that lies in the folder itself."""
+    patterns = ("config.json", "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
 def discard(folder: Path) -> None:
     """Rename first, so that a kill leaves no half of it under its own name."""
     if folder.is_symlink():

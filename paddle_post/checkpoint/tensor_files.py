@@ -137,7 +137,7 @@ class TensorWriter:
         if self._pending.pop() != (name, values.shape):
             raise ValueError(f"{name} {values.shape} is not the tensor that {self.path} expects next")
         if self._storage == "<u2":
-            values = _to_bfloat16(values)
+            values = to_bfloat16(values)
         self._append(np.ascontiguousarray(values, self._storage).data)
 
     def _append(self, data: bytes | memoryview) -> None:
@@ -153,7 +153,7 @@ class TensorWriter:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
 
 
-def _to_bfloat16(values: np.ndarray) -> np.ndarray:
+def to_bfloat16(values: np.ndarray) -> np.ndarray:
     """To the nearest, ties to even."""
     bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
     rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16

@@ -74,3 +74,9 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
     if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def describe() -> str:
+    facts = cpu_facts()
+    name = f"{facts.get('model name', 'an unnamed CPU')} (family {facts.get('cpu family', 'unknown')})"
+    return f"{thread_count()} cores of {name} with {instruction_set()}"

@@ -16,7 +16,7 @@ class AdamWStep:
     beta2: float
     epsilon: float
     weight_decay: float
-    grad_scale: float  # clipping, applied as the gradient is read
+    grad_scale: float = 1.0  # clipping, applied as the gradient is read
 
 
 def sum_squares(x: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def reference_sum_squares(x: Tensor) -> Tensor:
 
 
 def adamw_update(weight: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor, step: AdamWStep) -> None:
-    """Update the weight and both moments in place."""
+    """Update the weight and both moments, which are flat, in place."""
     if not native.serves(weight):
         return reference_adamw_update(weight, grad, moment1, moment2, step)
     factors = (
@@ -50,9 +50,9 @@ def adamw_update(weight: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor,
 
 @paddle.no_grad()
 def reference_adamw_update(weight: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor, step: AdamWStep) -> None:
-    grad = grad * step.grad_scale
+    grad = grad.flatten() * step.grad_scale
     moment1.scale_(step.beta1).add_(grad * (1 - step.beta1))
     moment2.scale_(step.beta2).add_(grad * grad * (1 - step.beta2))
     mean, mean_square = moment1 / (1 - step.beta1**step.number), moment2 / (1 - step.beta2**step.number)
     weight.scale_(1 - step.learning_rate * step.weight_decay)
-    weight.subtract_(step.learning_rate * mean / (mean_square.sqrt() + step.epsilon))
+    weight.subtract_((step.learning_rate * mean / (mean_square.sqrt() + step.epsilon)).reshape(weight.shape))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_post.checkpoint.tensor_files import _to_bfloat16
+from paddle_post.checkpoint.tensor_files import to_bfloat16
 
 _CODES = {"F32": "f4", "F16": "f2", "U16": "u2"}
 
@@ -18,7 +18,7 @@ class PickleWriter:
         path.write_bytes(pickle.PROTO + b"\x04" + pickle.EMPTY_DICT)
 
     def write(self, name: str, values: np.ndarray) -> None:
-        values = np.ascontiguousarray(_to_bfloat16(values) if self._code == "u2" else values, f"<{self._code}")
+        values = np.ascontiguousarray(to_bfloat16(values) if self._code == "u2" else values, f"<{self._code}")
         # NumPy 2 still reads this module's name, and NumPy 1, which PaddleNLP needs, reads no other.
         array = _call("numpy.core.multiarray", "_reconstruct", _global("numpy", "ndarray"), _plain((0,)), _plain(b"b"))
         dtype = _call("numpy", "dtype", _plain(self._code), pickle.NEWFALSE, pickle.NEWTRUE)

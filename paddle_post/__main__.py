@@ -1,0 +1,5 @@
+import sys
+
+from paddle_post.cli import main
+
+sys.exit(main())

@@ -1,0 +1,137 @@
+"""Save into a hidden folder, and give it its name only once every rank's files are on disk."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from paddle_post.checkpoint.format import MOMENTS, checkpoints, discard, model_files, seal, sync
+from paddle_post.checkpoint.options import SaveOptions
+from paddle_post.checkpoint.writing import Files, per_rank_files, unified_files
+from paddle_post.common.errors import RunError
+from paddle_post.common.log import logger
+from paddle_post.parallel.model import ParallelModel
+
+Digests = dict[str, str]
+SmallFiles = Callable[[Path], None]  # writes all but the tensors; runs on the first rank
+
+
+class Saver:
+    """Every rank calls each method, in the same order."""
+
+    def __init__(
+        self, model: ParallelModel, output_dir: Path, options: SaveOptions, limit: int | None, keep_every: int | None
+    ) -> None:
+        self._model, self._ranks, self._output_dir = model, model.ranks, output_dir
+        self._options, self._limit, self._keep_every = options, limit, keep_every
+        self._partial = output_dir / ".saving.partial"
+        self._pending: tuple[int, Future[Digests]] | None = None
+
+    @property
+    def writing(self) -> bool:
+        """Whether this rank's background write is still under way."""
+        return self._pending is not None and not self._pending[1].done()
+
+    def save_checkpoint(self, step: int, small_files: SmallFiles) -> None:
+        self.finish()
+        model, options = self._model, self._options
+        with self._cleaning_up():
+            self._ranks.leader(lambda: self._begin(small_files))
+            moments = {f"/{moment}": model.moments(index) for index, moment in enumerate(MOMENTS)}
+            parts = [
+                (unified_files if options.unified_weights else per_rank_files)(
+                    "model", {"": model.weights()}, self._ranks
+                ),
+                (unified_files if options.unified_moments else per_rank_files)("optimizer", moments, self._ranks),
+            ]
+            if not options.in_background:
+                return self._commit(step, lambda: self._write(parts))
+        for part in parts:
+            part.tensors = list(part.tensors)  # a copy on the host, which training can't change
+        writer = ThreadPoolExecutor(1)
+        self._pending = (step, writer.submit(self._write, parts))
+        writer.shutdown(wait=False)
+
+    def finish(self) -> None:
+        """Wait for the background write, if there is one, and name its checkpoint."""
+        if self._pending is not None:
+            (step, written), self._pending = self._pending, None
+            with self._cleaning_up():
+                self._commit(step, written.result)
+
+    def save_model(self, small_files: SmallFiles) -> None:
+        """The final model, in output_dir itself."""
+        self.finish()
+        with self._cleaning_up():
+            self._ranks.leader(lambda: self._begin(small_files))
+            files = unified_files("model", {"": self._model.weights()}, self._ranks)
+            self._ranks.each(lambda: self._write([files]))
+            self._ranks.leader(self._publish_model)
+
+    def _begin(self, small_files: SmallFiles) -> None:
+        with self._naming_faults():
+            shutil.rmtree(self._partial, ignore_errors=True)
+            self._partial.mkdir()
+            small_files(self._partial)
+
+    def _write(self, parts: list[Files]) -> Digests:
+        try:
+            with self._naming_faults():
+                return {file: digest for part in parts for file, digest in part.write(self._partial).items()}
+        finally:
+            for part in parts:  # after a failure here, other ranks still need our blocks
+                for _ in part.tensors:
+                    pass
+
+    def _commit(self, step: int, write: Callable[[], Digests]) -> None:
+        digests = {file: digest for own in self._ranks.gather(self._ranks.each(write)) for file, digest in own.items()}
+        self._ranks.leader(lambda: self._publish_checkpoint(step, digests))
+
+    def _publish_checkpoint(self, step: int, digests: Digests) -> None:
+        target = self._output_dir / f"checkpoint-{step}"
+        with self._naming_faults():
+            seal(self._partial, digests)
+            discard(target)
+            self._partial.rename(target)
+            sync(self._output_dir)
+            logger.info("Saved %s", target)
+            rotating = [
+                path
+                for number, path in checkpoints(self._output_dir).items()
+                if number <= step and not (self._keep_every and number % self._keep_every == 0)
+            ]
+            for path in rotating[: -self._limit] if self._limit else ():
+                discard(path)
+
+    def _publish_model(self) -> None:
+        with self._naming_faults():
+            for stale in model_files(self._output_dir):
+                stale.unlink()
+            # The file that a loader looks for first goes last.
+            for path in sorted(self._partial.iterdir(), key=lambda path: path.name == "config.json"):
+                if path.is_dir():
+                    discard(self._output_dir / path.name)
+                sync(path)
+                path.replace(self._output_dir / path.name)
+            self._partial.rmdir()
+            sync(self._output_dir)
+
+    @contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {error.filename or self._partial}: {error.strerror}. Earlier checkpoints are intact. "
+                "Make room, and run the same command again to resume."
+            ) from None
+
+    @contextmanager
+    def _cleaning_up(self) -> Iterator[None]:
+        try:
+            yield
+        except RunError:
+            if self._ranks.leads:
+                shutil.rmtree(self._partial, ignore_errors=True)
+            raise

@@ -1,0 +1,55 @@
+"""Weights that no file holds: rows for added tokens, and random ones for timing."""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from paddle_post.checkpoint.tensor_files import Readable, Tensors
+from paddle_post.models.config import EMBEDDING, HEAD, ModelConfig
+from paddle_post.models.pieces import Region
+
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class _Grown:
+    """New rows are the mean of the old, so that they start as unremarkable tokens and barely move the softmax."""
+
+    old: Readable
+    shape: tuple[int, ...]
+
+    def read(self, region: Region = ()) -> np.ndarray:
+        rows, columns = (*region, slice(None), slice(None))[:2]
+        start, stop, _ = rows.indices(self.shape[0])
+        count = self.old.shape[0]
+        kept = self.old.read((slice(min(start, count), min(stop, count)), columns))
+        if stop <= count:
+            return kept
+        parts = (self.old.read((slice(at, at + _ROWS_AT_ONCE), columns)) for at in range(0, count, _ROWS_AT_ONCE))
+        mean = sum(part.sum(axis=0, dtype=np.float64) for part in parts) / count
+        return np.concatenate([kept, np.tile(mean, (stop - max(start, count), 1))], dtype=np.float32)
+
+
+def with_vocabulary(tensors: Tensors, size: int) -> Tensors:
+    return {
+        name: _Grown(tensor, (size, tensor.shape[1]))
+        if name in (EMBEDDING, HEAD) and tensor.shape[0] < size
+        else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+@dataclass(frozen=True)
+class _Random:
+    seed: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def read(self, region: Region = ()) -> np.ndarray:
+        if len(self.shape) == 1:
+            return np.ones(self.shape, np.float32)[region]
+        return np.random.default_rng(self.seed).standard_normal(self.shape, np.float32)[region] * np.float32(0.02)
+
+
+def random_weights(config: ModelConfig, seed: int) -> Tensors:
+    return {name: _Random((seed, zlib.crc32(name.encode())), shape) for name, shape in config.tensor_shapes().items()}

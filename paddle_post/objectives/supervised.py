@@ -1,0 +1,21 @@
+"""Supervised fine-tuning: negative log-likelihood, averaged over the step's scored tokens."""
+
+from collections.abc import Sequence
+
+from paddle import Tensor
+
+from paddle_post.data import Example
+from paddle_post.objectives.base import Scores
+
+
+class Supervised:
+    needs_reference = False
+
+    def weight(self, examples: Sequence[Example]) -> float:
+        return sum(int(path.scored.sum()) for example in examples for reply in example.replies for path in reply)
+
+    def loss(self, scores: Scores) -> Tensor:
+        return -scores.policy.sum()
+
+    def metrics(self, scores: Scores) -> dict[str, Tensor]:
+        return {}

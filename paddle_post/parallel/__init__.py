@@ -1,0 +1,1 @@
+"""Ranks, the layout that cuts a model across them, and Fleet's classes around it."""

@@ -1,0 +1,80 @@
+"""Sends that never block, over sockets. Gloo's own wait for the receiver, which deadlocks a pipeline."""
+
+import queue
+import secrets
+import socket
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any
+
+from paddle_post.common.errors import RunError
+
+
+class Mail:
+    """One group's connections, made as they are first used. Addresses and keys pass through the group's store."""
+
+    def __init__(self, store: Any, rank: int, host: str) -> None:
+        self._store, self._rank = store, rank
+        self._outboxes: dict[int, queue.Queue[bytes]] = {}
+        self._inboxes: dict[int, Connection] = {}
+        self._arrivals: dict[int, queue.Queue[Connection]] = defaultdict(queue.Queue)
+        self._arrivals_lock = threading.Lock()
+        key = secrets.token_hex()
+        listener = Listener((host, 0), backlog=64, authkey=key.encode())
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        store.set(f"mail/{rank}", f"{host} {listener.address[1]} {key}")
+
+    def _dial(self, peer: int) -> Any:
+        host, port, key = self._store.get(f"mail/{peer}").decode().split()
+        return Client((host, int(port)), authkey=key.encode())
+
+    def _outbox(self, peer: int) -> queue.Queue[bytes]:
+        if peer not in self._outboxes:
+            connection = self._dial(peer)
+            with socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
+                same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.send_bytes(str(self._rank).encode())
+            self._outboxes[peer] = queue.Queue()
+            threading.Thread(target=_deliver, args=(self._outboxes[peer], connection), daemon=True).start()
+        return self._outboxes[peer]
+
+    def send(self, data: bytes, peer: int, wait: bool) -> None:
+        outbox = self._outbox(peer)
+        outbox.put(data)
+        if wait:
+            outbox.join()
+
+    def receive(self, peer: int) -> bytes:
+        try:
+            while peer not in self._inboxes:
+                try:
+                    self._inboxes[peer] = self._arrived(peer).get(timeout=1)
+                except queue.Empty:
+                    self._dial(peer).close()  # raises when the peer died before it first wrote
+            return self._inboxes[peer].recv_bytes()
+        except (EOFError, OSError):
+            raise RunError("Another rank has died. Its error is in its node's log folder.") from None
+
+    def _arrived(self, peer: int) -> queue.Queue[Connection]:
+        with self._arrivals_lock:
+            return self._arrivals[peer]
+
+    def _accept(self, listener: Listener) -> None:
+        while True:
+            try:
+                connection: Any = listener.accept()
+                peer = int(connection.recv_bytes())
+            except (AuthenticationError, EOFError, OSError):
+                continue
+            self._arrived(peer).put(connection)
+
+
+def _deliver(outbox: queue.Queue[bytes], connection: Connection) -> None:
+    while True:
+        data = outbox.get()
+        with suppress(OSError):  # the peer is dead, which the next receive or collective reports
+            connection.send_bytes(data)
+        outbox.task_done()

@@ -1,0 +1,115 @@
+"""How the ranks are arranged, and whether the model can be cut that way. Never imports Paddle."""
+
+import os
+from dataclasses import dataclass
+from itertools import pairwise
+
+from paddle_post.arguments import Settings
+from paddle_post.common.errors import InputError
+from paddle_post.models.config import ModelConfig
+
+
+def launched_ranks() -> int:
+    return int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
+
+
+def launched_rank() -> int:
+    return int(os.environ.get("PADDLE_TRAINER_ID", "0"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    data: int = 1
+    sharding: int = 1
+    sharding_stage: int = 0
+    tensor: int = 1
+    sequence_parallel: bool = False
+    pipeline: int = 1
+    virtual: int = 1
+
+    @property
+    def replicas(self) -> int:
+        """Groups of ranks that each get packs of their own."""
+        return self.data * self.sharding
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.tensor * self.pipeline
+
+    def layer_runs(self, layers: int) -> list[range]:
+        """The layers of each pipeline chunk. Earlier chunks take the odd ones, as the last has the head."""
+        chunks = self.pipeline * self.virtual
+        each, odd = divmod(layers, chunks)
+        return [range(*ends) for ends in pairwise(chunk * each + min(chunk, odd) for chunk in range(chunks + 1))]
+
+    def __str__(self) -> str:
+        parts = {
+            f"data {self.data}": self.data > 1,
+            f"sharding {self.sharding} (stage {self.sharding_stage})": self.sharding > 1,
+            f"tensor {self.tensor}" + " (with sequence)" * self.sequence_parallel: self.tensor > 1,
+            f"pipeline {self.pipeline}" + f" ({self.virtual} virtual stages)" * (self.virtual > 1): self.pipeline > 1,
+        }
+        return " x ".join(text for text, used in parts.items() if used) or "one process"
+
+
+def choose_layout(settings: Settings, config: ModelConfig, ranks: int) -> Layout:
+    model, training = settings.model, settings.training
+    tensor, pipeline = training.tensor_parallel_degree, training.pipeline_parallel_degree
+    virtual, sharding = model.virtual_pp_degree, training.sharding_parallel_degree
+    stage = int(training.sharding.removeprefix("stage") or 0)
+    if sharding == -1:
+        sharding = max(ranks // (tensor * pipeline), 1) if stage else 1
+    needed = tensor * pipeline * sharding
+
+    faults = []
+    if not _splits(config, tensor):
+        faults.append(
+            f"tensor_parallel_degree {tensor} must divide the model's {config.heads} heads, its {config.kv_heads} "
+            f"key-value heads and its feed-forward width of {config.ffn_width}."
+        )
+    if pipeline * virtual > config.layers:
+        faults.append(
+            f"pipeline_parallel_degree {pipeline} with virtual_pp_degree {virtual} makes more stages than the "
+            f"model's {config.layers} layers."
+        )
+    if virtual > 1 and pipeline < 3:
+        faults.append("virtual_pp_degree needs a pipeline_parallel_degree of at least 3: Fleet interleaves no fewer.")
+    if sharding > 1 and not stage:
+        faults.append("sharding_parallel_degree needs sharding to be stage1, stage2 or stage3.")
+    if sharding > 1 and stage > 1 and pipeline > 1:
+        faults.append(f"Fleet cannot combine sharding {training.sharding} with a pipeline. Use stage1.")
+    if ranks % needed:
+        faults.append(
+            f"tensor_parallel_degree {tensor} x pipeline_parallel_degree {pipeline} x sharding_parallel_degree "
+            f"{sharding} needs a multiple of {needed} ranks, but the job has {ranks}. Launch it with `python -m "
+            f"paddle.distributed.launch --nproc_per_node {needed} llm/run_{settings.task}.py ...` "
+            "(on GPUs, list them with --gpus)."
+        )
+    if faults:
+        raise InputError("\n".join([*faults, _alternatives(config, needed if ranks == 1 else ranks)]))
+    return Layout(
+        data=ranks // needed,
+        sharding=sharding,
+        sharding_stage=stage if sharding > 1 else 0,
+        tensor=tensor,
+        sequence_parallel=model.sequence_parallel and tensor > 1,
+        pipeline=pipeline,
+        virtual=virtual,
+    )
+
+
+def _splits(config: ModelConfig, degree: int) -> bool:
+    return config.kv_heads % degree == 0 and config.ffn_width % degree == 0
+
+
+def _alternatives(config: ModelConfig, ranks: int) -> str:
+    pairs = [
+        f"{tensor} x {pipeline}"
+        for tensor in range(1, config.kv_heads + 1)
+        for pipeline in range(1, config.layers + 1)
+        if _splits(config, tensor) and ranks % (tensor * pipeline) == 0
+    ]
+    return (
+        f"On {ranks} rank{'s' * (ranks > 1)} this model runs with tensor_parallel_degree x pipeline_parallel_degree = "
+        f"{', '.join(pairs)}. Ranks left over do data parallelism or sharding."
+    )

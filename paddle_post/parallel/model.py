@@ -1,0 +1,160 @@
+"""This rank's part of the model and its optimizer, inside whichever of Fleet's wrappers the layout calls for."""
+
+import logging
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
+
+from paddle_post import ops
+from paddle_post.models.config import EMBEDDING
+from paddle_post.models.decoder import Blueprint, Decoder, to_tensors
+from paddle_post.models.pieces import Block, blocks
+from paddle_post.packing import Forest
+from paddle_post.parallel import sharding
+from paddle_post.parallel.layout import Layout
+from paddle_post.parallel.optimizer import AdamW, Slot
+from paddle_post.parallel.pipeline import Stages, run_schedule
+from paddle_post.parallel.ranks import Ranks
+from paddle_post.parallel.tensor import SequenceCut, TensorCut
+
+PackLoss = Callable[[int, Tensor], Tensor]  # from a pack's place in the list, and its replies' log-probs
+
+
+@dataclass(frozen=True)
+class Held:
+    """Numbers that this rank holds, with their places in the named tensors."""
+
+    tensor: Tensor
+    blocks: list[Block]
+    primary: bool
+
+
+class ParallelModel:
+    """Its weights are zero until they are loaded through `weights()`."""
+
+    def __init__(self, plan: Blueprint, layout: Layout, ranks: Ranks, device: str) -> None:
+        self.layout, self.ranks = layout, ranks
+        self._hcg = hcg = _start_fleet(layout) if layout.ranks > 1 else None
+        if hcg is not None and layout.tensor > 1:
+            cut = SequenceCut if layout.sequence_parallel else TensorCut
+            plan = replace(plan, cut=cut(hcg.get_model_parallel_group()))
+        with paddle.LazyGuard() if layout.sharding_stage == 3 else nullcontext(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "No shared comm")  # an untied head shares nothing
+            self._layers = Stages(plan, layout, hcg) if layout.pipeline > 1 else Decoder(plan)
+        self._parameters = self._layers.parameters()
+        self._shapes = {param.name: tuple(param.shape) for param in self._parameters}
+        self._adamw = AdamW(self._parameters, ranks)
+
+        self._data_rank = hcg.get_data_parallel_rank() if hcg else 0
+        self._sharding_rank = hcg.get_sharding_parallel_rank() if hcg else 0
+        self._tensor_rank = plan.cut.rank
+        self._stage = hcg.get_stage_id() if hcg else 0
+        self.replica = self._data_rank * layout.sharding + self._sharding_rank
+        self.reports_scores = self._tensor_rank == 0 and self._stage == layout.pipeline - 1
+
+        self._wrapper, self._optimizer, owners = self._wrap(device)
+        for param in self._parameters:
+            if owners.get(param.name, self._sharding_rank) == self._sharding_rank:
+                size, is_matrix = int(sharding.stored(param).size), len(self._shapes[param.name]) > 1
+                self._adamw.slots[param.name] = Slot(size, is_matrix, self._is_primary(param))
+
+    def _wrap(self, device: str) -> tuple[Any, Any, dict[str, int]]:
+        """The wrapped model and optimizer, and the sharding rank of each parameter that only one updates."""
+        if self._hcg is None:
+            return self._layers, self._adamw, {}
+        if self.layout.sharding_stage == 3:
+            return sharding.stage3(self._layers, self._adamw, self._hcg, device), self._adamw, {}
+        if self.layout.sharding_stage == 2:
+            model, optimizer = sharding.stage2(self._layers, self._adamw, self._hcg, device)
+            return model, optimizer, optimizer.param2rank
+        for param in self._parameters:
+            param.no_sync = True  # each rank reads its own weights, so Fleet need not broadcast them
+        model, optimizer = fleet.distributed_model(self._layers), fleet.distributed_optimizer(self._adamw)
+        return model, optimizer, optimizer._param2rank if self.layout.sharding_stage else {}
+
+    def _is_primary(self, param: Tensor) -> bool:
+        name = param.pieces[0].name
+        return (
+            zlib.crc32(name.encode()) % self.layout.data == self._data_rank  # spreads the writing of checkpoints
+            and (param.is_distributed or self._tensor_rank == 0)
+            and (self.layout.sharding_stage != 3 or sharding.is_sliced(param) or self._sharding_rank == 0)
+            and (name != EMBEDDING or self._stage == 0)
+        )
+
+    def run(self, forests: Sequence[Forest], loss: PackLoss | None = None) -> list[Tensor]:
+        """Each forest's reply log-probs, on the last stage. Given a `loss`, its gradient is added up too.
+
+        All replicas must pass equally many forests, and in a pipeline all of one length.
+        """
+        scores: list[Tensor] = []
+        # Fleet averages over replicas and a pipeline's packs. The loss has been divided already.
+        undo_averaging = self.layout.replicas * (len(forests) if self.layout.pipeline > 1 else 1)
+
+        def on_scores(logps: Tensor) -> Tensor:
+            scores.append(logps.detach())
+            value = loss(len(scores) - 1, logps) if loss else logps.sum()
+            return (value * undo_averaging).astype("float32").reshape([1])
+
+        with paddle.set_grad_enabled(loss is not None):
+            if self.layout.pipeline > 1:
+                states, edges = zip(*map(to_tensors, forests), strict=True)
+                self._layers.expect(edges, on_scores)
+                run_schedule(self._wrapper, states, backward=loss is not None)
+                return scores
+            with self._wrapper.no_sync() if isinstance(self._wrapper, paddle.DataParallel) else nullcontext():
+                for forest in forests:
+                    value = on_scores(self._wrapper(*to_tensors(forest)))
+                    if loss:
+                        value.backward()
+        return scores
+
+    def step(self, update: ops.AdamWStep, max_norm: float) -> float:
+        """Apply the gradient and return its norm. Where that is not finite, no rank changes anything."""
+        self._adamw.update, self._adamw.max_norm = update, max_norm
+        if isinstance(self._wrapper, paddle.DataParallel):
+            fused_allreduce_gradients(self._parameters, self._hcg)
+        self._optimizer.step()
+        if self.layout.sharding_stage > 1:
+            self._optimizer.clear_grad()
+        else:
+            self._optimizer.clear_grad(set_to_zero=False)
+        return self._adamw.grad_norm
+
+    def weights(self) -> Iterator[Held]:
+        return (self._held(param, sharding.stored(param)) for param in self._parameters)
+
+    def moments(self, index: int) -> Iterator[Held]:
+        owned = (param for param in self._parameters if param.name in self._adamw.slots)
+        return (self._held(param, self._adamw.moments(param.name)[index]) for param in owned)
+
+    def _held(self, param: Tensor, tensor: Tensor) -> Held:
+        size, slot = int(tensor.size), self._adamw.slots.get(param.name)
+        start = self._sharding_rank * size if sharding.is_sliced(param) else 0
+        found = list(blocks(param.pieces, self._shapes[param.name], start, size))
+        return Held(tensor, found, slot is not None and slot.primary)
+
+
+def _start_fleet(layout: Layout) -> Any:
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {
+        "dp_degree": layout.data,
+        "sharding_degree": layout.sharding,
+        "mp_degree": layout.tensor,
+        "pp_degree": layout.pipeline,
+        "mp_configs": {"need_broadcast_data": False},  # every rank builds its own packs
+        "sharding_configs": {"use_reduce_avg": False},
+    }
+    strategy.pipeline_configs = {
+        "accumulate_steps": 2 * layout.pipeline,  # selects the interleaved schedule; each step sets its own
+        "enable_partial_send_recv": False,  # silently wrong under sequence parallelism
+    }
+    fleet.init(is_collective=True, strategy=strategy, log_level=logging.WARNING)
+    return fleet.get_hybrid_communicate_group()

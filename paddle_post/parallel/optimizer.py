@@ -1,0 +1,56 @@
+"""AdamW with global clipping, as an optimizer that Fleet's wrappers can drive."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_post import ops
+from paddle_post.parallel.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The part of one parameter that this rank updates."""
+
+    size: int
+    decays: bool
+    primary: bool  # of all ranks that hold these numbers, this one counts them in the norm and saves them
+
+
+class AdamW(paddle.optimizer.Optimizer):
+    """Set `slots` once Fleet has divided the parameters, and `update` and `max_norm` before each step."""
+
+    update: ops.AdamWStep
+    max_norm: float
+    grad_norm: float  # of the last step, before clipping
+
+    def __init__(self, parameters: list[Tensor], ranks: Ranks) -> None:
+        super().__init__(learning_rate=0.0, parameters=parameters)
+        self.slots: dict[str, Slot] = {}
+        self._ranks = ranks
+        self._moments: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def moments(self, name: str) -> tuple[Tensor, Tensor]:
+        if name not in self._moments:
+            self._moments[name] = (paddle.zeros([self.slots[name].size]), paddle.zeros([self.slots[name].size]))
+        return self._moments[name]
+
+    def _apply_optimize(
+        self, loss: Any, startup_program: Any, params_grads: list[tuple[Tensor, Tensor]], **_: Any
+    ) -> None:
+        # Stage 3 hands over slices, named after their parameters.
+        given = {weight.name.removeprefix("slice@"): (weight, grad) for weight, grad in params_grads}
+        squares = [ops.sum_squares(given[name][1]) for name, slot in self.slots.items() if slot.primary]
+        local = paddle.stack([paddle.zeros([], "float64"), *squares]).sum().reshape([1]).numpy()
+        self.grad_norm = math.sqrt(self._ranks.sum(local)[0])
+        if not math.isfinite(self.grad_norm):
+            return
+        scale = min(self.max_norm / (self.grad_norm + 1e-6), 1.0) if self.max_norm else 1.0
+        decaying = replace(self.update, grad_scale=scale)
+        steady = replace(decaying, weight_decay=0.0)
+        for name, slot in self.slots.items():
+            weight, grad = given[name]
+            ops.adamw_update(weight, grad, *self.moments(name), decaying if slot.decays else steady)

@@ -1,0 +1,115 @@
+"""The job's processes, and the few things they say to each other outside the model. One process needs no Paddle."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from paddle_post.common.errors import InputError, RunError
+
+T = TypeVar("T")
+
+_SILENT_SECONDS = 50
+
+
+class Ranks:
+    """A job of one process."""
+
+    rank, count = 0, 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return [value]
+
+    def send(self, values: np.ndarray, rank: int) -> None:
+        raise ValueError("a lone process has no rank to send to")
+
+    def receive(self, shape: tuple[int, ...], rank: int) -> np.ndarray:
+        raise ValueError("a lone process has no rank to receive from")
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Run `work` on every rank and wait for all, however long it takes. If one rank fails, all raise its error."""
+        return work()
+
+    def leader(self, work: Callable[[], T]) -> T:
+        """Run `work` on the first rank alone, as `each` does, and give all its result."""
+        result: Any = self.each(work if self.leads else lambda: None)
+        return self.gather(result)[0]
+
+
+class FleetRanks(Ranks):
+    def __init__(self, device: str) -> None:
+        import paddle
+
+        if device == "cpu":
+            from paddle_post.parallel import cpu_fleet
+
+            os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+            cpu_fleet.install()
+        paddle.distributed.init_parallel_env()
+        self._paddle, self._dist = paddle, paddle.distributed
+        self._store = paddle.base.core.create_or_get_global_tcp_store()
+        self.rank, self.count = self._dist.get_rank(), self._dist.get_world_size()
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        tensor = self._paddle.to_tensor(values)
+        self._dist.all_reduce(tensor)
+        return tensor.numpy()
+
+    def gather(self, value: T) -> list[T]:
+        values: list[T] = []
+        self._dist.all_gather_object(values, value)
+        return values
+
+    def send(self, values: np.ndarray, rank: int) -> None:
+        self._dist.send(self._paddle.to_tensor(np.ascontiguousarray(values)), rank)
+
+    def receive(self, shape: tuple[int, ...], rank: int) -> np.ndarray:
+        tensor = self._paddle.empty(shape, "float32")
+        self._dist.recv(tensor, rank)
+        return tensor.numpy()
+
+    def each(self, work: Callable[[], T]) -> T:
+        done = threading.Event()
+        heart = threading.Thread(target=self._beat, args=(done,), daemon=True)
+        heart.start()
+        failure = None
+        try:
+            result = work()
+        except (InputError, RunError) as error:
+            failure = error
+        finally:
+            done.set()
+            heart.join()
+        self._wait_for_all()
+        for rank, other in enumerate(self.gather(failure)):
+            if other is not None:
+                raise type(other)(f"On rank {rank}: {other}") if rank else other
+        return result
+
+    def _beat(self, done: threading.Event) -> None:
+        while not done.wait(1):
+            self._store.add(f"paddle_post/beat/{self.rank}", 1)
+
+    def _wait_for_all(self) -> None:
+        """A barrier without the collectives' time limit. It gives up only when a rank has stopped beating."""
+        goal = -(-self._store.add("paddle_post/arrived", 1) // self.count) * self.count
+        beats, checked, pause = None, time.monotonic(), 0.002
+        while self._store.add("paddle_post/arrived", 0) < goal:
+            self._store.add(f"paddle_post/beat/{self.rank}", 1)
+            time.sleep(pause := min(pause * 1.5, 0.5))
+            if self.leads and (beats is None or time.monotonic() - checked > _SILENT_SECONDS / 2):
+                now = [self._store.add(f"paddle_post/beat/{rank}", 0) for rank in range(self.count)]
+                if silent := [rank for rank, count in enumerate(beats or ()) if count == now[rank]]:
+                    raise RunError(f"Rank {silent[0]} has died or hangs. Its error is in its node's log folder.")
+                beats, checked = now, time.monotonic()

@@ -1,0 +1,73 @@
+"""Fleet's wrappers for each sharding stage, and which numbers each leaves with this rank."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from paddle import Tensor, nn
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+
+from paddle_post.models.decoder import Decoder
+from paddle_post.parallel.optimizer import AdamW
+
+
+def _on(device: str) -> AbstractContextManager[None]:
+    if device != "cpu":
+        return nullcontext()
+    from paddle_post.parallel.cpu_fleet.places import sharding_allowed
+
+    return sharding_allowed()
+
+
+def _groups(hcg: Any) -> dict[str, Any]:
+    data = hcg.get_data_parallel_group()
+    return {"group": hcg.get_sharding_parallel_group(), "dp_group": data if data.nranks > 1 else None}
+
+
+def stage2(model: nn.Layer, optimizer: AdamW, hcg: Any, device: str) -> tuple[nn.Layer, Any]:
+    with _on(device):
+        sharded = GroupShardedOptimizerStage2(
+            model.parameters(), optimizer, device=device, pretrain_sync_models=False, **_groups(hcg)
+        )
+    return GroupShardedStage2(model, sharded, device=device, **_groups(hcg)), sharded
+
+
+class _LazyStage3(GroupShardedStage3):
+    """Gives each parameter memory only while it is sliced, so that the model is never whole."""
+
+    def _param_storage(self, param: Tensor, buffer_size: int) -> None:
+        param.initialize()
+        super()._param_storage(param, buffer_size)
+
+    def _handle_unslice_params(self) -> None:
+        for param in self._unslice_params:
+            param.initialize()
+        super()._handle_unslice_params()
+
+
+def stage3(model: Decoder, optimizer: AdamW, hcg: Any, device: str) -> nn.Layer:
+    """`model` was built under `paddle.LazyGuard`."""
+    config = model.plan.config
+    with _on(device):
+        return _LazyStage3(
+            model,
+            optimizer,
+            device=device,
+            pretrain_sync_models=False,
+            segment_size=config.width,  # slices all but the norms
+            # Fleet gathers a weight only around its own layer, and a tied head uses the embedding's.
+            exclude_layer=[id(model.embedding.table)] if config.tied else [],
+            # Fleet's prefetch follows the order of the first pass, which recompute does not keep.
+            sync_comm=True,
+            **_groups(hcg),
+        )
+
+
+def stored(param: Tensor) -> Tensor:
+    """The parameter, or under stage 3 this rank's slice of it. The slice is another tensor after each pass."""
+    return param.fw_storage if is_sliced(param) else param
+
+
+def is_sliced(param: Tensor) -> bool:
+    return hasattr(param, "fw_storage")

@@ -1,0 +1,65 @@
+"""What makes two launches the same run. Layout, logging, saving and speed settings don't."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from paddle_post.arguments import Settings
+
+_SCHEDULE_KEYS = """num_train_epochs max_steps learning_rate lr_scheduler_type min_lr warmup_steps warmup_ratio
+    weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm dpo_beta dpo_label_smoothing dpo_loss_type
+    do_train benchmark"""
+_CONTENT = {
+    "model": "the model's weights or config",
+    "data": "the training examples (the file, the tokenizer or a data setting)",
+    "start": "the checkpoint that it started from",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    steps: dict[str, Any]  # which examples each step has, and which model they meet: never changes within a run
+    schedule: dict[str, Any]  # may change when a checkpoint is resumed on purpose
+    batch_per_replica: int | None  # these two are None with a global_batch_size
+    batch_per_step: int | None
+    date: str  # what chat templates take for today
+
+    @classmethod
+    def of(cls, settings: Settings, replicas: int, date: str, content: dict[str, str]) -> "Identity":
+        """`content` has the digests of the model, the data and any starting checkpoint."""
+        values, training = settings.as_dict(), settings.training
+        keys = ["global_batch_size", "shuffle", *["seed"] * settings.data.shuffle]
+        per_replica = None
+        if training.global_batch_size is None:
+            per_replica = training.per_device_train_batch_size * training.gradient_accumulation_steps
+            keys += ["zero_padding", "max_seq_len", "buffer_size", "greedy_intokens"]
+        return cls(
+            steps={"task": settings.task, **content, **{key: values[key] for key in keys if key in values}},
+            schedule={key: values[key] for key in _SCHEDULE_KEYS.split() if key in values},
+            batch_per_replica=per_replica,
+            batch_per_step=per_replica and per_replica * replicas,
+            date=date,
+        )
+
+    def changed_steps(self, earlier: "Identity") -> list[str]:
+        changes = _changes(earlier.steps, self.steps)
+        same_batch = (
+            self.batch_per_replica == earlier.batch_per_replica or self.batch_per_step == earlier.batch_per_step
+        )
+        if self.batch_per_replica and earlier.batch_per_replica and not same_batch:
+            changes.append(
+                "per_device_train_batch_size x gradient_accumulation_steps "
+                f"(was {earlier.batch_per_replica}, now {self.batch_per_replica})"
+            )
+        return changes
+
+    def changed_schedule(self, earlier: "Identity") -> list[str]:
+        return _changes(earlier.schedule, self.schedule)
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Only keys that both know, so that a release may add some."""
+    return [
+        _CONTENT.get(key) or f"{key} (was {before[key]}, now {value})"
+        for key, value in now.items()
+        if before.get(key, value) != value
+    ]

@@ -1,0 +1,117 @@
+"""From settings to a running loop: check everything, take the output folder, and only then build the model."""
+
+import datetime
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from paddle_post.arguments import Settings, report_hints
+from paddle_post.checkpoint.format import MANIFEST, discard
+from paddle_post.checkpoint.model_folder import open_model
+from paddle_post.checkpoint.options import save_options
+from paddle_post.common.errors import InputError, RunError
+from paddle_post.common.files import file_digest, write_json
+from paddle_post.common.log import logger
+from paddle_post.common.runtime import start_paddle
+from paddle_post.packing import StepPlan
+from paddle_post.trainer.identity import Identity
+from paddle_post.trainer.job import Job, Site
+from paddle_post.trainer.metrics import MetricsFile
+from paddle_post.trainer.resuming import Start, choose_start, identity_in, named_checkpoint
+from paddle_post.trainer.run_folder import RunFolder, exclusive
+
+_AUTOTUNER_STEPS = 5
+
+
+def train(settings: Settings) -> dict[str, float]:
+    site = Site.of(settings)
+    ranks, writes = site.ranks, not settings.data.autotuner_benchmark
+    report_hints(settings)
+    options = save_options(settings)
+    folder = ranks.leader(lambda: RunFolder(settings.output_dir))
+    if writes:
+        folder.refuse_as_input(site.model_folder, "model")
+        if settings.model.tokenizer_name_or_path:
+            folder.refuse_as_input(Path(settings.model.tokenizer_name_or_path).expanduser(), "tokenizer")
+    named = named_checkpoint(settings.training, ranks)
+
+    # A run keeps its first day's date, or a template that writes the date would change its examples.
+    today = ranks.leader(datetime.date.today)
+    earlier = (named and identity_in(named)) or folder.identity
+    date = datetime.date.fromisoformat(earlier.date) if earlier else today
+    job, identity = _prepare(settings, site, date, named)
+    device = start_paddle(settings.training.device)
+
+    with ExitStack() as stack:
+        start = Start(identity=identity)
+        if writes:
+            stack.enter_context(exclusive(folder.path, ranks))
+            folder = ranks.leader(lambda: RunFolder(settings.output_dir))  # as it is now that it is ours
+            start = choose_start(settings.training, identity, folder, named, ranks)
+        if start.finished:
+            logger.info("This run has finished already; its results are in %s", folder.path)
+            return ranks.leader(MetricsFile(folder.metrics_path).latest)
+        if start.replaces_run and date != today:
+            job, identity = _prepare(settings, site, today, named)
+            start = replace(start, identity=identity) if not start.restores_optimizer else start
+        plan = _plan(job, start, device)
+        if writes:
+            ranks.leader(lambda: _take_folder(folder, job, start))
+
+        from paddle_post.trainer.loop import Training  # needs Paddle
+
+        metrics = MetricsFile(folder.metrics_path if writes and ranks.leads else None)
+        Training(job, start, plan, device, options, metrics).run()
+        if writes:
+            ranks.leader(lambda: folder.record(start.identity, finished=True))
+        return ranks.leader(metrics.latest)
+
+
+def _prepare(settings: Settings, site: Site, date: datetime.date, named: Path | None) -> tuple[Job, Identity]:
+    training = settings.training
+    job = Job.prepare(settings, site, date, train=training.do_train, dev=settings.evaluates)
+    splits = [job.datasets.train] if job.datasets.train else job.datasets.dev.values()
+    content = {"model": job.source.digest, "data": " ".join(data.fingerprint for data in splits)}
+    if not training.resume_from_checkpoint:  # one that resumes on purpose takes the run's start as it finds it
+        content["start"] = ""
+    if named:
+        if open_model(named, verify=False).config != job.source.config:
+            raise InputError(f"resume_from_checkpoint: {named} is another kind of model than model_name_or_path.")
+        if training.ignore_load_lr_and_optim or not training.do_train:
+            content["start"] = file_digest(named / MANIFEST)
+    return job, Identity.of(settings, site.layout.replicas, date.isoformat(), content)
+
+
+def _plan(job: Job, start: Start, device: str) -> StepPlan | None:
+    data, training = job.datasets.train, job.settings.training
+    if data is None:
+        return None
+    batching = job.batching(device, start.identity.batch_per_step)
+    max_steps = _AUTOTUNER_STEPS if job.settings.data.autotuner_benchmark else training.max_steps
+    plan = StepPlan(data, batching, training.num_train_epochs, max_steps)
+    if start.state.step > plan.total_steps:
+        raise InputError(
+            f"{start.checkpoint} is past the run's {plan.total_steps} steps. Raise max_steps or the epochs."
+        )
+    if batching.examples_per_step:
+        size = f"{min(batching.examples_per_step, len(plan.examples(1)))} examples"
+    else:
+        mean = sum(len(plan.examples(step)) for step in range(1, plan.total_steps + 1)) / plan.total_steps
+        size = f"{batching.packs_per_step} x {batching.max_seq_len} tokens, about {mean:.0f} examples"
+    logger.info("Training on %d examples for %d steps of %s each.", len(data), plan.total_steps, size)
+    return plan
+
+
+def _take_folder(folder: RunFolder, job: Job, start: Start) -> None:
+    try:
+        if start.replaces_run:
+            folder.clear()
+        for leftover in folder.path.glob(".*.partial"):
+            if leftover.is_dir():
+                discard(leftover)
+        folder.record(start.identity, finished=False)
+        MetricsFile(folder.metrics_path).rewind(start.state.step if start.restores_optimizer else -1)
+        write_json(folder.path / "args.json", job.settings.as_dict())
+        job.datasets.write_reports(folder.path)
+    except OSError as error:
+        raise RunError(f"Cannot write to output_dir {folder.path}: {error.strerror}.") from None

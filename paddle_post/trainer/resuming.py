@@ -1,0 +1,127 @@
+"""Where a launch starts: afresh, from a checkpoint, or not at all. Deciding writes nothing."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from paddle_post.arguments import TrainingArguments
+from paddle_post.checkpoint.format import MANIFEST, RunState, checkpoints, find_damage
+from paddle_post.common.errors import InputError
+from paddle_post.common.log import logger
+from paddle_post.parallel.ranks import Ranks
+from paddle_post.trainer.identity import Identity
+from paddle_post.trainer.run_folder import RunFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    identity: Identity
+    checkpoint: Path | None = None
+    state: RunState = field(default_factory=lambda: RunState(step=0))
+    restores_optimizer: bool = False
+    replaces_run: bool = False
+    finished: bool = False
+
+
+def named_checkpoint(training: TrainingArguments, ranks: Ranks) -> Path | None:
+    """The checkpoint that the settings give by path, once it is known to be whole."""
+    if not isinstance(training.resume_from_checkpoint, str):
+        return None
+    path = Path(training.resume_from_checkpoint).expanduser()
+
+    def look() -> None:
+        if not (path / MANIFEST).exists():
+            raise InputError(
+                f"resume_from_checkpoint: {path} is not a checkpoint, as it has no {MANIFEST}. Give a checkpoint-N "
+                "folder, or true for the newest in output_dir. PaddleNLP's need `paddle-post convert --to hf` first."
+            )
+
+    ranks.each(look)
+    if damage := _damage(path, ranks):
+        raise InputError(f"resume_from_checkpoint: {damage}. Restore the file, or give an earlier checkpoint.")
+    return path
+
+
+def identity_in(checkpoint: Path) -> Identity | None:
+    run = RunState.read(checkpoint).run
+    return Identity(**run) if run else None
+
+
+def choose_start(
+    training: TrainingArguments, identity: Identity, folder: RunFolder, named: Path | None, ranks: Ranks
+) -> Start:
+    held, asked = folder.identity, training.resume_from_checkpoint
+    saved = checkpoints(folder.path)
+    named_here = named is not None and named.resolve() in map(Path.resolve, saved.values())
+    changes = identity.changed_steps(held) + identity.changed_schedule(held) if held else []
+    if held and not changes and asked is not False and not named_here and not identity.schedule["benchmark"]:
+        if folder.finished:
+            return Start(identity=held, finished=True)
+        if saved:
+            return _resume(_newest_whole(saved, ranks), identity)
+        return _from_named(training, replace(identity, batch_per_step=held.batch_per_step), named)
+
+    if named and named_here:
+        if training.ignore_load_lr_and_optim or not training.do_train:
+            raise InputError(f"output_dir {folder.path} holds the run that {named} is from. Choose another output_dir.")
+        start = _resume(named, identity)
+        if changes and start.state.step < max(saved):
+            raise InputError(
+                f"{named} is resumed with a change of {'; '.join(changes)}, but output_dir has later checkpoints "
+                "without it. Choose another output_dir."
+            )
+        return start
+
+    repeats_benchmark = held is not None and not changes and identity.schedule["benchmark"]
+    if folder.holds_run and not training.overwrite_output_dir and not repeats_benchmark:
+        if asked is True and saved and training.do_train:
+            return _resume(_newest_whole(saved, ranks), identity)
+        if held and not changes:
+            raise InputError(
+                f"output_dir {folder.path} holds this run, but resume_from_checkpoint is false. "
+                "Unset it to go on, or set overwrite_output_dir to start again."
+            )
+        raise folder.refusal(changes)
+    if asked is True and saved and held and training.do_train and not identity.changed_steps(held):
+        return _resume(_newest_whole(saved, ranks), identity)
+    return replace(_from_named(training, identity, named), replaces_run=folder.holds_run)
+
+
+def _from_named(training: TrainingArguments, identity: Identity, named: Path | None) -> Start:
+    if named is None:
+        return Start(identity=identity)
+    if training.ignore_load_lr_and_optim:
+        return Start(identity=identity, checkpoint=named)
+    if not training.do_train:
+        return Start(identity=identity, checkpoint=named, state=RunState(step=RunState.read(named).step))
+    return _resume(named, identity)
+
+
+def _resume(checkpoint: Path, identity: Identity) -> Start:
+    if earlier := identity_in(checkpoint):
+        if changes := identity.changed_steps(earlier):
+            raise InputError(
+                f"{checkpoint} is from a run that differs in {'; '.join(changes)}. Restore that. Or start a fresh "
+                "schedule from its weights: give its path as resume_from_checkpoint, with ignore_load_lr_and_optim "
+                "and a new output_dir."
+            )
+        if changes := identity.changed_schedule(earlier):
+            logger.warning("Resuming with a change of %s.", "; ".join(changes))
+        identity = replace(
+            identity,
+            steps=identity.steps | earlier.steps,
+            batch_per_replica=earlier.batch_per_replica,
+            batch_per_step=earlier.batch_per_step,
+        )
+    return Start(identity=identity, checkpoint=checkpoint, state=RunState.read(checkpoint), restores_optimizer=True)
+
+
+def _newest_whole(saved: dict[int, Path], ranks: Ranks) -> Path:
+    for path in reversed(saved.values()):
+        if not (damage := _damage(path, ranks)):
+            return path
+        logger.warning("Passing over a damaged checkpoint: %s.", damage)
+    raise InputError(f"No checkpoint is whole: {damage}. Restore one, or remove them to start again from step 1.")
+
+
+def _damage(path: Path, ranks: Ranks) -> str | None:
+    return next(filter(None, ranks.gather(ranks.each(lambda: find_damage(path, ranks.rank, ranks.count)))), None)

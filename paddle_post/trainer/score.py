@@ -1,0 +1,57 @@
+"""The `score` command: the model's log-probs for every example of the training file."""
+
+import datetime
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from paddle_post.arguments import Settings
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import atomic_file
+from paddle_post.common.log import Progress, logger
+from paddle_post.common.runtime import start_paddle
+from paddle_post.trainer.job import Job, Site
+
+
+def score(settings: Settings, output: Path) -> None:
+    if settings.data.autotuner_benchmark:
+        raise InputError("autotuner_benchmark would score random weights. Remove it.")
+    if isinstance(settings.training.resume_from_checkpoint, str):
+        raise InputError("score does not read resume_from_checkpoint. Give the checkpoint as model_name_or_path.")
+    site = Site.of(settings)
+    ranks = site.ranks
+    job = Job.prepare(settings, site, ranks.leader(datetime.date.today), train=True, dev=False)
+    device, data = start_paddle(settings.training.device), job.datasets.train
+    assert data is not None
+
+    from paddle_post.checkpoint.loading import load_weights  # these need Paddle
+    from paddle_post.scoring.batch import whole_data
+
+    with ExitStack() as stack:
+
+        def open_output() -> BinaryIO | None:
+            if output.is_dir():
+                raise InputError(f"--output: {output} is a folder. Give a file.")
+            try:
+                return stack.enter_context(atomic_file(output)) if ranks.leads else None
+            except OSError as error:
+                raise InputError(f"--output: cannot write {output}: {error.strerror}. Give another file.") from None
+
+        file = ranks.each(open_output)
+        model = job.build_model(device)
+        ranks.each(lambda: load_weights(model, job.source.tensors))
+        progress = stack.enter_context(Progress("Scoring", len(data), "example", plain=settings.training.disable_tqdm))
+        for batch in whole_data(data, job.batching(device)):
+            scores = batch.run(model)
+            if rows := batch.rows_not_finite(scores):
+                raise InputError(f"The model gives no finite score for {rows}. Check its weights for NaN.")
+            for index, logps in sorted(zip(batch.indices, batch.split(scores), strict=True), key=lambda pair: pair[0]):
+                example = data[index]
+                tokens = [sum(int(path.scored.sum()) for path in reply) for reply in example.replies]
+                if file:
+                    file.write(
+                        json.dumps({"row": example.row, "logps": logps.tolist(), "tokens": tokens}).encode() + b"\n"
+                    )
+            progress.advance(len(batch.examples))
+    logger.info("The scores are in %s", output)
