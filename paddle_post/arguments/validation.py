@@ -165,7 +165,7 @@ def _data_contradictions(data: DataArgument, evaluates: bool) -> Iterator[tuple[
         yield dev, f"dev_dataset_path and {dev[1]} both name the dev set. List every dev set under dev_datasets."
     if evaluates and not (dev or data.dataset_name_or_path or data.dev_dataset_path.strip()):
         yield ["dev_dataset_path"], "dev_dataset_path is empty, but evaluation is on. Give the held-out file."
-    for source in [{}, *(data.train_datasets or ()), *(data.dev_datasets or ())]:
+    for source in [vars(data), *(data.train_datasets or ()), *(data.dev_datasets or ())]:
         options = vars(data) | source
         if options.get("train_on_inputs") and options.get("last_turn_only"):
             yield ["last_turn_only"], "train_on_inputs scores every turn, and last_turn_only just one. Choose one."

@@ -10,13 +10,13 @@ from paddle_post.arguments import Settings
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import atomic_file
 from paddle_post.common.log import logger
-from paddle_post.data import Datasets, example_record, load_datasets, render_example
-from paddle_post.data.example import Examples
+from paddle_post.data import Datasets, Examples, example_record, load_datasets, render_example, render_lengths
 
 
 def preprocess(settings: Settings, date: datetime.date) -> Datasets:
     datasets = load_datasets(settings, date, train=settings.training.do_train, dev=settings.evaluates)
-    logger.info("The prepared data is in %s", settings.cache_dir / "data")
+    for path, folder in datasets.stores:
+        logger.info("%s is prepared in %s, which can stand for it as a data path.", path, folder)
     return datasets
 
 
@@ -29,17 +29,21 @@ def inspect(settings: Settings, date: datetime.date, json_path: Path | None, row
     datasets = load_datasets(settings, date, train=True, dev=False)
     examples = datasets.train
     assert examples is not None
+    names = list(examples.report.get("sources", [""]))
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for index in range(min(rows, len(examples))):
-        print(render_example(examples[index], datasets.tokenizer, colour), end="\n\n")
+        example = examples[index]
+        print(render_example(example, datasets.tokenizer, colour, names[example.source]), end="\n\n")
+    print(render_lengths(examples.report, settings.data.max_seq_len))
     if json_path is not None:
-        _write_examples(examples, json_path)
+        _write_examples(examples, names, json_path)
 
 
-def _write_examples(examples: Examples, path: Path) -> None:
+def _write_examples(examples: Examples, source_names: list[str], path: Path) -> None:
     try:
         with atomic_file(path) as file:
             for index in range(len(examples)):
-                file.write(json.dumps(example_record(examples[index])).encode() + b"\n")
+                example = examples[index]
+                file.write(json.dumps(example_record(example, source_names[example.source])).encode() + b"\n")
     except OSError as error:
         raise InputError(f"--json: cannot write {path}: {error.strerror}. Give a file in a writable folder.") from None

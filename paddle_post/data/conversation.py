@@ -1,50 +1,113 @@
 """The one conversation type that every format is turned into, and the ways a row can fail."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
-Role = Literal["system", "user", "assistant"]
+from paddle_post.data.example import TokenPath
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
 
 
 class Message(NamedTuple):
     role: Role
     content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    name: str = ""
+    call_id: str = ""  # the call that a tool's result answers
+    trained: bool = True  # false for an assistant turn that is only context
 
 
 Turns = tuple[Message, ...]
 
 
-class InvalidRow(Exception):
+class Context(NamedTuple):
+    """What a row gives the template besides its messages."""
+
+    tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] | None = None
+
+
+NO_CONTEXT = Context()
+
+
+class Candidate(NamedTuple):
+    """A whole conversation, which ends with one of the replies to a prompt."""
+
+    turns: Turns
+    score: float = 0.0  # the highest wins
+    rows: tuple[int, ...] = ()  # the records that it is made of, where a format joins several
+
+
+@dataclass(slots=True)
+class Sample:
+    """What a format makes of a row: conversations best first, or else plain text or ready tokens."""
+
+    candidates: list[Candidate]
+    context: Context = NO_CONTEXT
+    label: bool | None = None
+    text: str | None = None
+    tokens: TokenPath | None = None
+    row: int = 0
+    notes: set[str] = field(default_factory=set)  # for the report
+    left_out: list[tuple[Candidate, str]] = field(default_factory=list)  # with the reason
+
+
+def single(turns: Turns) -> Sample:
+    return Sample([Candidate(turns)])
+
+
+def ranked(conversations: Sequence[Turns], scores: Sequence[float] | None = None) -> Sample:
+    """Without scores, the conversations are best first already."""
+    candidates = map(Candidate, conversations, range(0, -len(conversations), -1) if scores is None else scores)
+    return Sample(sorted(candidates, key=lambda candidate: -candidate.score))
+
+
+class RowError(Exception):
+    def __init__(self, cause: str, reason: str) -> None:
+        super().__init__(cause, reason)
+        self.cause, self.reason = cause, reason
+
+    def __str__(self) -> str:
+        return self.cause
+
+
+class InvalidRow(RowError):
     """A row that stops the run unless skip_invalid is set. The message gives the cause and the remedy."""
 
+    row: int | None = None  # the record at fault, where a format joins several
+
     def __init__(self, cause: str, reason: str = "malformed") -> None:
-        super().__init__(cause)
-        self.reason = reason
+        super().__init__(cause, reason)
 
 
-class UselessRow(Exception):
+class UselessRow(RowError):
     """A well-formed row that is counted and skipped, whatever the settings."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
+    def __init__(self, reason: str, cause: str = "") -> None:
+        super().__init__(cause, reason)
+        self.args = (reason, cause)
 
 
-@dataclass(frozen=True)
-class Preference:
-    prompt: Turns
-    replies: tuple[Turns, ...]  # best first; their assistant turns are scored
-
-
-def split_at_fork(conversations: Sequence[Turns]) -> Preference:
-    """Whole conversations, best first, as the turns they share and what follows in each."""
-    for turns in conversations:
-        if not turns or turns[-1].role != "assistant":
-            raise InvalidRow("each side must end with an assistant turn. Add the reply, or remove the turns after it")
+def fork_of(conversations: Sequence[Turns]) -> int:
+    """How many turns the conversations share before their replies."""
+    if any(not turns or turns[-1].role != "assistant" for turns in conversations):
+        raise InvalidRow("each side must end with an assistant turn. Add the reply, or remove the turns after it")
     first = conversations[0]
     most = min(map(len, conversations)) - 1  # every side keeps a turn to score
     fork = next((i for i in range(most) if any(turns[i] != first[i] for turns in conversations)), most)
     if not any(turn.role == "user" and turn.content.strip() for turn in first[:fork]):
-        raise InvalidRow("the replies share no user turn with text in it. Give both the same, non-empty prompt")
-    return Preference(first[:fork], tuple(turns[fork:] for turns in conversations))
+        raise InvalidRow("the replies share no user turn with text in it. Give them the same, non-empty prompt")
+    return fork
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,50 +1,136 @@
 """From a run's settings to its tokenizer and its prepared splits."""
 
 import datetime
-from dataclasses import dataclass
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from paddle_post.arguments import Settings
-from paddle_post.common.files import write_json
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import atomic_file, write_json
 from paddle_post.common.hub import model_folder
-from paddle_post.data.example import Examples
-from paddle_post.data.preparation import prepare
-from paddle_post.data.tokenizer import ChatTokenizer
+from paddle_post.common.log import logger
+from paddle_post.data.holdout import Part, hold_out
+from paddle_post.data.mixture import Mixture
+from paddle_post.data.report import REASONS, rows_text
+from paddle_post.data.sources import Source, dev_sources, train_sources
+from paddle_post.data.store.preparation import prepare
+from paddle_post.data.store.prepared import PreparedData
+from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
 REPORT_FILES = ("data_report.json", "skipped_rows.jsonl")
+
+Split = PreparedData | Part | Mixture  # each is an `Examples`
 
 
 @dataclass(frozen=True)
 class Datasets:
     tokenizer: ChatTokenizer
-    train: Examples | None
-    dev: dict[str, Examples]  # by name; a lone dev set is named ""
+    train: Split | None
+    dev: dict[str, Split]  # by name; a lone dev set is named ""
+    stores: list[tuple[str, Path]] = field(default_factory=list)  # each source's path, and its prepared folder
+    overlaps: dict[str, dict[str, int]] = field(default_factory=dict)  # of each dev set with the training data
+
+    def _splits(self) -> dict[str, Split]:
+        train = {} if self.train is None else {"train": self.train}
+        return train | {_title(name): data for name, data in self.dev.items()}
 
     def report(self) -> dict[str, Any]:
         """The content of data_report.json."""
-        splits = {"train": self.train} | {f"dev_{name}" if name else "dev": data for name, data in self.dev.items()}
-        return {name: data.report for name, data in splits.items() if data is not None}
+        overlaps = {_title(name): counts for name, counts in self.overlaps.items()}
+        return {title: data.report | overlaps.get(title, {}) for title, data in self._splits().items()}
 
     def write_reports(self, folder: Path) -> None:
-        write_json(folder / REPORT_FILES[0], self.report())
+        """The list of skipped rows is written only where there are any."""
+        report_path, skipped_path = (folder / name for name in REPORT_FILES)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(report_path, self.report())
+        if all(next(data.skipped_rows(), None) is None for data in self._splits().values()):
+            skipped_path.unlink(missing_ok=True)
+            return
+        with atomic_file(skipped_path) as file:
+            for title, data in self._splits().items():
+                for entry in data.skipped_rows():
+                    entry.setdefault("cause", REASONS[entry["reason"]])
+                    file.write(json.dumps({"split": title} | entry).encode() + b"\n")
+
+
+def _title(dev_name: str) -> str:
+    return f"dev_{dev_name}" if dev_name else "dev"
+
+
+def load_tokenizer(settings: Settings) -> ChatTokenizer:
+    model = settings.model
+    key = "tokenizer_name_or_path" if model.tokenizer_name_or_path else "model_name_or_path"
+    tokenizer = ChatTokenizer.load(model_folder(getattr(model, key), key), model)
+    if not tokenizer.has_end_token:
+        logger.warning(
+            "The chat template ends a reply with %r, which is several ordinary tokens. They are scored, but "
+            "generation needs that text as a stop string; add_special_tokens would make it one token.",
+            tokenizer.turn_end.text,
+        )
+    return tokenizer
 
 
 def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: bool) -> Datasets:
     """Reads only the splits asked for. `date` is the day that templates see."""
-    model, data = settings.model, settings.data
-    if model.tokenizer_name_or_path:
-        folder = model_folder(model.tokenizer_name_or_path, "tokenizer_name_or_path")
-    else:
-        folder = model_folder(model.model_name_or_path, "model_name_or_path")
-    tokenizer = ChatTokenizer.load(folder)
+    data, tokenizer = settings.data, load_tokenizer(settings)
+    stores: list[tuple[str, Path]] = []
 
-    def prepared(key: str) -> Examples:
-        plain = settings.training.disable_tqdm
-        return prepare(getattr(data, key), key, tokenizer, data, settings.cache_dir, date=date, plain_progress=plain)
+    def prepared(source: Source) -> PreparedData:
+        store = prepare(source, tokenizer, settings.cache_dir, date=date, plain_progress=settings.training.disable_tqdm)
+        stores.append((source.path, store.folder))
+        return store
 
-    return Datasets(
-        tokenizer,
-        train=prepared("train_dataset_path") if train else None,
-        dev={"": prepared("dev_dataset_path")} if dev else {},
-    )
+    training: Split | None = None
+    dev_sets: dict[str, Split] = {}
+    if train or (dev and data.dev_fraction):
+        sources = train_sources(data, settings.task)
+        whole = list(map(prepared, sources))
+        parts: Sequence[PreparedData | Part] = whole
+        if data.dev_fraction:
+            parts, held = hold_out(whole, data.dev_fraction)
+            logger.info("dev_fraction holds out %s", rows_text(sum(map(len, held)), "example"))
+            if dev:
+                named = {source.name: part for source, part in zip(sources, held, strict=True) if len(part)}
+                dev_sets[""] = Mixture(named) if data.train_datasets else held[0]
+        if train:
+            training = _mixture(sources, parts) if data.train_datasets else parts[0]
+    if dev:
+        dev_sets |= {source.name: prepared(source) for source in dev_sources(data, settings.task)}
+    overlaps = {name: _overlap(training, examples, name) for name, examples in dev_sets.items() if training is not None}
+    return Datasets(tokenizer, training, dev_sets, stores, overlaps)
+
+
+def _mixture(sources: Sequence[Source], parts: Sequence[PreparedData | Part]) -> Mixture:
+    named = {source.name: part for source, part in zip(sources, parts, strict=True)}
+    if empty := [name for name, part in named.items() if not len(part)]:
+        raise InputError(f"dev_fraction holds out every example of the source {empty[0]}. Lower it, or add rows.")
+    mixture = Mixture(named, [source.weight for source in sources if source.weight])
+    for name, report in mixture.report["sources"].items():
+        logger.info(
+            "%s is %.1f%% of the mix: %.3g passes over it an epoch", name, 100 * report["share"], report["epochs"]
+        )
+    return mixture
+
+
+def _overlap(train: Split, dev: Split, name: str) -> dict[str, int]:
+    examples, prompts = (_count_among(dev.column(column), train.column(column)) for column in ("digests", "prompts"))
+    if prompts or examples:
+        logger.warning(
+            "%s: %s of its %s are in the training data, and %s open with a question that is. Scores on them flatter.",
+            *(_title(name), f"{examples:,}", rows_text(len(dev), "example"), f"{prompts:,}"),
+        )
+    return {"examples_in_train": examples, "prompts_in_train": prompts}
+
+
+def _count_among(few: np.ndarray, many: np.ndarray) -> int:
+    """Digests are evenly spread, so a table of their low bits rules out most of the many without sorting them."""
+    mask = np.uint64((1 << 22) - 1)
+    table = np.zeros(1 << 22, bool)
+    table[few & mask] = True
+    return int(np.isin(few, many[table[many & mask]]).sum())

@@ -1,40 +1,69 @@
 """Examples as `inspect` shows them."""
 
+import math
 import re
 from typing import Any
 
 import numpy as np
 
 from paddle_post.data.example import Example, TokenPath
-from paddle_post.data.length import example_length
-from paddle_post.data.tokenizer import ChatTokenizer
+from paddle_post.data.report import length_advice
+from paddle_post.data.tokens.length import example_length
+from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
+_BAR_WIDTH = 40
 _OPEN, _CLOSE = "⟦", "⟧"
 _GREEN, _RESET = "\x1b[32m", "\x1b[0m"
 # Control and direction characters, line separators, and our own marks.
 _UNSAFE = re.compile(f"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069{_OPEN}{_CLOSE}]")
 
 
-def example_record(example: Example) -> dict[str, Any]:
-    """A line of `inspect --json`."""
+def example_record(example: Example, source: str = "") -> dict[str, Any]:
+    """A line of `inspect --json`. `source` is its name in a mixture."""
     paths = [
         {"input_ids": path.input_ids.tolist(), "scored": path.scored.astype(int).tolist()}
         for reply in example.replies
         for path in reply
     ]
-    return {"row": example.row, "paths": paths}
+    details = {"source": source, "ranks": list(example.ranks), "weight": example.weight if example.weight < 1 else None}
+    label = {} if example.label is None else {"label": example.label}
+    return {"row": example.row, "paths": paths, **{key: value for key, value in details.items() if value}, **label}
 
 
-def render_example(example: Example, tokenizer: ChatTokenizer, colour: bool) -> str:
+def render_lengths(report: dict[str, Any], max_seq_len: int) -> str:
+    """A histogram of the lengths before any cut, with what each limit would keep."""
+    kept = report["kept_by_max_seq_len"]
+    total = max(kept.values())
+    counts = np.diff([0, *kept.values()]).tolist()
+    lines = [
+        f"{length_advice(report)}. It is {max_seq_len} now.",
+        f"{'max_seq_len':>11} {'keeps':>12} {'':7} examples up to this length",
+    ]
+    for (limit, within), count in zip(kept.items(), counts, strict=True):
+        bar = "#" * math.ceil(_BAR_WIDTH * count / max(counts))
+        lines.append(f"{limit:>11} {within:>12,} {math.floor(1000 * within / total) / 1000:>7.1%} {bar} {count:,}")
+    return "\n".join(lines)
+
+
+def render_example(example: Example, tokenizer: ChatTokenizer, colour: bool, source: str = "") -> str:
     """The paths decoded from their ids, best first, with scored tokens between ⟦ and ⟧."""
-    lines = [f"=== row {example.row}: {example_length(example.replies)} tokens, scored ones in {_OPEN} {_CLOSE}"]
-    for rank, reply in enumerate(example.replies, 1):
-        name = ("chosen", "rejected")[rank - 1] if len(example.replies) == 2 else f"reply {rank}"
+    place = f"{source}, row {example.row}" if source else f"row {example.row}"
+    weight = f" (part of a list, weight {example.weight:.3g})" if example.weight < 1 else ""
+    lines = [f"=== {place}{weight}: {example_length(example.replies)} tokens, scored ones in {_OPEN} {_CLOSE}"]
+    for name, reply in zip(_reply_names(example), example.replies, strict=True):
         for number, path in enumerate(reply, 1):
             part = f", path {number} of {len(reply)}" if len(reply) > 1 else ""
             lines.append(f"--- {name}{part}: {len(path.input_ids)} tokens, {int(path.scored.sum())} scored")
             lines.append(_marked_text(path, tokenizer, colour).removesuffix("\n"))
     return "\n".join(lines)
+
+
+def _reply_names(example: Example) -> list[str]:
+    if len(example.replies) == 1:
+        return [{None: "conversation", True: "desirable", False: "undesirable"}[example.label]]
+    if len(example.replies) == 2:
+        return ["chosen", "rejected"]
+    return [f"rank {rank + 1}" for rank in example.ranks or range(len(example.replies))]
 
 
 def _marked_text(path: TokenPath, tokenizer: ChatTokenizer, colour: bool) -> str:

@@ -25,6 +25,8 @@ class Example:
     replies: tuple[Reply, ...]  # best first
     ranks: tuple[int, ...] = ()  # a number a reply, equal for tied ones; empty when none tie
     weight: float = 1.0  # below 1 for the parts of a list that was split to fit
+    label: bool | None = None  # whether a single reply is desirable, for KTO
+    source: int = 0  # its place among the sources of a mixture
 
 
 class Examples(Protocol):
@@ -32,7 +34,9 @@ class Examples(Protocol):
 
     fingerprint: str  # changes when the examples or their order in an epoch would
     max_token_id: int
-    report: dict[str, Any]
+
+    @property
+    def report(self) -> dict[str, Any]: ...
 
     def __len__(self) -> int: ...
 

@@ -1,102 +1,121 @@
-"""The account of a file's rows, and the messages made from it."""
+"""The content of data_report.json, and the messages made from it."""
 
-from array import array
+import math
 from collections import Counter
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from paddle_post.common.log import logger
+from paddle_post.data.sources import Source
+from paddle_post.data.tally import ASKED_FOR, Tally
 
-_ROWS_LISTED = 5
-_FIELDS_LISTED = 50
-
-_REASONS = {
+INVALID_REASONS = {
+    "invalid_json": "not valid JSON",
+    "malformed": "malformed",
+    "unknown_format": "in no known format",
+    "unsupported_field": "a field is not supported",
+    "wrong_task": "the layout does not suit the task",
+    "too_large": "beyond the limits on size or nesting",
+    "refused_by_template": "the chat template refuses or alters the text",
+}
+REASONS = INVALID_REASONS | {
     "too_long": "longer than max_seq_len",
     "tie": "the replies are ranked equal",
     "empty_reply": "a reply is empty",
     "identical_replies": "the replies are identical",
     "empty_reply_after_cut": "cutting to max_prompt_len and max_seq_len leaves no room for the question or a reply",
     "identical_replies_after_cut": "the replies are identical once cut",
-    "invalid_json": "not valid JSON",
-    "malformed": "malformed",
-    "unknown_format": "in no known format",
-    "unsupported_field": "a field is not supported",
-    "refused_by_template": "the chat template refuses or alters the text",
+    "nothing_scored": "the masks leave nothing to score",
+    "unclosed_thinking": "a reply stops inside a thinking block",
+    "undesirable": "labelled as undesirable, and SFT only imitates",
+    "not_best": "SFT takes only the best reply",
+    "neither_best_nor_worst": "neither the best reply nor the worst",
+    "no_comparison": "not part of a prompt with two ranked replies",
+    "no_reply": "a prompt that has no reply",
+    "unranked": "a reply without a rank",
+    "deleted": "deleted, or below a deleted message",
+    "other_language": "not in `languages`, or below such a message",
+    "parent_missing": "the message that it answers is absent",
+    "repeated_message": "its message_id stands on an earlier row",
+    "other_split": "its `split` column names another split; dataset_split or dev_dataset_split chooses",
+    "filtered": "left out by row_filter or by the `split` column",
+    "not_sampled": "outside the sample of max_rows",
+    "held_out": "held out by dev_fraction",
+    "above_header": "a line above the table's header",
+    "repeated_header": "a line that repeats the table's header",
+    "not_checked": "after an invalid row",
 }
 # Counted over the rows that are used.
 _NOTES = {
     "truncated": "cut to fit max_seq_len",
+    "lists_split": "a ranked list is too long as a whole, and is split into lists that fit",
+    "best_reply_only": "SFT trains on the best reply alone",
+    "unclosed_thinking": "a reply stops inside a thinking block; drop_unclosed_thinking leaves such rows out",
     "special_token_text": "a message holds the text of a special token, which is kept as plain text",
     "end_token_removed": "a reply already ended with the end token, which is written once",
+    "implicit_prompt": "there is no prompt, so the words that both texts start with are taken for it",
     "replies_repeat_prompt": "both replies start with the prompt's text, and that is scored as part of them",
     "spacing_changed": "the chat template changes white space inside a message",
     "earlier_turn_shortened": "the chat template shortens an earlier assistant turn, as it would at inference",
+    "tools_as_text": (
+        "the chat template has no place for tools, so they are written into the messages as text. With "
+        "chat_template: chatml, the saved template writes them the same way"
+    ),
+    "reasoning_as_text": "the chat template has no place for reasoning, so it is written in a <think> block",
+    "variables_not_read": "the row sets a variable that the chat template never reads",
+    "replaced": "",  # as asked, so no warning
 }
+_TOTALS = ("examples", "tokens", "scored_tokens", "duplicates", "pairs", "longer_wins", "desirable", "undesirable")
+_LONGER_WINS_WARNING = (20, 0.7)  # from so many pairs, above this share
 
 
-def rows_text(count: int) -> str:
-    return f"{count:,} row{'' if count == 1 else 's'}"
+def rows_text(count: int, noun: str = "row") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-class Tally:
-    def __init__(self) -> None:
-        self.rows_read = 0
-        self.rows_used = 0
-        self.dropped: Counter[str] = Counter()
-        self.formats: Counter[str] = Counter()
-        self.lengths = array("q")  # before any cut, of the examples that were too long as well
-        self._notes: Counter[str] = Counter()
-        self._unused_fields: set[str] = set()
-        self._first_lines: dict[str, list[int]] = {}
-        self._tokens = self._scored_tokens = 0
-
-    def _remember(self, name: str, line: int) -> None:
-        # Sorted, as rows that wait for their batch are counted late.
-        self._first_lines[name] = sorted({*self._first_lines.get(name, ()), line})[:_ROWS_LISTED]
-
-    def drop(self, reason: str, line: int) -> None:
-        self.dropped[reason] += 1
-        self._remember(reason, line)
-
-    def use(self, line: int, notes: set[str], tokens: int, scored_tokens: int) -> None:
-        self.rows_used += 1
-        self._tokens += tokens
-        self._scored_tokens += scored_tokens
-        for note in sorted(notes):
-            self._notes[note] += 1
-            self._remember(note, line)
-
-    def saw_unused(self, fields: list[str]) -> None:
-        if len(self._unused_fields) < _FIELDS_LISTED:
-            self._unused_fields.update(repr(field[:40])[1:-1] for field in fields[:_FIELDS_LISTED])
-
-    def report(self, duplicates: int) -> dict[str, Any]:
-        lengths = {}
-        if self.lengths:
-            quantiles = np.quantile(self.lengths, [0, 0.5, 0.95, 1], method="inverted_cdf")
-            lengths = dict(zip(("min", "median", "p95", "max"), map(int, quantiles), strict=True))
-        return {
-            "rows_read": self.rows_read,
-            "rows_used": self.rows_used,
-            "truncated": self._notes["truncated"],
-            "dropped": dict(self.dropped),
-            "duplicates": duplicates,
-            **{note: self._notes[note] for note in _NOTES},
-            "first_lines": self._first_lines,
-            "formats": dict(self.formats),
-            "unused_fields": sorted(self._unused_fields),
-            "tokens": self._tokens,
-            "scored_tokens": self._scored_tokens,
-            "lengths": lengths,
-        }
+def report_of(tally: Tally, files: Sequence[str] = ()) -> dict[str, Any]:
+    """Without `files`, as for a mixture, there are no lines to give."""
+    places = tally.places if files else {}
+    return {
+        "rows_read": tally.rows_read,
+        "rows_used": tally.totals["rows_used"],
+        "truncated": tally.notes["truncated"],
+        "dropped": dict(+tally.dropped),
+        "parts_dropped": dict(+tally.parts_dropped),
+        **{name: tally.totals[name] for name in _TOTALS},
+        **{note: tally.notes[note] for note in _NOTES},
+        "first_lines": {
+            name: [line if len(files) == 1 else f"{files[file]}:{line}" for file, line in kept]
+            for name, kept in places.items()
+        },
+        "formats": dict(tally.formats),
+        "unused_fields": tally.unused_fields,
+        **_length_summary(tally.lengths),
+    }
 
 
-def _where(report: dict[str, Any], name: str, count: int) -> str:
-    lines = report["first_lines"][name]
-    more = ", ..." if count > _ROWS_LISTED else ""
-    return f"{rows_text(count)} (line{'s' if len(lines) > 1 else ''} {', '.join(map(str, lines))}{more})"
+def _length_summary(counts: Counter[int]) -> dict[str, Any]:
+    if not counts:
+        return {"lengths": {}, "kept_by_max_seq_len": {}}
+    lengths = np.array(sorted(counts))
+    up_to = np.cumsum([counts[length] for length in lengths.tolist()])
+    shares = {"min": 0, "median": 50, "p95": 95, "max": 100}
+    powers = range(math.ceil(math.log2(lengths[0])), math.ceil(math.log2(lengths[-1])) + 1)
+    return {
+        "lengths": {
+            name: int(lengths[(100 * up_to).searchsorted(share * up_to[-1])]) for name, share in shares.items()
+        },
+        "kept_by_max_seq_len": {str(2**n): int(up_to[lengths.searchsorted(2**n, "right") - 1]) for n in powers},
+    }
+
+
+def _where(report: dict[str, Any], name: str, count: int, noun: str = "row") -> str:
+    if not (lines := report["first_lines"].get(name)):
+        return rows_text(count, noun)
+    more = ", ..." if count > len(lines) >= 5 else ""
+    return f"{rows_text(count, noun)} (line{'s' if len(lines) > 1 else ''} {', '.join(map(str, lines))}{more})"
 
 
 def length_advice(report: dict[str, Any]) -> str:
@@ -107,27 +126,48 @@ def length_advice(report: dict[str, Any]) -> str:
     )
 
 
+def _drop_message(report: dict[str, Any], reason: str, where: str) -> str:
+    advice = f" {length_advice(report)}, and long_samples: truncate cuts the rest." if reason == "too_long" else ""
+    return f"{where}: {REASONS[reason]}.{advice}"
+
+
 def drop_messages(report: dict[str, Any]) -> list[str]:
-    messages = []
-    for reason, count in report["dropped"].items():
-        advice = f" {length_advice(report)}, and long_samples: truncate cuts the rest." if reason == "too_long" else ""
-        messages.append(f"Dropped {_where(report, reason, count)}: {_REASONS[reason]}.{advice}")
-    return messages
+    """One for each entry of `dropped`."""
+    return [_drop_message(report, why, f"Dropped {_where(report, why, n)}") for why, n in report["dropped"].items()]
 
 
-def log_report(path: Path, report: dict[str, Any]) -> None:
+def log_report(source: Source, report: dict[str, Any]) -> None:
     unused = f"; fields not used: {', '.join(report['unused_fields'])}" if report["unused_fields"] else ""
+    examples = f" as {rows_text(report['examples'], 'example')}" if report["examples"] != report["rows_used"] else ""
     logger.info(
         "%s",
-        f"{path}: using {report['rows_used']:,} of {rows_text(report['rows_read'])} ({', '.join(report['formats'])}), "
-        f"{report['tokens']:,} tokens, {report['scored_tokens']:,} scored{unused}",
+        f"{source.path}: using {report['rows_used']:,} of {rows_text(report['rows_read'])} "
+        f"({', '.join(report['formats'])}){examples}, {report['tokens']:,} tokens, {report['scored_tokens']:,} "
+        f"scored{unused}",
     )
-    warnings = drop_messages(report)
+    for reason, message in zip(report["dropped"], drop_messages(report), strict=True):
+        (logger.info if reason in ASKED_FOR else logger.warning)("%s: %s", source.path, message)
+    for warning in _warnings(source, report):
+        logger.warning("%s: %s", source.path, warning)
+
+
+def _warnings(source: Source, report: dict[str, Any]) -> list[str]:
+    warnings = [
+        _drop_message(report, reason, f"Left out {_where(report, f'parts/{reason}', count, 'part')}")
+        for reason, count in report["parts_dropped"].items()
+    ]
     for note, meaning in _NOTES.items():
-        if report[note]:
+        if report[note] and meaning:
             advice = f" {length_advice(report)}." if note == "truncated" else ""
             warnings.append(f"{_where(report, note, report[note])}: {meaning}.{advice}")
     if report["duplicates"]:
-        warnings.append(f"Kept {rows_text(report['duplicates'])} that duplicate an earlier row.")
-    for warning in warnings:
-        logger.warning("%s: %s", path, warning)
+        warnings.append(f"Kept {rows_text(report['duplicates'], 'example')} that duplicate an earlier one.")
+    fewest, share = _LONGER_WINS_WARNING
+    if report["pairs"] >= fewest and report["longer_wins"] > share * report["pairs"]:
+        wins = report["longer_wins"] / report["pairs"]
+        warnings.append(f"The longer reply wins {wins:.0%} of the pairs, so the model may learn length alone.")
+    if source.options.replacements and not report["replaced"]:
+        warnings.append("replacements has no effect: no row holds any of its texts.")
+    if source.options.languages and not any(name.startswith("oasst") for name in report["formats"]):
+        warnings.append("languages has no effect: this is not Open-Assistant data. row_filter can test a column.")
+    return warnings

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from paddle_post.data import render_example
+
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 PAIR = {"prompt": "Name a colour.", "chosen": "Blue.", "rejected": "Seven."}
 
@@ -65,3 +67,13 @@ def oracle(folder):
 
 def oracle_ids(reference, messages):
     return reference.apply_chat_template(messages)["input_ids"]
+
+
+def exchanges(count, tag="q"):
+    return [{"prompt": f"{tag}{number}", "completion": f"a{number}"} for number in range(count)]
+
+
+def marked(tokenizer, example):
+    """Each path as `inspect` shows it, with ChatML's markers shortened."""
+    paths = re.split(r"^--- .*\n", render_example(example, tokenizer, colour=False) + "\n", flags=re.MULTILINE)[1:]
+    return [path.replace("<|im_start|>", "^").replace("<|im_end|>", "$").removesuffix("\n") for path in paths]

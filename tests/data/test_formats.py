@@ -95,19 +95,21 @@ def test_replies_that_both_repeat_the_prompt_are_reported(run):
         ({**WHOLE, "rejected": chat("other", "b")}, "share no user turn"),
         ({**WHOLE, "rejected": chat("q1", "a1", "q2")}, "end with an assistant turn"),
         ({**PAIR, "prompt": chat("q", system="A"), "system": "B"}, "'system' differs"),
-        ({**PAIR, "prompt": [{"role": "tool", "content": "x"}]}, "the role 'tool'"),
-        ({**PAIR, "tools": [{"name": "f"}]}, "the field 'tools'"),
-        ({**PAIR, "tools": '[{"name": "f"}]'}, "the field 'tools'"),
+        ({**PAIR, "prompt": [{"role": "critic", "content": "x"}]}, "the role 'critic'.*role_names"),
+        ({**PAIR, "tools": [{"title": "f"}]}, "not a function with a name"),
+        ({**PAIR, "tools": '[{"name": "f"'}, "'tools' is text"),
         ({**PAIR, "images": ["a.png"]}, "the field 'images'"),
         ({**PAIR, "input": "a colour"}, "the field 'input'"),
-        ({**PAIR, "chosen": [{"role": "assistant", "content": "a", "weight": 0}]}, "'weight' in message 1"),
+        ({**PAIR, "chosen": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "'weight' in message 1"),
         ({**PAIR, "prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'"),
         ({"chosen": HISTORY + " a", "rejected": "b"}, "'rejected' is not a transcript"),
         ({**PADDLENLP, "tgt": []}, "'src' has 2 turns and 'tgt' has 0"),
-        ({**PADDLENLP, "response": ["a", "b", "c"]}, "'response' is not a list of two"),
+        ({**PADDLENLP, "response": ["a", "b", "c"]}, "'response' has 3 items and 'sort' has 2"),
         ({**PADDLENLP, "sort": ["first", 0]}, "not a number"),
         ({**PADDLENLP, **PAIR}, "dataset_format to one of: chosen_rejected, paddlenlp"),
-        ({"text": "a"}, r"no known format has the fields \['text'\]"),
+        ({"query": "a"}, r"no known format has the fields \['query'\].*field_human"),
+        ({"messages": chat("q", "a")}, "single reply.*sft"),
+        ({"prompt": "q", "responses": ["a", "b"]}, "no scores or ranks.*dataset_format to ranked"),
         ("a", "the row is text"),
     ],
 )
@@ -124,5 +126,7 @@ def test_dataset_format_decides(run, chatml):
     both = {**PADDLENLP, **PAIR}
     assert scored_replies(chatml, run([both], dataset_format="paddlenlp")[0])[0] == "good<|im_end|>"
     assert scored_replies(chatml, run([both], dataset_format="chosen_rejected")[0])[0] == "Blue.<|im_end|>"
-    with pytest.raises(InputError, match=r"'alpaca' is not known.*auto, chosen_rejected, hh_rlhf, paddlenlp"):
-        run([PAIR], dataset_format="alpaca")
+    with pytest.raises(
+        InputError, match=r"'llama' is not known.*auto, messages, .*chosen_rejected, hh_rlhf, paddlenlp"
+    ):
+        run([PAIR], dataset_format="llama")

@@ -3,7 +3,7 @@
 import pytest
 
 from paddle_post.common.errors import InputError
-from paddle_post.data.length import example_length
+from paddle_post.data.tokens.length import example_length
 from tests.data.helpers import chat, scored_replies, text_of
 
 

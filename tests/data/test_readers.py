@@ -7,7 +7,7 @@ import random
 import pytest
 
 from paddle_post.common.errors import InputError
-from paddle_post.data import readers
+from paddle_post.data.containers import json_text
 from tests.data.helpers import PAIR, chat, jsonl
 
 ROWS = [PAIR, {"prompt": "Zwei\u2028Zeilen\x85?", "chosen": "Ja, grün.", "rejected": "], 😀"}]
@@ -38,7 +38,7 @@ def test_resaved_files_give_the_same_examples(run, content):
 
 @pytest.mark.parametrize("chunk", [1, 7, 1 << 16])
 def test_an_array_gives_the_line_of_a_bad_row(run, monkeypatch, chunk):
-    monkeypatch.setattr(readers, "_CHUNK", chunk)
+    monkeypatch.setattr(json_text, "_CHUNK", chunk)
     with pytest.raises(InputError, match=r"line 12 \(row 3\): the row is a number.* Of 4 rows"):
         run(json.dumps([*ROWS, 123456789, PAIR], indent=1))
 
@@ -70,8 +70,8 @@ def test_a_bad_line_is_named_or_skipped(run, line, message):
         (ARRAY[:-20], "line 10: the JSON array is broken"),
         (ARRAY + ARRAY, "more follows its closing bracket"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged or cut short"),
-        (b"PAR1\x15\x04", "a Parquet file"),
-        ("prompt,chosen,rejected\n", "no usable row.*line 1: not valid JSON"),
+        (b"PAR1\x15\x04", "damaged or cut short"),
+        ("prompt,chosen,rejected\n", "has no rows"),
     ],
     ids=["empty", "empty_array", "cut_array", "two_arrays", "cut_gzip", "parquet", "csv"],
 )
@@ -83,7 +83,7 @@ def test_an_unreadable_file_stops_even_with_skip_invalid(run, content, message):
 def test_a_missing_file_names_its_setting(run, tmp_path):
     with pytest.raises(InputError, match="train_dataset_path: there is no file"):
         run(tmp_path / "absent.jsonl")
-    with pytest.raises(InputError, match=r"train_dataset_path: .* is a folder"):
+    with pytest.raises(InputError, match=r"train_dataset_path: .* has no JSON, CSV"):
         run(tmp_path)
 
 

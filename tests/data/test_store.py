@@ -1,28 +1,35 @@
-"""The cache of prepared examples."""
+"""The prepared store and its cache."""
 
 import errno
+import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from paddle_post.common.errors import InputError, RunError
-from paddle_post.data import build, example_record
-from paddle_post.data.store import StoreWriter
-from tests.data.helpers import CHATML, PAIR, jsonl
+from paddle_post.common.files import file_digest
+from paddle_post.data import example_record
+from paddle_post.data.store import batches, build, digests, workers
+from paddle_post.data.store.writer import StoreWriter
+from tests.data.helpers import CHATML, PAIR, exchanges, jsonl, write_tokenizer
 
 ROWS = [{**PAIR, "chosen": f"Colour {number}."} for number in range(20)]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
 def builds(monkeypatch):
     calls, original = [], build.Builder.build
 
-    def counted(self, records):
+    def counted(self, *args):
         calls.append(1)
-        original(self, records)
+        original(self, *args)
 
     monkeypatch.setattr(build.Builder, "build", counted)
     return calls
@@ -30,17 +37,17 @@ def builds(monkeypatch):
 
 def test_a_copy_hits_the_cache_and_still_warns(run, tmp_path, builds, log):
     first = run([*ROWS, {**PAIR, "chosen": ""}])
-    copy = tmp_path / "copy.jsonl"
-    copy.write_bytes(first.path.read_bytes())
+    copy = Path(shutil.copy(first.files[0], tmp_path / "copy.jsonl"))
     second = run(copy, shuffle=False, max_prompt_len=7)
     assert len(builds) == 1
-    assert (second.path, second.fingerprint, second.report) == (copy, first.fingerprint, first.report)
+    assert (second.fingerprint, second.report) == (first.fingerprint, first.report)
     assert f"{copy}: Dropped 1 row" in log.text
+    assert list(second.skipped_rows()) == [{"file": str(copy), "line": 21, "row": 21, "reason": "empty_reply"}]
     assert second[-1].row == 20
     assert second[0].replies[0][0].input_ids.dtype == np.int32
 
 
-def test_whatever_changes_the_examples_makes_a_new_store(run, make_tokenizer):
+def test_whatever_changes_the_examples_makes_a_new_store(run, sft, make_tokenizer):
     cut = {"long_samples": "truncate", "max_seq_len": 40}
     prepared = [
         run(ROWS),
@@ -52,19 +59,50 @@ def test_whatever_changes_the_examples_makes_a_new_store(run, make_tokenizer):
         run(ROWS, max_seq_len=52, long_samples="truncate"),
         run(ROWS, max_prompt_len=30, **cut),
         run(ROWS, max_prompt_len=25, **cut),
+        run(ROWS, max_rows=5),
+        run(ROWS, replacements=[["Colour", "Hue"]]),
+        run(ROWS, field_chosen="rejected", field_rejected="chosen", field_human="prompt", max_rows=19),
+        sft(ROWS),
+        sft(ROWS, train_on_inputs=True),
     ]
     assert len({data.fingerprint for data in prepared}) == len(prepared)
 
 
-def test_batches_do_not_change_the_result(run, monkeypatch):
-    whole = run(ROWS)
-    monkeypatch.setattr(build, "_BATCH_CHARACTERS", 500)
-    assert list(map(example_record, run(jsonl(ROWS) + "\n"))) == list(map(example_record, whole))
+@pytest.mark.parametrize("settings", [{}, {"max_rows": 30, "row_filter": {"keep": ["true"]}}])
+def test_batches_and_workers_do_not_change_the_result(run, tmp_path, monkeypatch, settings):
+    rows = [{**row, "keep": number % 3 > 0} for number, row in enumerate([*ROWS, {**PAIR, "chosen": ""}, {}] * 3)]
+    whole = run(rows, skip_invalid=True, **settings)
+    expected = list(map(example_record, whole)), whole.report, list(whole.skipped_rows())
+    shutil.rmtree(tmp_path / "cache")
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(batches, "_BATCH_UNITS", 3)
+    monkeypatch.setattr(workers, "worker_count", lambda: 2)
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *args, **options: started.append(start(*args, **options)) or started[-1]
+    )
+    again = run(rows, skip_invalid=True, **settings)
+    assert (list(map(example_record, again)), again.report, list(again.skipped_rows())) == expected
+    assert len(started) >= 2
+    assert all(worker.poll() is not None for worker in started)
+
+
+def test_invalid_rows_are_counted_across_batches(run, monkeypatch):
+    monkeypatch.setattr(batches, "_BATCH_UNITS", 3)
+    monkeypatch.setattr(workers, "worker_count", lambda: 1)
+    with pytest.raises(InputError, match=r"line 21: 'chosen' is null.* Of 63 rows, 2 more are like it\. "):
+        run([*ROWS, {**PAIR, "chosen": None}] * 3)
+
+
+def test_a_worker_that_dies_is_reported(monkeypatch):
+    monkeypatch.setattr(workers, "worker_count", lambda: 2)
+    with pytest.raises(RunError, match="ended early"):
+        list(workers.run_jobs(partial(os._exit, 1), "work", range(20)))
 
 
 @pytest.mark.parametrize("name", ["ids", "scored", "path_ends", "manifest.json"])
 @pytest.mark.parametrize("damage", ["cut", "flipped", "deleted"])
-def test_a_damaged_store_is_rebuilt(run, tmp_path, builds, name, damage):
+def test_a_damaged_store_is_rebuilt(run, tmp_path, builds, monkeypatch, name, damage):
+    monkeypatch.setattr(digests, "_SMALLEST_REMEMBERED", 1000)
     expected = list(map(example_record, run(ROWS)))
     (path,) = tmp_path.glob(f"cache/data/*/{name}")
     data = path.read_bytes()
@@ -75,6 +113,22 @@ def test_a_damaged_store_is_rebuilt(run, tmp_path, builds, name, damage):
     assert len(builds) == 2
 
 
+def test_a_big_file_is_hashed_once_until_it_changes_in_any_way(tmp_path):
+    path, hashed = tmp_path / "big", []
+
+    def digest():
+        return digests.DigestMemory(tmp_path).digest(path, lambda file: hashed.append(1) or file_digest(file))
+
+    path.write_bytes(b"a" * (1 << 20))
+    assert (digest(), digest(), len(hashed)) == (file_digest(path), file_digest(path), 1)
+    for letter in b"bcd":  # at once, in place, at the same size and with the old modification time
+        before = path.stat()
+        with path.open("r+b") as file:
+            file.write(bytes([letter]))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert digest() == file_digest(path)
+
+
 def test_jobs_at_once_build_one_store(run, tmp_path, builds):
     source = tmp_path / "shared.jsonl"
     source.write_text(jsonl(ROWS * 20))
@@ -83,29 +137,92 @@ def test_jobs_at_once_build_one_store(run, tmp_path, builds):
     assert len(builds) == 1
 
 
-def test_a_full_disk_leaves_nothing_and_a_kill_is_cleaned_up(run, tmp_path, monkeypatch):
-    def fail(self, report):
+def test_a_full_disk_leaves_nothing(run, tmp_path, monkeypatch):
+    def fail(self, *args):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space left.*cache_dir"):
-        patch.setattr(StoreWriter, "finish", fail)
+    monkeypatch.setattr(StoreWriter, "finish", fail)
+    with pytest.raises(RunError, match=r"No space left.*cache_dir"):
         run(ROWS)
     assert not [path for path in (tmp_path / "cache/data").iterdir() if path.is_dir()]
 
-    run(ROWS)
-    (store,) = (path.parent for path in tmp_path.glob("cache/data/*/ids"))
-    abandoned = store.rename(store.with_name(f".{store.name}.0.partial"))
-    assert len(run(ROWS)) == 20
-    assert not abandoned.exists()
+
+SLOW_BUILD = """
+import datetime, sys, time
+from paddle_post.arguments import load_settings
+from paddle_post.data import load_datasets
+from paddle_post.data.store import batches, writer
+
+batches._BATCH_UNITS, writer._SECONDS_BETWEEN_ENTRIES = 10, 0
+append = writer.StoreWriter.append
+
+def append_and_stall(self, *args):
+    append(self, *args)
+    if self.batches == 7:
+        self._write("ids", b"half a batch")
+        print("stalled", flush=True)
+        time.sleep(60)
+
+writer.StoreWriter.append = append_and_stall
+load_datasets(load_settings([sys.argv[1]], "sft"), datetime.date.today(), train=True, dev=False)
+"""
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_killed_build_goes_on_where_it_stopped(load, write, monkeypatch, log, is_damaged):
+    path = write("rows.jsonl", [*exchanges(30), {"prompt": "q", "completion": ""}, *exchanges(200)])
+    expected = load(train_dataset_path=path).train
+    expected = list(map(example_record, expected)), expected.report, list(expected.skipped_rows())
+    shutil.rmtree("cache")
+    command, paths = [sys.executable, "-c", SLOW_BUILD, "config.json"], {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | paths) as process:
+        assert process.stdout.readline() == b"stalled\n"
+        process.kill()
+    if is_damaged:
+        (scored,) = Path("cache/data").glob(".*.partial/scored")
+        scored.write_bytes(scored.read_bytes()[::-1])
+    monkeypatch.setattr(batches, "_BATCH_UNITS", 10)
+    monkeypatch.setattr(workers, "worker_count", lambda: 1)
+    resumed = load(train_dataset_path=path).train
+    assert (list(map(example_record, resumed)), resumed.report, list(resumed.skipped_rows())) == expected
+    assert ("going on after the 70 rows" in log.text) != is_damaged
+    assert not list(Path("cache/data").glob(".*.partial"))
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(StoreWriter, "finish", lambda self, report: (tmp_path / "rows.jsonl").write_text("{}"))
+    monkeypatch.setattr(build, "_raise_for", lambda *args: (tmp_path / "rows.jsonl").write_text("{}"))
     with pytest.raises(InputError, match="changed while it was read"):
         run(ROWS)
     assert not list(tmp_path.glob("cache/data/*/ids"))
 
 
-def test_the_layer_imports_no_framework():
-    code = "import sys, paddle_post.data; print(sorted({'paddle', 'torch', 'transformers'} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+def test_a_store_is_a_data_path_by_itself(load, write, tmp_path):
+    first = load(train_dataset_path=write("rows.jsonl", exchanges(20)), last_turn_only=True)
+    expected = list(map(example_record, first.train))
+    shutil.copytree(first.stores[0][1], "store")
+    shutil.rmtree("cache")
+    os.remove("rows.jsonl")
+    again = load(train_dataset_path="store").train
+    assert (list(map(example_record, again)), again.report) == (expected, first.train.report)
+    assert len(load(train_dataset_path="store", dev_fraction=0.25, do_eval=True).dev[""]) == 5
+
+    other = str(write_tokenizer(tmp_path / "other", merges=[("o", "u")]))
+    for keys, message in [
+        ({"task": "dpo"}, "for sft"),
+        ({"model_name_or_path": other}, "another tokenizer"),
+        ({"chat_template": "alpaca"}, "another tokenizer, chat template"),
+        ({"train_on_inputs": True}, "another train_on_inputs"),
+        ({"max_rows": 3}, "another max_rows"),
+        ({"max_seq_len": 20}, "over max_seq_len"),
+    ]:
+        with pytest.raises(InputError, match=f"was prepared .*{message}.*original data"):
+            load(train_dataset_path="store", **keys)
+    write("store/ids", b"")
+    with pytest.raises(InputError, match="damaged, or of another version"):
+        load(train_dataset_path="store")
+
+
+def test_the_layer_imports_nothing_heavy():
+    heavy = ["paddle", "torch", "transformers", "datasets", "pyarrow", "huggingface_hub"]
+    code = f"import sys, paddle_post.data; print([name for name in {heavy} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).strip() == "[]"

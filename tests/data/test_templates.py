@@ -4,8 +4,9 @@ import datetime
 
 import pytest
 
+from paddle_post.arguments import load_settings
 from paddle_post.common.errors import InputError
-from paddle_post.data import ChatTokenizer
+from paddle_post.data import ChatTokenizer, load_tokenizer
 from tests.data.helpers import (
     CHATML,
     PAIR,
@@ -75,8 +76,9 @@ def test_with_no_end_token_the_next_role_is_scored(run, make_tokenizer):
     assert tokenizer.stop_token_ids[0] == tokenizer.vocabulary.ids_of("<|user|>")[0]
 
 
-def test_a_marker_of_ordinary_tokens_is_scored_with_a_warning(run, make_tokenizer, log):
-    tokenizer = make_tokenizer(CHATML, specials=[])
+def test_a_marker_of_ordinary_tokens_is_scored_with_a_warning(run, tmp_path, log):
+    folder = write_tokenizer(tmp_path / "model", CHATML, specials=[])
+    tokenizer = load_tokenizer(load_settings(["--model_name_or_path", str(folder)]))
     assert scored_replies(tokenizer, run([PAIR], tokenizer)[0]) == ["Blue.<|im_end|>", "Seven.<|im_end|>"]
     assert "several ordinary tokens" in log.text
     assert tokenizer.stop_token_ids == tokenizer.vocabulary.ids_of("</s>")

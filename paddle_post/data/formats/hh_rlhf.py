@@ -3,10 +3,9 @@
 import re
 from typing import Any
 
-from paddle_post.data.conversation import InvalidRow, Message, Turns
-from paddle_post.data.fields import Row, as_text, is_blank, required
-
-FIELDS = ("prompt", "chosen", "rejected")
+from paddle_post.data.conversation import InvalidRow, Message, Sample, Turns, ranked
+from paddle_post.data.formats.fields import Row, is_blank, optional_text, text_field
+from paddle_post.data.formats.format import Format, Priority, Reading
 
 _OPENING = re.compile(r"\s*Human:")
 _SPEAKER = re.compile(r"(?:\A|\n\r?\n)(Human|Assistant):")
@@ -16,17 +15,28 @@ def _is_transcript(value: Any) -> bool:
     return isinstance(value, str) and bool(_OPENING.match(value)) and "Assistant" in _SPEAKER.findall(value)
 
 
-def matches(row: Row) -> bool:
+def awaits_reply(prompt: Any) -> bool:
+    return _is_transcript(prompt) and prompt.rstrip().endswith("Assistant:")
+
+
+def transcript_turns(text: str) -> Turns:
+    _, *parts = _SPEAKER.split(text.lstrip())
+    return tuple(
+        Message("user" if speaker == "Human" else "assistant", said.strip())
+        for speaker, said in zip(parts[::2], parts[1::2], strict=True)
+    )
+
+
+def _matches(row: Row) -> bool:
     prompt, sides = row.get("prompt"), (row.get("chosen"), row.get("rejected"))
     if all(map(_is_transcript, sides)) or (is_blank(prompt) and any(map(_is_transcript, sides))):
         return True
-    awaits_reply = isinstance(prompt, str) and _is_transcript(prompt) and prompt.rstrip().endswith("Assistant:")
-    return awaits_reply and all(isinstance(side, str) for side in sides)
+    return awaits_reply(prompt) and all(isinstance(side, str) for side in sides)
 
 
-def conversations(row: Row) -> list[Turns]:
-    prompt = "" if is_blank(row.get("prompt")) else as_text(row["prompt"], "'prompt'")
-    return [_turns(prompt, as_text(required(row, name), repr(name)), name) for name in ("chosen", "rejected")]
+def _read(row: Row, reading: Reading) -> Sample:
+    prompt = optional_text(row, "prompt")
+    return ranked([_turns(prompt, text_field(row, name), name) for name in ("chosen", "rejected")])
 
 
 def _turns(prompt: str, side: str, name: str) -> Turns:
@@ -36,8 +46,14 @@ def _turns(prompt: str, side: str, name: str) -> Turns:
         raise InvalidRow(f"'prompt' is not part of the transcript in {name!r}. Remove it, or make them agree")
     if not _is_transcript(side):
         raise InvalidRow(f"{name!r} is not a transcript. Start it with 'Human:', and 'Assistant:' after a blank line")
-    _, *parts = _SPEAKER.split(side.lstrip())
-    return tuple(
-        Message("user" if speaker == "Human" else "assistant", text.strip())
-        for speaker, text in zip(parts[::2], parts[1::2], strict=True)
-    )
+    return transcript_turns(side)
+
+
+HH_RLHF = Format(
+    name="hh_rlhf",
+    fields=("prompt", "chosen", "rejected"),
+    marks=("chosen", "rejected"),
+    priority=Priority.PREFERENCE,
+    matches=_matches,
+    read=_read,
+)

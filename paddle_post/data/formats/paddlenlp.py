@@ -1,48 +1,67 @@
-"""PaddleNLP's `src`, `tgt`, `response` and `sort`. The larger `sort` wins."""
+"""PaddleNLP's `src` and `tgt`. With `response` and `sort` the row is a preference, and the larger `sort` wins."""
 
-import math
-from contextlib import suppress
-from typing import Any
+from paddle_post.data.conversation import Context, InvalidRow, Message, Sample, Turns, ranked, single
+from paddle_post.data.formats.fields import (
+    Row,
+    as_json,
+    as_list,
+    as_number,
+    as_text,
+    as_texts,
+    as_truth,
+    has,
+    is_blank,
+    required,
+    unpacked,
+)
+from paddle_post.data.formats.format import Format, Priority, Reading
+from paddle_post.data.formats.turns import alternating
 
-from paddle_post.data.conversation import InvalidRow, Message, Turns, UselessRow
-from paddle_post.data.fields import Row, as_texts, is_blank, required, unsupported
 
-FIELDS = ("src", "tgt", "response", "sort", "is_system")
-
-
-def matches(row: Row) -> bool:
-    return row.get("src") is not None and (row.get("response") is not None or row.get("sort") is not None)
-
-
-def conversations(row: Row) -> list[Turns]:
-    if row.get("is_system"):
-        raise unsupported("the field 'is_system'")
+def _read(row: Row, reading: Reading) -> Sample:
     questions = as_texts(required(row, "src"), "'src'")
-    answers = [] if is_blank(row.get("tgt")) else as_texts(row["tgt"], "'tgt'")
-    if len(questions) != len(answers) + 1:
-        raise InvalidRow(f"'src' has {len(questions)} turns and 'tgt' has {len(answers)}. Give 'src' one more")
-    history = [text for exchange in zip(questions, answers, strict=False) for text in exchange] + questions[-1:]
+    is_preference = has(row, "response") or has(row, "sort")
+    answers = [] if is_preference and is_blank(row.get("tgt")) else as_texts(required(row, "tgt"), "'tgt'")
+    if len(questions) != len(answers) + is_preference:
+        remedy = "Give 'src' one more" if is_preference else "Make them equally many"
+        raise InvalidRow(f"'src' has {len(questions)} turns and 'tgt' has {len(answers)}. {remedy}")
+    history = [text for exchange in zip(questions, answers, strict=False) for text in exchange]
+    history += questions[len(answers) :]
+
+    variables = {} if is_blank(row.get("context")) else unpacked(row["context"])
+    if not isinstance(variables, dict):
+        raise InvalidRow("'context' is not an object. Give it the template's variables")
+    system: Turns = ()
+    if not is_blank(variables.get("system")):
+        system = (Message("system", as_text(variables["system"], "'system' in 'context'")),)
+    if not is_blank(row.get("is_system")) and as_truth(row["is_system"], "'is_system'") and history:
+        if len(history) < 3 or history[1].strip():
+            raise InvalidRow("'is_system' is set, but the first 'tgt' is not empty. Put the text under 'system'")
+        system, history = (*system, Message("system", history[0])), history[2:]
+
+    sample = _preference(row, system, history) if is_preference else single(system + alternating(history))
+    others = {name: value for name, value in variables.items() if name != "system"}
+    sample.context = Context(None, as_json(others, "'context'") or None)
+    return sample
+
+
+def _preference(row: Row, system: Turns, history: list[str]) -> Sample:
+    responses, order = (as_list(required(row, name), repr(name)) for name in ("response", "sort"))
+    if len(responses) != len(order) or not responses:
+        raise InvalidRow(f"'response' has {len(responses)} items and 'sort' has {len(order)}. Give each a number")
     # ERNIE nests each response in a list, which may go on for further turns.
-    sides = [_alternating(history + as_texts(response, "a response")) for response in _pair(row, "response")]
-    first, second = map(_rank, _pair(row, "sort"))
-    if first == second:
-        raise UselessRow("tie")
-    return sides if first > second else sides[::-1]
+    sides = [system + alternating(history + as_texts(response, "a response")) for response in responses]
+    sample = ranked(sides, [as_number(value, "an item of 'sort'") for value in order])
+    if len(sides) == 1:
+        sample.label = as_truth(order[0], "'sort' of a single response")
+    return sample
 
 
-def _alternating(texts: list[str]) -> Turns:
-    return tuple(Message("assistant" if i % 2 else "user", text) for i, text in enumerate(texts))
-
-
-def _pair(row: Row, name: str) -> list[Any]:
-    value = required(row, name)
-    if not isinstance(value, list) or len(value) != 2:
-        raise InvalidRow(f"{name!r} is not a list of two. Give one item for each of two replies")
-    return value
-
-
-def _rank(value: Any) -> float:
-    with suppress(TypeError, ValueError, OverflowError):
-        if math.isfinite(rank := float(value)):
-            return rank
-    raise InvalidRow("'sort' holds something that is not a number. Give the better reply the larger number")
+PADDLENLP = Format(
+    name="paddlenlp",
+    fields=("src", "tgt", "response", "sort", "is_system", "context"),
+    marks=("src",),
+    priority=Priority.PREFERENCE,
+    matches=lambda row: has(row, "src") and bool(row.keys() & {"tgt", "response", "sort"}),
+    read=_read,
+)

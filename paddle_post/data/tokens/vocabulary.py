@@ -1,5 +1,6 @@
 """From rendered text to ids, keeping special-token text inside messages as text."""
 
+import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 
-from paddle_post.data.layout import Span
+from paddle_post.data.tokens.layout import Span
+from paddle_post.data.tokens.word_cache import WordCache
 
 # Put before a piece of text to tokenise it as if it followed a special token.
 _ANCHOR = "\U0010fffd\U0010fffc\U0010fffd"
@@ -32,8 +34,20 @@ class Vocabulary:
         self._backend = backend
         self._control = {backend.token_to_id(token): token for token in control_tokens}
         self._unknown_token = unknown_token
-        self.is_control = np.zeros(max(backend.get_vocab().values()) + 1, bool)
-        self.is_control[list(self._control)] = True
+        self.control_text = re.compile(
+            "|".join(map(re.escape, sorted(control_tokens, key=len, reverse=True))) or "(?!)"
+        )
+
+    @cached_property
+    def is_control(self) -> NDArray[np.bool_]:
+        """By token id."""
+        flags = np.zeros(max(self._backend.get_vocab().values()) + 1, bool)
+        flags[list(self._control)] = True
+        return flags
+
+    @cached_property
+    def word_cache(self) -> WordCache | None:
+        return WordCache.of(self._backend)
 
     def ids_of(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids

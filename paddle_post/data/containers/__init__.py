@@ -1,0 +1,1 @@
+"""From a path or a hub name to files, and from a file to numbered records."""

@@ -1,0 +1,184 @@
+"""JSON Lines, a JSON array, or indented objects one after another."""
+
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import jsonlines
+
+from paddle_post.common.errors import InputError
+from paddle_post.data import limits
+from paddle_post.data.containers.records import Expected, Item, too_deep, too_large
+from paddle_post.data.conversation import InvalidRow
+
+_CHUNK = 1 << 16
+_NOT_SPACE = re.compile(r"\S")
+
+
+class WrittenFloat(float):
+    """Keeps its spelling, so that the reply 1.10 does not become 1.1."""
+
+    text: str
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        raise ValueError(f"the key {next(a for a, b in itertools.pairwise(keys) if a == b)!r} appears twice")
+    return value
+
+
+# pandas writes NaN for a missing value.
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object_without_repeats, parse_float=WrittenFloat, parse_constant=lambda _: None
+)
+# Only finds where a row ends. What is wrong within it is the row's fault, not the file's.
+_SKIPPER = json.JSONDecoder(parse_int=len, parse_float=len, strict=False)
+
+
+def _syntax_problem(error: BaseException | None) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return error.msg.removesuffix(" at").removesuffix(" starting")
+    return f"nested too deeply, over {limits.NESTING} levels" if isinstance(error, RecursionError) else str(error)
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return
+        level = [inner for item in nested for inner in (item.values() if isinstance(item, dict) else item)]
+    raise too_deep()
+
+
+class RowParser:
+    """Parses one row at a time, so that a bad row spoils no other."""
+
+    def __init__(self) -> None:
+        self._pending: list[str] = []
+        self._reader = jsonlines.Reader(iter(self._pending.pop, None), loads=_DECODER.decode)  # type: ignore[arg-type]
+
+    def parse(self, text: str) -> Any:
+        self._pending.append(text)
+        try:
+            value = self._reader.read(allow_none=True)
+        except RecursionError:
+            raise too_deep() from None
+        except jsonlines.InvalidLineError as error:
+            cause = error.__cause__
+            column = f" at column {cause.colno}" if isinstance(cause, json.JSONDecodeError) else ""
+            problem = f"not valid JSON ({_syntax_problem(cause)}{column}). Write one whole JSON object a line"
+            raise InvalidRow(problem, "invalid_json") from None
+        if text.count("{") + text.count("[") > limits.NESTING:
+            check_nesting(value)
+        return value
+
+
+def read_json(reopen: Callable[[], TextIO], path: Path, expected: Expected) -> Iterator[Item]:
+    scanner = _Scanner(reopen())
+    opening, first_line = scanner.next_character(), scanner.line
+    try:
+        first = scanner.value() if opening in ("[", "{") else ""
+    except (ValueError, RecursionError):
+        # A bad first line of JSON Lines, or a long or broken file of another kind. Indented JSON opens with a lone {.
+        scanner = _Scanner(reopen())
+        is_lines = opening == "{" and scanner.take("{") and (scanner.next_character(), scanner.line)[1] == first_line
+    else:
+        is_lines = scanner.line == first_line
+        if is_lines and opening == "[" and not scanner.next_character():
+            is_lines = len(first) < _CHUNK and expected.is_one_row(_SKIPPER.decode(first))
+    if is_lines:
+        return _read_lines(reopen())
+    return _read_values(_Scanner(reopen()), path, in_array=opening == "[")
+
+
+def _read_lines(text: TextIO) -> Iterator[Item]:
+    most = limits.ROW_CHARACTERS
+    for number, line in enumerate(iter(lambda: text.readline(most + 1), ""), 1):
+        if len(line) > most and not line.endswith("\n"):
+            while line and not line.endswith("\n"):
+                line = text.readline(most)
+            yield number, too_large(), False, 0
+        elif line := line.strip():
+            yield number, line, True, len(line)
+
+
+class _Scanner:
+    """Reads JSON values one at a time from text that need not fit in memory."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text, self._buffer, self._position = text, "", 0
+        self.line = 1
+
+    def _read_more(self) -> bool:
+        rest = self._buffer[self._position :]
+        if len(rest) > limits.ROW_CHARACTERS:
+            return False
+        # Doubling keeps a very long row linear.
+        more = self._text.read(min(max(_CHUNK, len(rest)), limits.ROW_CHARACTERS + 1 - len(rest)))
+        if more:
+            self._buffer, self._position = rest + more, 0
+        return bool(more)
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._buffer.count("\n", self._position, position)
+        self._position = position
+
+    def next_character(self) -> str:
+        """Skip white space and show what follows it: "" at the end."""
+        while not (found := _NOT_SPACE.search(self._buffer, self._position)):
+            self._move_to(len(self._buffer))
+            if not self._read_more():
+                return ""
+        self._move_to(found.start())
+        return found.group()
+
+    def take(self, character: str) -> bool:
+        found = self.next_character() == character
+        self._position += found
+        return found
+
+    def value(self) -> str:
+        """The text of the next value."""
+        while True:
+            try:
+                _, end = _SKIPPER.raw_decode(self._buffer, self._position)
+            except json.JSONDecodeError as error:
+                if self._read_more():
+                    continue
+                is_full = len(self._buffer) - self._position > limits.ROW_CHARACTERS
+                if is_full and (error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 8):
+                    raise ValueError(f"a row has over {limits.ROW_CHARACTERS:,} characters") from None
+                self._move_to(error.pos)
+                raise
+            if end < len(self._buffer) or not self._read_more():  # a number may go on in the next chunk
+                text = self._buffer[self._position : end]
+                self._move_to(end)
+                return text
+
+
+def _read_values(scanner: _Scanner, path: Path, in_array: bool) -> Iterator[Item]:
+    try:
+        scanner.take("[")
+        while not scanner.take("]") if in_array else scanner.next_character():
+            line, text = scanner.line, scanner.value()
+            yield line, text, True, len(text)
+            if not scanner.take(",") and in_array and scanner.next_character() != "]":
+                raise ValueError("a comma or the closing bracket is missing")
+        if scanner.next_character():
+            raise ValueError("more follows its closing bracket")
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, UnicodeError):
+            raise
+        raise InputError(
+            f"{path}, line {scanner.line}: the JSON {'array' if in_array else 'object'} is broken "
+            f"({_syntax_problem(error)}). Repair it there; skip_invalid cannot tell where the next row starts."
+        ) from None

@@ -1,0 +1,54 @@
+"""From a source's path to its files."""
+
+import glob
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from paddle_post.common.errors import InputError
+from paddle_post.data.containers import hub
+from paddle_post.data.containers.folders import CARD, DATA_NAME, data_files, folder_files, in_order
+from paddle_post.data.sources import Source
+
+
+class Located(NamedTuple):
+    files: list[Path]
+    split_by_column: bool  # the files are given as they are, so a split can only mean their `split` column
+
+
+def locate(source: Source) -> Located:
+    try:
+        return _locate(source)
+    except OSError as error:
+        raise InputError(f"{source.key}: cannot read {source.path}: {error.strerror}.") from None
+
+
+def _locate(source: Source) -> Located:
+    path, options = Path(source.path).expanduser(), source.options
+    is_glob = not path.exists() and glob.escape(source.path) != source.path
+    if not path.exists() and not is_glob:
+        looks_local = DATA_NAME.fullmatch(path.name) or (len(path.parts) > 1 and path.parent.is_dir())
+        if looks_local or not hub.HUB_NAME.fullmatch(source.path):
+            raise InputError(f"{source.key}: there is no file {path}. Paths are relative to {Path.cwd()}.")
+        fetch = partial(hub.fetch, source.path, options.dataset_revision, source.key)
+        return Located(folder_files(fetch([CARD, ".gitattributes"]), source, fetch), split_by_column=False)
+
+    if options.dataset_revision:
+        raise InputError(f"{source.key}: {path} is local, and dataset_revision is for hub data sets. Remove it.")
+    if path.is_dir():
+        return Located(folder_files(path, source), split_by_column=False)
+    if options.dataset_subset:
+        raise InputError(f"{source.key}: {path} is no folder or hub data set, so it has no dataset_subset. Remove it.")
+    if source.key == "dataset_name_or_path" and source.is_dev and not options.dataset_split:
+        raise InputError(f"{source.key}: {path} is no folder, so it has no dev part. Set dev_fraction.")
+    if is_glob:
+        matches = [Path(name) for name in glob.glob(str(path), recursive=True)]
+        files = in_order(match for match in matches if match.is_file())
+        if path.name in ("*", "**"):  # says nothing of the kind of file, so a README must not count
+            files = data_files(files)
+        if not files:
+            raise InputError(f"{source.key}: no data file matches {path}. Paths are relative to {Path.cwd()}.")
+        return Located(files, split_by_column=True)
+    if not path.is_file():
+        raise InputError(f"{source.key}: {path} is a pipe or a device, and data is read twice. Save it as a file.")
+    return Located([path], split_by_column=True)

@@ -1,0 +1,92 @@
+"""From files to numbered records. Content decides what a file is, never its name."""
+
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
+
+from paddle_post.common.errors import InputError
+from paddle_post.data.containers.json_text import read_json
+from paddle_post.data.containers.records import Expected, Item, NoRow, Record
+from paddle_post.data.containers.tables import find_header, read_table
+
+_GZIP, _ZSTD = b"\x1f\x8b", (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
+_ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_OTHER_CONTAINERS = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet",
+    b"BZh9": "compressed with bzip2",
+    b"\xfd7zXZ": "compressed with xz",
+    b"version https://git-lfs": "a Git LFS pointer to data that was never fetched",
+}
+_CONTAINERS = "Give JSON Lines, JSON, CSV or TSV (plain, gzip or zstd), Parquet or Arrow."
+
+
+class RecordReader:
+    def __init__(self, files: Sequence[Path], expected: Expected) -> None:
+        self._files, self._expected = files, expected
+        self._open: BinaryIO | None = None
+        self._finished_bytes = 0
+
+    @property
+    def position(self) -> int:
+        """The bytes read so far. The number of rows is known only at the end."""
+        return self._finished_bytes + (self._open.tell() if self._open and not self._open.closed else 0)
+
+    def __iter__(self) -> Iterator[tuple[Record, int]]:
+        """Each record with its size."""
+        row = self._finished_bytes = 0
+        for number, path in enumerate(self._files):
+            try:
+                with ExitStack() as stack:
+                    for line, value, is_json, size in self._items(path, stack):
+                        if type(value) is NoRow:
+                            yield Record(0, number, line, value, False), size
+                        else:
+                            row += 1
+                            yield Record(row, number, line, value, is_json), size
+                self._finished_bytes += path.stat().st_size
+            except (OSError, EOFError, zlib.error, UnicodeError) as error:
+                raise InputError(f"{path} is damaged or cut short ({error}). Copy or export it again.") from None
+
+    def _bytes(self, path: Path, stack: ExitStack) -> Any:
+        """The file from its start, decompressed."""
+        self._open = file = stack.enter_context(path.open("rb"))
+        magic = file.peek(4)
+        if magic.startswith(_GZIP):
+            return gzip.GzipFile(fileobj=file)
+        if magic.startswith(_ZSTD):
+            import pyarrow  # type: ignore[import-untyped, unused-ignore]  # slow to import
+
+            return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+        return file
+
+    def _items(self, path: Path, stack: ExitStack) -> Iterator[Item]:
+        head = self._bytes(path, stack).read(32)
+        for magic, kind in _OTHER_CONTAINERS.items():
+            if head.startswith(magic):
+                raise InputError(f"{path} is {kind}. {_CONTAINERS}")
+        if head.startswith(_ARROW):
+            from paddle_post.data.containers.arrow import read_arrow  # slow to import
+
+            return read_arrow(self._bytes(path, stack), path, head)
+
+        def reopen() -> TextIO:
+            # Undecodable bytes become surrogates, so that only the rows holding them are refused.
+            return io.TextIOWrapper(self._bytes(path, stack), json.detect_encoding(head), "surrogateescape")
+
+        start = reopen().read(1 << 12).lstrip()
+        is_named_table = bool({".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes})
+        if start and (is_named_table or not start.startswith(("{", "["))):
+            if header := find_header(reopen(), self._expected.fields):
+                return read_table(reopen(), path, header)
+            if is_named_table and not start.startswith(("{", "[")):
+                raise InputError(
+                    f"{path} has no header with known columns; its first line is {start.splitlines()[0][:100]!r}. "
+                    "Add a header, or name its columns with field_human and field_model, or the other field_ keys."
+                )
+        return read_json(reopen, path, self._expected)

@@ -1,0 +1,44 @@
+"""What every container's reader gives, and what it is told."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from paddle_post.data import limits
+from paddle_post.data.conversation import InvalidRow
+
+
+class Record(NamedTuple):
+    row: int  # from 1, through all the files of a source; 0 for a line of a table that is no row
+    file: int
+    line: int  # in Parquet and Arrow, the row within the file
+    value: Any  # a RowError where the record could not be read
+    is_json: bool  # `value` is text still to be parsed, which is left to the workers
+
+
+# A line, a value, whether the value is unparsed JSON, and its size in characters.
+Item = tuple[int, Any, bool, int]
+
+
+class Expected(NamedTuple):
+    """What the formats know, for files whose syntax alone does not say where the rows are."""
+
+    fields: frozenset[str]
+    is_one_row: Callable[[list[Any]], bool]
+
+
+class NoRow(NamedTuple):
+    """A line of a table that is not data."""
+
+    reason: str
+
+
+class Cell(str):
+    """A table's text, which may be a list or an object written out."""
+
+
+def too_large() -> InvalidRow:
+    return InvalidRow(f"the row has over {limits.ROW_CHARACTERS:,} characters. Split it into smaller rows", "too_large")
+
+
+def too_deep() -> InvalidRow:
+    return InvalidRow(f"the row is nested too deeply (over {limits.NESTING} levels). Flatten it", "too_large")

@@ -1,0 +1,79 @@
+"""One request and its answer: Alpaca, and prompt with completion."""
+
+from paddle_post.data.conversation import InvalidRow, Message, Sample, Turns, single
+from paddle_post.data.formats.fields import (
+    Row,
+    as_list,
+    as_texts,
+    first_key,
+    is_blank,
+    optional_text,
+    required,
+    text_field,
+)
+from paddle_post.data.formats.format import Format, Priority, Reading
+from paddle_post.data.formats.llama_nemotron import LLAMA_NEMOTRON
+from paddle_post.data.formats.turns import alternating, as_turns
+
+_ANSWER_KEYS = ("completion", "response", "output")
+ALPACA_PROMPT_FIELDS = ("instruction", "input", "history")
+
+
+def alpaca_prompt(row: Row, input_key: str = "input") -> Turns:
+    history: list[str] = []
+    for item in [] if is_blank(row.get("history")) else as_list(row["history"], "'history'"):
+        if len(exchange := as_texts(item, "an item of 'history'")) != 2:
+            raise InvalidRow("an item of 'history' is not a pair. Give a question and its answer")
+        history += exchange
+    parts = (text_field(row, "instruction"), optional_text(row, input_key))
+    return alternating([*history, "\n\n".join(part for part in parts if part.strip())])
+
+
+def _read_alpaca(row: Row, reading: Reading) -> Sample:
+    if optional_text(row, "input") and optional_text(row, "context"):
+        raise InvalidRow("the row has both 'input' and 'context'. Join them into one")
+    prompt = alpaca_prompt(row, first_key(row, ("input", "context")) or "input")
+    return single((*prompt, Message("assistant", text_field(row, _answer_key(row, reading, "output")))))
+
+
+def _answer_key(row: Row, reading: Reading, usual: str) -> str:
+    key = first_key(row, (usual, *_ANSWER_KEYS)) or usual
+    reading.unused_fields.update(other for other in _ANSWER_KEYS if other != key and not is_blank(row.get(other)))
+    return key
+
+
+def _has_answer(row: Row) -> bool:
+    return bool(first_key(row, _ANSWER_KEYS))
+
+
+def _is_prompt_completion(row: Row) -> bool:
+    if not _has_answer(row) or not is_blank(row.get("instruction")):
+        return False
+    return "prompt" in row or not LLAMA_NEMOTRON.matches(row)
+
+
+def _read_prompt_completion(row: Row, reading: Reading) -> Sample:
+    prompt_key, answer_key = first_key(row, ("prompt", "input")) or "prompt", _answer_key(row, reading, "completion")
+    prompt = as_turns(required(row, prompt_key), repr(prompt_key), "user", reading)
+    extra = optional_text(row, "input").strip() if prompt_key == "prompt" and not reading.options.field_human else ""
+    if extra and not any(extra in turn.content for turn in prompt):
+        raise InvalidRow("'input' is not part of 'prompt'. Join them, or rename 'prompt' to 'instruction'")
+    return single(prompt + as_turns(required(row, answer_key), repr(answer_key), "assistant", reading))
+
+
+ALPACA = Format(
+    name="alpaca",
+    fields=(*ALPACA_PROMPT_FIELDS, "context", *_ANSWER_KEYS),
+    marks=("instruction",),
+    priority=Priority.CONVERSATION,
+    matches=lambda row: _has_answer(row) and not (is_blank(row["instruction"]) and row.keys() & {"prompt", "input"}),
+    read=_read_alpaca,
+)
+PROMPT_COMPLETION = Format(
+    name="prompt_completion",
+    fields=("prompt", "input", *_ANSWER_KEYS),
+    marks=("prompt", "input"),
+    priority=Priority.CONVERSATION,
+    matches=_is_prompt_completion,
+    read=_read_prompt_completion,
+)

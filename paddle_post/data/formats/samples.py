@@ -1,0 +1,131 @@
+"""From a source's records to the samples that its task trains on."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from paddle_post.common.errors import InputError
+from paddle_post.data import limits
+from paddle_post.data.containers.json_text import RowParser
+from paddle_post.data.containers.records import Expected, Record
+from paddle_post.data.conversation import InvalidRow, RowError, Sample, UselessRow
+from paddle_post.data.formats.comparisons import is_raw_webgpt, raw_webgpt_row
+from paddle_post.data.formats.fields import Row, as_object, is_blank
+from paddle_post.data.formats.filters import RowFilter
+from paddle_post.data.formats.format import Format, Reading
+from paddle_post.data.formats.mapping import FieldMapping
+from paddle_post.data.formats.registry import FORMATS, Detector, named_format
+from paddle_post.data.formats.shared_fields import SHARED_FIELDS, apply_shared_fields, check_unread
+from paddle_post.data.sources import Source
+
+_FIELDS_REMEMBERED = 200
+
+
+class SampleReader:
+    def __init__(self, source: Source, split_by_column: bool) -> None:
+        options = source.options
+        self._source, self._parser = source, RowParser()
+        self.reading = Reading(source.task, options)
+        self.formats: Counter[str] = Counter()
+        self._mapping = FieldMapping(options)
+        self._named = named_format(options.dataset_format)
+        self._detector = Detector(source.task, self._mapping.targets)
+        if self._named and not self._mapping.targets <= set(self._named.fields):
+            raise InputError(f"dataset_format {self._named.name} does not read the field_ settings. Set it to auto.")
+        conditions = dict(options.row_filter or {})
+        if split_by_column and options.dataset_split:
+            conditions["split"] = options.dataset_split.split("+")
+        self._filter = RowFilter(conditions) if conditions else None
+        self._filter_columns = {column.lower().partition(".")[0] for column in conditions}
+        self._guards_split = not options.dataset_split and "split" not in self._filter_columns
+        self.has_filter = bool(conditions)
+
+    def expected(self) -> Expected:
+        fields = {name for format in FORMATS for name in format.fields}
+        return Expected(frozenset(fields | SHARED_FIELDS | self._mapping.sources), is_raw_webgpt)
+
+    def unseen_settings(self) -> list[str]:
+        """The settings that name a column which no row so far has had."""
+        columns = self._filter.unseen if self._filter else ()
+        own = self._source.options.row_filter or {}
+        filters = [f"row_filter ({column})" if column in own else "dataset_split (split)" for column in columns]
+        return [*filters, *(f"{key} ({getattr(self._source.options, key)})" for key in self._mapping.unseen)]
+
+    def row_of(self, record: Record, filtered: bool = True) -> Row:
+        """The record's fields under the formats' names. Raises `UselessRow` where the filter leaves it out."""
+        value: Any = self._parser.parse(record.value) if record.is_json else record.value
+        if isinstance(value, RowError):
+            raise value
+        if isinstance(value, list):
+            value = raw_webgpt_row(value) if is_raw_webgpt(value) else {"messages": value}
+        row = as_object(value, "the row")
+        if filtered and self._filter and not self._filter.keeps(row):
+            raise UselessRow("filtered")
+        return self._mapping.apply(row)
+
+    def format_of(self, row: Row) -> Format:
+        return self._named or self._detector.format_of(row)
+
+    def samples(self, rows: dict[int, Row]) -> Sequence[Sample]:
+        """Of one row, or of the rows of a group."""
+        number, row = next(iter(rows.items()))
+        format, is_mapped = self.format_of(row), bool(self._mapping.targets)
+        self.formats[format.name] += len(rows)
+        split = row.get("split") if format.has_split_column and self._guards_split else None
+        if split and (str(split).strip().lower() == "train") == self._source.is_dev:
+            raise UselessRow("other_split")
+        if format.read:
+            samples = [format.read(row, self.reading)]
+            samples[0].row = number
+        else:
+            assert format.read_rows
+            samples = format.read_rows(rows, self.reading)
+
+        read = format.fields_read(row) if format.fields_read else format.fields
+        others = [key for key in row if key not in read and not is_blank(row[key])]
+        if others:
+            unread = [key for key in others if key not in SHARED_FIELDS and key not in self._filter_columns]
+            if len(self.reading.unused_fields) < _FIELDS_REMEMBERED:
+                self.reading.unused_fields.update(unread)
+            for sample in samples:
+                apply_shared_fields(sample, row, self.reading, is_mapped)
+                check_unread(sample, row, unread, is_mapped)
+        return [shaped for sample in samples for shaped in _for_task(sample, self._source.task, format)]
+
+
+def _for_task(sample: Sample, task: str, format: Format) -> list[Sample]:
+    """SFT takes the best reply, KTO labelled single replies, and the other tasks whole lists."""
+    candidates = sample.candidates
+    if len(candidates) > limits.REPLIES:
+        raise InvalidRow(f"the prompt has over {limits.REPLIES:,} replies. Split them over rows", "too_large")
+    is_raw = sample.text is not None or sample.tokens is not None
+    if not candidates and not is_raw:
+        raise UselessRow("no_comparison")
+    if task == "sft":
+        if sample.label is False:
+            raise UselessRow("undesirable")
+        if len(candidates) > 1:
+            sample.notes.add("best_reply_only")
+            sample.left_out += [(candidate, "not_best") for candidate in candidates[1:] if candidate.rows]
+            del candidates[1:]
+        sample.label = None
+    elif task == "kto" and len(candidates) > 1:
+        best, *middle, worst = candidates
+        if best.score == worst.score:
+            raise UselessRow("tie")
+        sample.left_out += [(candidate, "neither_best_nor_worst") for candidate in middle]
+        undesirable = replace(sample, candidates=[worst], label=False, notes=set(sample.notes), left_out=[])
+        return [replace(sample, candidates=[best], label=True), undesirable]
+    elif task == "kto":
+        if sample.label is None:
+            raise InvalidRow("the row has no label. Give it 'label', or set field_label", "wrong_task")
+    elif len(candidates) < 2:
+        if format.has_lists:
+            raise UselessRow("no_comparison")
+        raise InvalidRow(
+            f"the row ({format.name}) has a single reply, and {task} compares replies. Train on it with sft, or name "
+            "the replies with field_chosen and field_rejected",
+            "wrong_task",
+        )
+    return [sample]

@@ -1,0 +1,80 @@
+"""`dev_fraction`: a dev set taken from the training sources, by whole prompts."""
+
+import copy
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from paddle_post.common.errors import InputError
+from paddle_post.data.example import Example
+from paddle_post.data.report import report_of
+from paddle_post.data.shuffling import permutation
+from paddle_post.data.store.prepared import PreparedData
+from paddle_post.data.tally import Tally, count_repeats
+
+_COUNTED_COLUMNS = ("records", "lengths", "scored_counts", "labels", "pairs", "longer_wins")
+
+
+class Part:
+    """Some of a store's examples. The training side goes on accounting for all of the source's rows."""
+
+    def __init__(self, whole: PreparedData, chosen: np.ndarray, is_held_out: bool) -> None:
+        self._whole, self._indices, self._is_held_out = whole, np.flatnonzero(chosen), is_held_out
+        self.fingerprint = hashlib.sha256(whole.fingerprint.encode() + np.packbits(chosen).tobytes()).hexdigest()[:32]
+        self.max_token_id, self.folder = whole.max_token_id, whole.folder
+
+    @cached_property
+    def tally(self) -> Tally:
+        tally = Tally() if self._is_held_out else copy.deepcopy(self._whole.tally)
+        tally.count_examples({name: self.column(name) for name in _COUNTED_COLUMNS})
+        tally.totals["duplicates"] = count_repeats(self.column("digests"))
+        tally.notes["truncated"] = len(np.unique(self.column("rows")[self.column("is_cut")]))
+        if self._is_held_out:
+            tally.lengths = Counter(self.column("lengths").tolist())
+        else:
+            tally.dropped["held_out"] = self._whole.tally.totals["rows_used"] - tally.totals["rows_used"]
+        return tally
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        return report_of(self.tally, self._whole.files)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Example:
+        return self._whole[int(self._indices[index])]
+
+    def epoch_order(self, epoch: int, seed: int | None) -> np.ndarray:
+        return permutation(len(self), seed, epoch)
+
+    def column(self, name: str) -> np.ndarray:
+        return self._whole.column(name)[self._indices]
+
+    def skipped_rows(self) -> Iterator[dict[str, Any]]:
+        return iter(()) if self._is_held_out else self._whole.skipped_rows()
+
+
+def hold_out(stores: Sequence[PreparedData], fraction: float) -> tuple[list[Part], list[Part]]:
+    """The training and the held-out part of each store.
+
+    Prompts are ordered by their digests, and the first are held out. So a prompt falls on one side in every source,
+    whatever the seed and the order of the rows.
+    """
+    prompts = np.concatenate([store.column("prompts") for store in stores])
+    count = min(max(round(fraction * len(prompts)), 1), len(prompts))
+    last = np.partition(prompts, count - 1)[count - 1]
+    if last == prompts.max():
+        earlier = prompts[prompts < last]
+        if not len(earlier):
+            raise InputError("dev_fraction: all the examples open with the same question. Give a dev file instead.")
+        last = earlier.max()
+    held = [store.column("prompts") <= last for store in stores]
+    return (
+        [Part(store, ~mask, is_held_out=False) for store, mask in zip(stores, held, strict=True)],
+        [Part(store, mask, is_held_out=True) for store, mask in zip(stores, held, strict=True)],
+    )

@@ -1,0 +1,60 @@
+"""From a run's settings to the sources of its training and dev data."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from paddle_post.arguments import DataArgument
+
+_OWN_KEYS = ("path", "name", "weight")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    key: str  # the setting that names it, for messages
+    task: str
+    options: DataArgument  # the run's data settings under the source's own
+    name: str = ""
+    weight: float | None = None
+    is_dev: bool = False
+    shares_folder: bool = False  # with the training data, so only a part that is named as dev will do
+
+    @property
+    def split_key(self) -> str:
+        return "dev_dataset_split" if self.is_dev and not self.name else "dataset_split"
+
+
+def train_sources(data: DataArgument, task: str) -> list[Source]:
+    if data.train_datasets:
+        return [_listed(entry, "train_datasets", data, task) for entry in data.train_datasets]
+    if data.dataset_name_or_path:
+        return [Source(data.dataset_name_or_path, "dataset_name_or_path", task, data)]
+    return [Source(data.train_dataset_path, "train_dataset_path", task, data)]
+
+
+def dev_sources(data: DataArgument, task: str) -> list[Source]:
+    """The dev sets that are read from files, which leaves out what `dev_fraction` holds back."""
+    train_paths = [source.path for source in train_sources(data, task)]
+
+    def inherited(path: str) -> DataArgument:
+        options = replace(data, dataset_split=data.dev_dataset_split, max_rows=None)
+        return options if path in train_paths else replace(options, dataset_subset=None, dataset_revision=None)
+
+    if data.dev_datasets:
+        sources = [_listed(entry, "dev_datasets", inherited(entry["path"]), task) for entry in data.dev_datasets]
+    elif data.dev_fraction:
+        sources = []
+    else:
+        key, path = "dev_dataset_path", data.dev_dataset_path
+        if path in (DataArgument.dev_dataset_path, ""):
+            if data.dataset_name_or_path:
+                key, path = "dataset_name_or_path", data.dataset_name_or_path
+            elif data.dev_dataset_split and not data.train_datasets:
+                key, path = "train_dataset_path", data.train_dataset_path
+        sources = [Source(path, key, task, inherited(path))]
+    return [replace(source, is_dev=True, shares_folder=source.path in train_paths) for source in sources]
+
+
+def _listed(entry: dict[str, Any], key: str, data: DataArgument, task: str) -> Source:
+    options = replace(data, **{name: value for name, value in entry.items() if name not in _OWN_KEYS})
+    return Source(entry["path"], f"{key} ({entry['name']})", task, options, entry["name"], entry.get("weight"))

@@ -1,0 +1,79 @@
+"""A source's records, cut into batches of work. The same files and settings always give the same batches."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+import numpy as np
+
+from paddle_post.data.containers.records import Record
+from paddle_post.data.conversation import RowError
+from paddle_post.data.formats.samples import SampleReader
+from paddle_post.data.shuffling import permutation
+
+_BATCH_CHARACTERS = 1 << 19
+_BATCH_UNITS = 2000
+_RECORDS_PROBED = 50
+
+# Records that are read together: one, or the messages of a tree, or the replies to a prompt.
+Unit = tuple[Record, ...]
+
+
+@dataclass
+class Batch:
+    units: list[Unit] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)  # rows that sampling has already accounted for
+    checks_only: bool = False  # the build has failed, and reads on only to count the rows like the first
+
+
+def _group_of(record: Record, reader: SampleReader) -> str | None:
+    """Raises `RowError` for a record that shows no format."""
+    row = reader.row_of(record)
+    key = reader.format_of(row).group_key
+    return key(row) if key else None
+
+
+def units_of(records: Iterable[tuple[Record, int]], reader: SampleReader) -> Iterator[tuple[Unit, int]]:
+    """With their sizes. A group's rows may lie anywhere, so sources of such a format are held in memory."""
+    records = iter(records)
+    first, is_grouped = list(islice(records, _RECORDS_PROBED)), False
+    for record, _ in first:
+        with suppress(RowError):
+            row = reader.row_of(record, filtered=False)
+            is_grouped = is_grouped or reader.format_of(row).group_key is not None
+    if not is_grouped:
+        yield from (((record,), size) for record, size in chain(first, records))
+        return
+    groups: dict[object, list[tuple[Record, int]]] = {}
+    for number, (record, size) in enumerate(chain(first, records)):
+        key = None
+        with suppress(RowError):
+            key = _group_of(record, reader)
+        groups.setdefault(number if key is None else key, []).append((record, size))
+    for members in groups.values():
+        yield tuple(record for record, _ in members), sum(size for _, size in members)
+
+
+def sample_of(rows: np.ndarray, max_rows: int) -> np.ndarray:
+    """For units of so many rows: 1 to use, 0 to leave, -1 where the filter has left it no row."""
+    order = permutation(len(rows), 0)  # not the run's seed, so that every seed shares the store and the rows
+    order = order[rows[order] > 0]
+    choice = np.where(rows > 0, 0, -1).astype(np.int8)
+    choice[order[: max(int(rows[order].cumsum().searchsorted(max_rows, "right")), 1)]] = 1
+    return choice
+
+
+def batches_of(units: Iterable[tuple[Unit, int]], choice: np.ndarray | None = None) -> Iterator[Batch]:
+    batch, characters = Batch(), 0
+    for number, (unit, size) in enumerate(units):
+        if choice is not None and number < len(choice) and choice[number] < 1 and unit[0].row:
+            batch.left_out["filtered" if choice[number] else "not_sampled"] += len(unit)
+            continue
+        batch.units.append(unit)
+        characters += size
+        if characters >= _BATCH_CHARACTERS or len(batch.units) >= _BATCH_UNITS:
+            yield batch
+            batch, characters = Batch(), 0
+    yield batch

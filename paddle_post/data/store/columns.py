@@ -1,0 +1,92 @@
+"""The store's layout: flat arrays, a file each."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from paddle_post.data.conversation import Sample
+from paddle_post.data.tokens.fitting import Fitted, untied_pairs
+
+# Part of the cache key. Raise it when the layout changes, or when the same input would give other examples.
+STORE_VERSION = 2
+STORE_KIND = "paddle-post prepared data"
+MANIFEST = "manifest.json"
+SKIPPED = "skipped"  # JSON Lines
+
+COLUMNS = {
+    # By token.
+    "ids": "<i4",
+    "scored": "?",
+    # Each `_ends` array says where an item ends in the level below: tokens, paths, replies.
+    "path_ends": "<i8",
+    "reply_ends": "<i8",
+    "example_ends": "<i8",
+    "ranks": "<i2",  # by reply; -1 where none of the example's tie
+    # By example.
+    "rows": "<i8",
+    "weights": "<f8",
+    "labels": "i1",  # -1 for none
+    "records": "<i4",  # the rows that it is the first to use
+    "lengths": "<i4",
+    "scored_counts": "<i4",
+    "is_cut": "?",
+    "pairs": "<i4",
+    "longer_wins": "<i4",
+    "digests": "<u8",
+    "prompts": "<u8",  # a digest of the first question, which all the examples of a tree share
+}
+LEVEL_BELOW = {"path_ends": "ids", "reply_ends": "path_ends", "example_ends": "reply_ends"}
+
+
+class ColumnBuilder:
+    """The arrays of one batch. Its `_ends` count from the batch's own start."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[Any]] = {name: [] for name in COLUMNS}
+        self._examples: list[tuple[Any, ...]] = []
+        self._tokens = 0
+
+    def add(self, fitted: Fitted, sample: Sample, records: int) -> None:
+        example, values = fitted.example, self._values
+        digest = hashlib.sha256(repr((example.ranks, example.weight, example.label)).encode())
+        counts = []
+        for reply in example.replies:
+            counts.append(0)
+            for path in reply:
+                ids, scored = path.input_ids.tobytes(), path.scored.tobytes()
+                digest.update(b"%d,%d:%b%b" % (len(reply), len(scored), ids, scored))
+                values["ids"].append(ids)
+                values["scored"].append(scored)
+                self._tokens += len(scored)
+                values["path_ends"].append(self._tokens)
+                counts[-1] += scored.count(1)
+            values["reply_ends"].append(len(values["path_ends"]))
+        values["ranks"] += example.ranks or [-1] * len(counts)
+        values["example_ends"].append(len(values["reply_ends"]))
+        values["digests"].append(digest.digest()[:8])
+        values["prompts"].append(hashlib.sha256(_first_question(sample)).digest()[:8])
+        label = -1 if example.label is None else example.label
+        wins = [counts[winner] > counts[loser] for winner, loser in untied_pairs(example)] if len(counts) > 1 else []
+        sizes = (fitted.length, sum(counts), fitted.is_cut, len(wins), sum(wins))
+        self._examples.append((example.row, example.weight, label, records, *sizes))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        names = ("rows", "weights", "labels", "records", "lengths", "scored_counts", "is_cut", "pairs", "longer_wins")
+        values = self._values | dict(zip(names, zip(*self._examples, strict=True), strict=False))
+        return {
+            name: np.frombuffer(b"".join(values[name]), kind)
+            if name in ("ids", "scored", "digests", "prompts")
+            else np.array(values[name], kind)
+            for name, kind in COLUMNS.items()
+        }
+
+
+def _first_question(sample: Sample) -> bytes:
+    if sample.tokens is not None:
+        start = int(sample.tokens.scored.argmax())
+        return (sample.tokens.input_ids[:start] if start > 1 else sample.tokens.input_ids).tobytes()
+    if sample.text is not None:
+        return sample.text.strip().encode()
+    turns = sample.candidates[0].turns
+    return next((turn for turn in turns if turn.role == "user"), turns[0]).content.strip().encode()

@@ -1,0 +1,114 @@
+"""From a source to its prepared examples, through the cache."""
+
+import datetime
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from filelock import AcquireReturnProxy, FileLock, Timeout
+
+from paddle_post.common.errors import InputError, RunError
+from paddle_post.common.files import file_digest, make_folder, value_digest
+from paddle_post.common.log import logger
+from paddle_post.data.containers.locate import Located, locate
+from paddle_post.data.formats.registry import named_format
+from paddle_post.data.report import log_report
+from paddle_post.data.sources import Source
+from paddle_post.data.store.build import Builder
+from paddle_post.data.store.columns import STORE_VERSION
+from paddle_post.data.store.digests import DigestMemory
+from paddle_post.data.store.prepared import PreparedData, is_store, open_store
+from paddle_post.data.store.writer import StoreWriter
+from paddle_post.data.tokens.tokenizer import ChatTokenizer
+
+
+def prepare(
+    source: Source, tokenizer: ChatTokenizer, cache_dir: Path, *, date: datetime.date, plain_progress: bool = False
+) -> PreparedData:
+    """`date` is the day that templates see."""
+    named_format(source.options.dataset_format)
+    digests, made_with = DigestMemory(cache_dir), _made_with(source, tokenizer)
+    if is_store(given := Path(source.path).expanduser()):
+        prepared = _open_given_store(given, source, made_with, digests)
+    else:
+        located = locate(source)
+        content = _content(located, source, digests)
+        day = date.isoformat() if tokenizer.uses_date else None
+        key = [STORE_VERSION, content, made_with, day, source.is_dev, located.split_by_column]
+        folder, names = cache_dir / "data" / value_digest(key), list(map(str, located.files))
+
+        def build() -> PreparedData:
+            writer = StoreWriter(folder)
+            try:
+                Builder(source, located, plain_progress).build(writer, tokenizer, date)
+                if _content(located, source, digests) != content:
+                    raise InputError(
+                        f"{source.key}: {source.path} changed while it was read. Run again once it is whole."
+                    )
+                writer.finish(names, made_with)
+            except (InputError, OSError):  # what an interruption leaves is worth keeping; these would only recur
+                writer.discard()
+                raise
+            if (built := open_store(folder, digests, names)) is None:
+                raise RunError(f"{folder} does not hold what was just written to it. Set cache_dir to another disk.")
+            return built
+
+        if (found := open_store(folder, digests, names)) is None:
+            make_folder(folder.parent, "cache_dir")
+            try:
+                with _acquire(folder, source):
+                    found = open_store(folder, digests, names) or build()  # another job may have built it meanwhile
+            except OSError as error:
+                raise RunError(f"Cannot write {folder}: {error.strerror}. Free some space, or set cache_dir.") from None
+        prepared = found
+    log_report(source, prepared.report)
+    return prepared
+
+
+def _made_with(source: Source, tokenizer: ChatTokenizer) -> dict[str, Any]:
+    """All but the data that decides the examples."""
+    options = source.options
+    return {
+        "task": source.task,
+        "tokenizer": tokenizer.digest,
+        "options": {own.name: getattr(options, own.name) for own in fields(options) if own.metadata.get("per_source")},
+        "max_seq_len": options.max_seq_len,
+        "max_prompt_len": options.max_prompt_len if options.long_samples == "truncate" else None,
+        "long_samples": options.long_samples,
+    }
+
+
+def _content(located: Located, source: Source, digests: DigestMemory) -> list[int | str]:
+    try:
+        return [digests.digest(file, file_digest) for file in located.files]
+    except OSError as error:
+        raise InputError(f"{source.key}: cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _open_given_store(folder: Path, source: Source, wanted: dict[str, Any], digests: DigestMemory) -> PreparedData:
+    """Its examples are final, so any setting that would have made others is refused."""
+    again = "Give the original data instead, to prepare it again."
+    if (prepared := open_store(folder, digests)) is None:
+        raise InputError(f"{source.key}: the prepared store {folder} is damaged, or of another version. {again}")
+    made, faults = prepared.made_with, []
+    if made["task"] != wanted["task"]:
+        faults.append(f"for {made['task']}")
+    if made["tokenizer"] != wanted["tokenizer"]:
+        faults.append("with another tokenizer, chat template or added tokens")
+    for name, value in wanted["options"].items():
+        if name != "skip_invalid" and value not in (getattr(type(source.options), name), made["options"].get(name)):
+            faults.append(f"with another {name}")
+    if (longest := prepared.tally.totals["longest"]) > wanted["max_seq_len"]:
+        faults.append(f"with examples of up to {longest} tokens, which is over max_seq_len")
+    if faults:
+        raise InputError(f"{source.key}: the store {folder} was prepared {' and '.join(faults)}. {again}")
+    return prepared
+
+
+def _acquire(folder: Path, source: Source) -> AcquireReturnProxy:
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        return lock.acquire(timeout=1)
+    except Timeout:
+        logger.info("Waiting for another job that is preparing %s", source.path)
+        return lock.acquire()

@@ -1,0 +1,96 @@
+"""Prepared examples on disk, memory-mapped."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_post.common.files import value_digest
+from paddle_post.data.example import Example, TokenPath
+from paddle_post.data.report import report_of
+from paddle_post.data.shuffling import permutation
+from paddle_post.data.store.columns import COLUMNS, MANIFEST, SKIPPED, STORE_KIND, STORE_VERSION
+from paddle_post.data.store.digests import DigestMemory, checksum
+from paddle_post.data.tally import Tally
+
+
+class PreparedData:
+    """The examples of one source, in its order."""
+
+    def __init__(self, folder: Path, manifest: dict[str, Any], files: Sequence[str]) -> None:
+        self.folder, self.files = folder, files
+        self.made_with: dict[str, Any] = manifest["made_with"]
+        self.fingerprint: str = manifest["fingerprint"]
+        self.max_token_id: int = manifest["max_token_id"]
+        self.tally = Tally.from_json(manifest["tally"])
+        # As plain arrays: slicing a memmap is several times slower.
+        self._arrays = {name: np.asarray(np.memmap(folder / name, kind, "r")) for name, kind in COLUMNS.items()}
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        return report_of(self.tally, self.files)
+
+    def __len__(self) -> int:
+        return len(self._arrays["rows"])
+
+    def __getitem__(self, index: int) -> Example:
+        index, arrays = range(len(self))[index], self._arrays
+        items = self._items("example_ends", index)
+        replies = tuple(tuple(map(self._path, self._items("reply_ends", reply))) for reply in items)
+        ranks, label = arrays["ranks"][items.start : items.stop].tolist(), arrays["labels"].item(index)
+        return Example(
+            arrays["rows"].item(index),
+            replies,
+            ranks=tuple(ranks) if ranks[0] >= 0 else (),
+            weight=arrays["weights"].item(index),
+            label=None if label < 0 else bool(label),
+        )
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[index] for index in range(len(self)))
+
+    def epoch_order(self, epoch: int, seed: int | None) -> np.ndarray:
+        """The examples of an epoch, by index. Without a seed they keep file order."""
+        return permutation(len(self), seed, epoch)
+
+    def column(self, name: str) -> np.ndarray:
+        """One of the arrays that have a value an example."""
+        return self._arrays[name]
+
+    def skipped_rows(self) -> Iterator[dict[str, Any]]:
+        with (self.folder / SKIPPED).open("rb") as file:
+            for line in file:
+                entry = json.loads(line)
+                yield entry | {"file": self.files[entry["file"]]}
+
+    def _items(self, name: str, index: int) -> range:
+        ends = self._arrays[name]
+        return range(ends.item(index - 1) if index else 0, ends.item(index))
+
+    def _path(self, index: int) -> TokenPath:
+        tokens = self._items("path_ends", index)
+        own = slice(tokens.start, tokens.stop)
+        return TokenPath(self._arrays["ids"][own], self._arrays["scored"][own])
+
+
+def is_store(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / MANIFEST).read_bytes())["kind"] == STORE_KIND)
+    except (OSError, ValueError, KeyError, TypeError):
+        return (folder / "path_ends").is_file()  # a damaged one
+
+
+def open_store(folder: Path, digests: DigestMemory, files: Sequence[str] | None = None) -> PreparedData | None:
+    """None where the store is missing, damaged or of another version. `files` names the source in messages."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest.pop("digest") != value_digest(manifest) or manifest["version"] != STORE_VERSION:
+            return None
+        if any(digests.digest(folder / name, checksum) != manifest["checksums"][name] for name in (*COLUMNS, SKIPPED)):
+            return None
+        return PreparedData(folder, manifest, files or manifest["files"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None

@@ -1,0 +1,1 @@
+"""From samples to token paths: the tokenizer, chat templates, scored spans and lengths."""

@@ -1,0 +1,224 @@
+"""Where each message lies in a rendered conversation.
+
+The template is rendered with placeholders in place of the messages. What it writes around them must frame the real
+text too. So nothing that a message says can move a span, and a template that loses text is caught.
+"""
+
+import datetime
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from paddle_post.data.conversation import NO_CONTEXT, Context, Message, Role, Turns, json_text
+from paddle_post.data.tokens.dialect import TOOL_EXCHANGE, Dialect
+from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
+
+Span = tuple[int, int]
+NO_SPAN = (0, 0)
+
+# Letters and digits pass unchanged through trimming and escaping.
+_PLACEHOLDER = "Zq7Turn{}Nx4Kw"
+_PLACEHOLDERS = re.compile(_PLACEHOLDER.format(r"(\d+)"))
+_OPEN_MARKER = re.compile(r"[<\[][^<>\[\]\s]*\Z")
+
+
+class Rendered(NamedTuple):
+    turns: Turns
+    context: Context
+    text: str
+    spans: tuple[Span, ...] | None  # one a message, where the text is just the template's frames around them
+
+
+@dataclass(frozen=True)
+class TurnEnd:
+    text: str  # what follows a reply and is scored with it
+    opens_next_role: bool  # the template has no marker of its own
+
+
+def is_structured(turn: Message) -> bool:
+    """Whether the template, not the row, decides the turn's text."""
+    return bool(turn.reasoning or turn.tool_calls)
+
+
+class Layout:
+    def __init__(
+        self, template: ChatTemplate, date: datetime.date, added_tokens: Iterable[str], eos: str | None
+    ) -> None:
+        self.dialect = Dialect(template, date)
+        self._cached_frames = lru_cache(maxsize=1024)(self._frames)
+        known = [re.escape(token) for token in sorted(added_tokens, key=len, reverse=True) if token.strip()]
+        self._marker = re.compile(r"\s*(?:" + "|".join([*known, r"<[^<>\s]+>", r"\[[^\[\]\s]+\]", r"\w+", r"\S"]) + ")")
+        self.turn_end = self._find_turn_end(eos)
+
+    def frames(self, roles: tuple[Role, ...], context: Context = NO_CONTEXT) -> list[str] | None:
+        """The template's text before, between and after the messages; None unless each comes once, in order."""
+        return self._cached_frames(roles, "" if context == NO_CONTEXT else json_text(context))
+
+    def _frames(self, roles: tuple[Role, ...], context: str) -> list[str] | None:
+        blanks = tuple(Message(role, _PLACEHOLDER.format(i)) for i, role in enumerate(roles))
+        parts = _PLACEHOLDERS.split(self.dialect.render(blanks, Context(*json.loads(context or "[]"))))
+        return parts[::2] if parts[1::2] == [str(i) for i in range(len(roles))] else None
+
+    def render(self, turns: Turns, context: Context) -> Rendered:
+        text, frames = self.dialect.render(turns, context), None
+        roles = tuple([turn.role for turn in turns])
+        if "tool" not in roles and not any(map(is_structured, turns)):
+            frames = self.frames(roles, context)
+        return Rendered(turns, context, text, _fit_frames(text, frames, turns) if frames else None)
+
+    def is_same_when_last(self, whole: Rendered, index: int) -> bool:
+        """Whether the frames show that later turns leave this one as it was. It saves rendering the turn again."""
+        if whole.spans is None:
+            return False
+        roles, end = tuple([turn.role for turn in whole.turns]), self.turn_end
+        later, own = self.frames(roles, whole.context), self.frames(roles[: index + 1], whole.context)
+        if not later or not own or own[:-1] != later[: index + 1] or not later[index + 1].startswith(end.text):
+            return False
+        return own[-1].startswith(end.text) or (end.opens_next_role and not own[-1].strip())
+
+    def message_spans(self, rendered: Rendered, notes: set[str]) -> tuple[Span, ...]:
+        """Refuses a template that loses a message. `notes` gets what it changed."""
+        # Without frames, the template reacts to what the messages say, as to reasoning in a reply, or moves them.
+        return rendered.spans or tuple(self._locate(rendered, i, notes) for i in range(len(rendered.turns)))
+
+    def last_reply(self, rendered: Rendered, notes: set[str]) -> tuple[str, Span]:
+        """The text, which may gain an end marker, and the span of its last turn with that marker."""
+        text, closing, count = rendered.text, self.turn_end, len(rendered.turns)
+        if is_structured(rendered.turns[-1]):
+            return self._structured_reply(rendered)
+        start, end = rendered.spans[-1] if rendered.spans else self._locate(rendered, count - 1, notes)
+        if closing.opens_next_role and not text[end:].strip():
+            text = text[:end] + closing.text  # or the model would never learn to stop
+        if not text.startswith(closing.text, end):
+            raise TemplateRefusal(f"does not close turn {count} with {closing.text!r}")
+        return text, (start, end + len(closing.text))
+
+    def _around(self, rendered: Rendered, index: int) -> tuple[str, str]:
+        """The text before and after a turn, when a placeholder is all that the turn holds."""
+        turns, turn = rendered.turns, rendered.turns[index]
+        blank = _PLACEHOLDER.format(index)
+        while blank in rendered.text:
+            blank += "x"
+        swapped = (*turns[:index], turn._replace(content=blank, reasoning="", tool_calls=()), *turns[index + 1 :])
+        before, *rest = self.dialect.render(swapped, rendered.context).split(blank)
+        if not rest and turn.role == "system":
+            raise TemplateRefusal("leaves out the system message", "Move its text into the first user turn")
+        if len(rest) != 1:
+            raise TemplateRefusal(f"{'repeats' if rest else 'leaves out'} turn {index + 1} ({turn.role})")
+        return before, rest[0]
+
+    def _locate(self, rendered: Rendered, index: int, notes: set[str]) -> Span:
+        text, turn = rendered.text, rendered.turns[index]
+        role, content = turn.role, turn.content
+        if not content.strip() or is_structured(turn):
+            return NO_SPAN
+        before, after = self._around(rendered, index)
+        start = len(before) if text.startswith(before) else None
+        end = len(text) - len(after) if text.endswith(after) else None
+        if start is not None and end is not None:
+            shown = text[start:end].strip()
+            if shown == content.strip() or (role == "tool" and shown == json_text(content)[1:-1].strip()):
+                return start, end
+        if end is not None and (found := _start_ignoring_spaces(text, end, content)) is not None:
+            if text[found:end].strip() != content.strip():
+                notes.add("spacing_changed")
+            return found, end
+        # Context is shown as it would be at inference, where templates drop earlier reasoning.
+        is_context = role == "assistant" and index < len(rendered.turns) - 1
+        if is_context and start is not None and end is not None and text[start:end].strip() in content:
+            notes.add("earlier_turn_shortened")
+            return start, max(start, end)
+        raise TemplateRefusal(f"removes or rewrites part of turn {index + 1} ({role}), as some do with reasoning")
+
+    def _structured_reply(self, rendered: Rendered) -> tuple[str, Span]:
+        """All that the model would write after the prompt: reasoning, content and calls, with their markers."""
+        turns, context, text, _ = rendered
+        turn, closing = turns[-1], self.turn_end
+        before, after = self._around(rendered, len(turns) - 1)
+        start = _shared_start(text, before)
+        with suppress(TemplateRefusal):
+            prompt = self.dialect.render(turns[:-1], context, prompt=True)
+            if prompt != self.dialect.render(turns[:-1], context):
+                start = min(start, _shared_start(text, prompt))
+        if closing.opens_next_role:
+            text = text.rstrip() + (self._after_calls if turn.tool_calls else closing.text)
+            end = len(text)
+        else:
+            rest = after.removeprefix(closing.text)
+            end = len(text) - len(rest) if rest and text.endswith(rest) else len(text.rstrip())
+        shown = "".join(text[start:end].split())
+        parts = {"reasoning": turn.reasoning, "text": turn.content}
+        for name, part in [*parts.items(), *(("tool call", call.name) for call in turn.tool_calls)]:
+            if "".join(part.split()) not in shown:
+                raise TemplateRefusal(f"leaves out the {name} of turn {len(turns)} (assistant)")
+        return text, (start, end)
+
+    @cached_property
+    def _after_calls(self) -> str:
+        """The marker that opens a tool's result."""
+        calls, answered = self.dialect.render(TOOL_EXCHANGE[:-1]).rstrip(), self.dialect.render(TOOL_EXCHANGE)
+        found = self._marker.match(answered, len(calls)) if answered.startswith(calls) else None
+        return found.group() if found else self.turn_end.text
+
+    def _find_turn_end(self, eos: str | None) -> TurnEnd:
+        """What closes a reply, found by comparing a last reply with one that the user answers."""
+        exchange = (Message("user", "Two words?"), Message("assistant", "Two more."))
+        self.message_spans(self.render(exchange, NO_CONTEXT), set())
+        last, continued = self.frames(("user", "assistant")), self.frames(("user", "assistant") * 2)
+        if not last or not continued:
+            raise TemplateRefusal("does not write each turn of a conversation once, in order")
+        closing, between = self._marker.findall(last[2]), self._marker.findall(continued[2])
+        if not closing:
+            if not between:
+                raise TemplateRefusal("writes nothing that tells the model where a reply ends")
+            return TurnEnd(between[0], opens_next_role=True)
+        # Further markers count while both replies have them. Some templates always go on to open another turn.
+        openers = [text.strip() for text in self._marker.findall(last[0])[:2]]  # the first may be BOS
+        count = 1
+        while closing[count - 1].strip() != eos and closing[: count + 1] == between[: count + 1]:
+            if count == len(closing) or closing[count].strip() in openers:
+                break
+            count += 1
+        return TurnEnd("".join(closing[:count]), opens_next_role=False)
+
+
+def _shared_start(text: str, other: str) -> int:
+    """The length of what the texts start with alike, short of a marker that they only begin alike."""
+    shared = os.path.commonprefix([text, other])  # noqa: RUF071  # texts, not paths
+    found = _OPEN_MARKER.search(shared, max(len(shared) - 64, 0))
+    return found.start() if found else len(shared)
+
+
+def _fit_frames(text: str, frames: Sequence[str], messages: Turns) -> tuple[Span, ...] | None:
+    """The spans, if the text is exactly the frames around the messages, trimmed or not."""
+    if not text.startswith(frames[0]):
+        return None
+    position, spans = len(frames[0]), []
+    for turn, frame in zip(messages, frames[1:], strict=True):
+        shown = turn.content
+        if not text.startswith(shown + frame, position):
+            for shown in (turn.content.strip(), turn.content.lstrip(), turn.content.rstrip()):
+                if text.startswith(shown + frame, position):
+                    break
+            else:
+                return None
+        spans.append((position, position + len(shown)))
+        position += len(shown) + len(frame)
+    return tuple(spans) if position == len(text) else None
+
+
+def _start_ignoring_spaces(text: str, end: int, content: str) -> int | None:
+    """Where `content` starts, if the text before `end` is `content` but for white space."""
+    position = end
+    for character in reversed("".join(content.split())):
+        position -= 1
+        while position >= 0 and text[position].isspace():
+            position -= 1
+        if position < 0 or text[position] != character:
+            return None
+    return position

@@ -1,0 +1,121 @@
+"""From a conversation to the texts that are trained on, with their scored spans."""
+
+import datetime
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from paddle_post.data.conversation import NO_CONTEXT, Context, InvalidRow, Message, ToolCall, Turns, json_text
+from paddle_post.data.tokens.layout import NO_SPAN, Layout, Rendered, Span, is_structured
+from paddle_post.data.tokens.template import TemplateRefusal
+from paddle_post.data.tokens.tokenizer import ChatTokenizer
+
+
+@dataclass(slots=True)
+class TextPath:
+    text: str
+    scored: list[Span]
+    quoted: Sequence[Span]  # the row's own words, where special-token text must stay text
+    quotes_control: bool  # whether there is any such text
+    rendered: Rendered | None = None
+
+
+class Renderer:
+    def __init__(self, tokenizer: ChatTokenizer, date: datetime.date, scores_inputs: bool) -> None:
+        self._tokenizer, self._scores_inputs = tokenizer, scores_inputs
+        self._layout = tokenizer.layout(tokenizer.template, date)
+        self._tool_layout = tokenizer.layout(tokenizer.tool_template, date) if tokenizer.tool_template else self._layout
+        self._control_text = tokenizer.vocabulary.control_text
+
+    def layout_for(self, context: Context) -> Layout:
+        return self._tool_layout if context.tools else self._layout
+
+    def plain_text(self, text: str) -> TextPath:
+        prefix, eos = self._tokenizer.text_prefix, self._tokenizer.eos_token
+        if not eos:
+            raise InvalidRow("plain text ends with eos_token, and the tokenizer names none. Name it in its config")
+        whole, own = prefix + text + eos, (len(prefix), len(prefix) + len(text))
+        return TextPath(whole, [(0, len(whole))], [own], bool(self._control_text.search(text)))
+
+    def paths(self, turns: Turns, context: Context, notes: set[str]) -> list[TextPath]:
+        """Each trained turn in the context it has at inference. A turn joins a later path that renders it alike."""
+        layout = self.layout_for(context)
+        if context != NO_CONTEXT or any(turn.reasoning or turn.tool_calls or turn.role == "tool" for turn in turns):
+            turns, context = layout.dialect.adapt(turns, context, notes)
+        whole = layout.render(turns, context)
+        spans = layout.message_spans(whole, notes)
+        last = self._path(layout, whole)
+        paths = [last]
+        elsewhere: list[int] = []  # turns that the last path must not score with the inputs
+        for index in range(len(turns) - 1, -1, -1):
+            if turns[index].role != "assistant":
+                continue
+            if not turns[index].trained:
+                elsewhere.append(index)
+            elif index == len(turns) - 1:
+                last.text, span = layout.last_reply(whole, notes)
+                last.scored.append(span)
+            elif layout.is_same_when_last(whole, index):
+                last.scored.append((spans[index][0], spans[index][1] + len(layout.turn_end.text)))
+            else:
+                own = layout.render(turns[: index + 1], context)
+                text, span = layout.last_reply(own, notes)
+                path = next((path for path in (last, paths[0]) if path.text.startswith(text[: span[1]])), None)
+                if path is None:
+                    paths.insert(0, path := self._path(layout, own))
+                    path.text = text
+                path.scored.append(span)
+                if path is not last:
+                    elsewhere.append(index)
+        if self._scores_inputs:
+            holes = [self._extent(layout, whole, spans, index) for index in reversed(elsewhere)]
+            edges = [0, *(edge for hole in holes if hole != NO_SPAN for edge in hole), len(last.text)]
+            last.scored = [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+        return paths if last.scored else paths[:-1]
+
+    def _extent(self, layout: Layout, whole: Rendered, spans: Sequence[Span], index: int) -> Span:
+        """An assistant turn within the whole conversation, with its end marker."""
+        if spans[index] != NO_SPAN:
+            start, end = spans[index]
+            return start, end + len(layout.turn_end.text) * whole.text.startswith(layout.turn_end.text, end)
+        if not is_structured(whole.turns[index]):
+            return NO_SPAN
+        text, span = layout.last_reply(layout.render(whole.turns[: index + 1], whole.context), set())
+        if whole.text.startswith(text[: span[1]]):
+            return span
+        if not whole.turns[index].trained:
+            raise TemplateRefusal(f"moves turn {index + 1}, so its mask cannot be kept", "Turn train_on_inputs off")
+        return NO_SPAN
+
+    def _path(self, layout: Layout, rendered: Rendered) -> TextPath:
+        turns, context, text, spans = rendered
+        if spans and context == NO_CONTEXT:
+            quotes = bool(self._control_text.search("".join([turn.content for turn in turns])))
+            return TextPath(text, [], spans, quotes, rendered)
+        words = [turn.content + turn.reasoning + turn.name + turn.call_id for turn in turns]
+        if not self._control_text.search("".join(words) + json_text([context, [turn.tool_calls for turn in turns]])):
+            return TextPath(text, [], spans or (), False, rendered)
+        # Render once more with the row's own special-token text disguised. What is still there, the template wrote.
+        disguised = layout.dialect.render(self._disguised(turns), self._disguised(context))
+        if len(disguised) != len(text):
+            raise TemplateRefusal("acts on a special token's text in a message", "Name the token in add_tokens")
+        quoted = [
+            found.span()
+            for found in self._control_text.finditer(text)
+            if disguised[found.start()] != text[found.start()]
+        ]
+        return TextPath(text, [], quoted, True, rendered)
+
+    def _disguised(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._control_text.sub(_disguise, value)
+        if isinstance(value, dict):
+            return {self._disguised(key): self._disguised(item) for key, item in value.items()}
+        if isinstance(value, Message | ToolCall | Context):
+            return type(value)(*map(self._disguised, value))
+        return type(value)(map(self._disguised, value)) if isinstance(value, list | tuple) else value
+
+
+def _disguise(found: re.Match[str]) -> str:
+    return "~" + found.group()[1:]

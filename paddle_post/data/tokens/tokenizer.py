@@ -1,0 +1,79 @@
+"""A model's tokenizer together with its chat template."""
+
+import datetime
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from paddle_post.arguments import ModelArgument
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import value_digest
+from paddle_post.data.tokens.layout import Layout
+from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
+from paddle_post.data.tokens.template_choice import choose_template
+from paddle_post.data.tokens.token_edits import edit_tokens
+from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
+from paddle_post.data.tokens.vocabulary import Vocabulary
+
+
+class ChatTokenizer:
+    def __init__(
+        self, files: TokenizerFiles, content_tokens: Sequence[str] = (), added_ids: Sequence[int] = ()
+    ) -> None:
+        """`content_tokens` become their ids within messages, even where the files flag them as special."""
+        self._files, self._content_tokens = files, content_tokens
+        self.added_token_ids = list(added_ids)  # by this run's settings; the embedding must grow to hold them
+        backend, named = files.backend(), files.named_tokens()
+        self.text_prefix = named["bos_token"] if files.adds_bos(backend) else ""  # for text without a template
+        backend.post_processor = None  # we add no tokens, and some processors trim the offsets
+        self._added = {token.content: token.special for token in backend.get_added_tokens_decoder().values()}
+        self.eos_token = named.get("eos_token")
+        self.template = ChatTemplate(files.template_source(), named)
+        tool_source = files.tool_template_source()
+        self.tool_template = ChatTemplate(tool_source, named) if tool_source else None
+        self.uses_date = self.template.uses_date or bool(self.tool_template and self.tool_template.uses_date)
+        layout = self.layout(self.template, datetime.date.today())
+        self.turn_end = layout.turn_end
+
+        # Some tokenizers leave their role markers unflagged. Thinking markers belong to a reply's content.
+        frames = "\0".join(layout.frames(("user", "assistant") * 2) or ())
+        control = [
+            token
+            for token, special in self._added.items()
+            if special or token == self.eos_token or (token[0] in "<[" and token in frames and "think" not in token)
+        ]
+        self.vocabulary = Vocabulary(backend, set(control) - set(content_tokens), named.get("unk_token"))
+        self.digest = value_digest([files.digest(), sorted(set(control) & set(content_tokens))])
+
+        marker = self.turn_end.text.strip()
+        endings = [token for token in self._added if token.strip() and marker.endswith(token)]
+        end_id = backend.token_to_id(max(endings, key=len) if endings else marker)
+        self.has_end_token = end_id is not None
+        eos_id = backend.token_to_id(self.eos_token) if self.eos_token else None
+        self.stop_token_ids: list[int] = [i for i in dict.fromkeys((end_id, eos_id)) if i is not None]
+
+    @classmethod
+    def load(cls, folder: Path, model: ModelArgument | None = None) -> "ChatTokenizer":
+        """With the template and the tokens that `model` asks for."""
+        files, model = TokenizerFiles(folder), model or ModelArgument()
+        try:
+            choose_template(files, model)
+            for old, new in (model.rename_tokens or {}).items():
+                if old in files.template_source() and old not in new:
+                    raise InputError(f"rename_tokens: the chat template writes {old!r}. Rename an unused token.")
+            return cls(files, model.add_tokens or (), edit_tokens(files, model))
+        except TemplateRefusal as refusal:
+            raise InputError(
+                f"The chat template of {model.chat_template or folder} cannot be trained with: it {refusal.problem}. "
+                "Take another with chat_template or tokenizer_name_or_path."
+            ) from None
+
+    def layout(self, template: ChatTemplate, date: datetime.date) -> Layout:
+        return Layout(template, date, self._added, self.eos_token)
+
+    def save(self, folder: Path) -> None:
+        """Write the files that were loaded, with this run's template and tokens."""
+        self._files.save(folder)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatTokenizer, (self._files, self._content_tokens, self.added_token_ids)
