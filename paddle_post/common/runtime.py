@@ -21,6 +21,7 @@ def start_paddle(device: str = "auto") -> str:
     require_paddle()
     threads = machine.thread_count()
     machine.choose_matmul_path()
+    os.environ.setdefault("GLOG_minloglevel", "1")  # warnings and errors
     chosen = os.environ.pop("OMP_NUM_THREADS", None)  # with it Paddle warns against using more than one core
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No ccache found")

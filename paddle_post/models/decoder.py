@@ -143,7 +143,10 @@ class LayerRun(nn.Layer):
         mask = start_rows if self.plan.compact_mask else ops.dense_mask(start_rows)
         for layer in self.layers:
             hidden = self.plan.run("full", layer, hidden, positions, mask)
-        return hidden if self.final_norm is None else self.final_norm(hidden), positions, start_rows
+        if self.final_norm is not None:
+            return self.final_norm(hidden), positions, start_rows
+        # Copies, because a pipeline frees what a stage has sent on, and our backward pass still needs these.
+        return hidden, positions.clone(), start_rows.clone()
 
 
 class Embedding(nn.Layer):

@@ -23,7 +23,8 @@ def token_logps(hidden: Tensor, weight: Tensor, targets: Tensor, ids: range | No
 
 
 def reference_token_logps(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    logps = paddle.nn.functional.log_softmax(paddle.matmul(hidden, weight, transpose_y=True))
+    logits = paddle.matmul(hidden, weight, transpose_y=True)
+    logps = logits - paddle.logsumexp(logits, axis=1, keepdim=True)  # log_softmax stops at -64 on a CPU
     return paddle.take_along_axis(logps, targets.astype("int64").unsqueeze(1), axis=1).squeeze(1)
 
 

@@ -16,7 +16,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 def reference_swiglu(x: Tensor) -> Tensor:
     gate, up = paddle.chunk(x, 2, axis=-1)
-    return paddle.nn.functional.silu(gate) * up
+    return gate * paddle.nn.functional.sigmoid(gate) * up  # silu's CPU gradient overflows below -88
 
 
 class _FusedSwiglu(PyLayer):

@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 from paddle.distributed import fleet
+from paddle.distributed.fleet.base import topology
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
 from paddle_post import ops
@@ -143,6 +144,7 @@ class ParallelModel:
 
 
 def _start_fleet(layout: Layout) -> Any:
+    fleet.utils.log_util.set_log_level(logging.ERROR)  # it would warn that the ranks are connected already
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {
         "dp_degree": layout.data,
@@ -150,11 +152,15 @@ def _start_fleet(layout: Layout) -> Any:
         "mp_degree": layout.tensor,
         "pp_degree": layout.pipeline,
         "mp_configs": {"need_broadcast_data": False},  # every rank builds its own packs
-        "sharding_configs": {"use_reduce_avg": False},
     }
+    strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False  # Gloo has no such reduction
     strategy.pipeline_configs = {
         "accumulate_steps": 2 * layout.pipeline,  # selects the interleaved schedule; each step sets its own
         "enable_partial_send_recv": False,  # silently wrong under sequence parallelism
     }
-    fleet.init(is_collective=True, strategy=strategy, log_level=logging.WARNING)
+    topology._HYBRID_PARALLEL_GROUP = None  # or a second run in this process would keep the first one's layout
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Current global rank")  # said of every group that this rank is not in
+        fleet.init(is_collective=True, strategy=strategy, log_level=logging.ERROR)
+    fleet.utils.log_util.set_log_level(logging.WARNING)
     return fleet.get_hybrid_communicate_group()

@@ -56,6 +56,6 @@ def run_schedule(wrapper: Any, states: Sequence[State], backward: bool) -> None:
     if backward:
         wrapper.train()
         wrapper.set_virtual_pipeline_rank(0)
-        wrapper.forward_backward_pipeline(batches)
+        wrapper.forward_backward_pipeline(batches, scaler=None)
     else:
         wrapper.eval_batch(batches, compute_loss=True)

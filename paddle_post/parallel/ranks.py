@@ -1,18 +1,29 @@
 """The job's processes, and the few things they say to each other outside the model. One process needs no Paddle."""
 
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from paddle_post.common.errors import InputError, RunError
+from paddle_post.parallel.layout import launched_rank
 
 T = TypeVar("T")
 
 _SILENT_SECONDS = 50
+
+
+def wait_for_listener(host: str, port: int) -> None:
+    """Paddle's store sleeps three seconds after each refused connection. This is quicker, and then leaves it to that."""
+    for _ in range(200):
+        with suppress(OSError), socket.create_connection((host, port), timeout=1):
+            return
+        time.sleep(0.05)
 
 
 class Ranks:
@@ -56,6 +67,9 @@ class FleetRanks(Ranks):
 
             os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
             cpu_fleet.install()
+        host, _, port = os.environ.get("PADDLE_MASTER", "").rpartition(":")
+        if launched_rank() and port.isdigit():
+            wait_for_listener(host, int(port))
         paddle.distributed.init_parallel_env()
         self._paddle, self._dist = paddle, paddle.distributed
         self._store = paddle.base.core.create_or_get_global_tcp_store()

@@ -7,6 +7,7 @@ from typing import Any
 
 from paddle_post.arguments import Settings
 from paddle_post.checkpoint.model_folder import open_model, read_config
+from paddle_post.checkpoint.paddlenlp.stored_weights import PDPARAMS_FILES
 from paddle_post.checkpoint.starting_weights import random_weights, with_vocabulary
 from paddle_post.checkpoint.tensor_files import Tensors
 from paddle_post.common.errors import InputError
@@ -66,12 +67,16 @@ def open_source(settings: Settings, folder: Path, datasets: Datasets, ranks: Ran
     if settings.data.autotuner_benchmark:
         return Source(raw, generation, config, random_weights(config, settings.training.seed), "random")
 
-    name = settings.model.model_name_or_path
-    model = ranks.each(lambda: open_model(model_folder(name, _KEY, SMALL_FILES + WEIGHT_FILES), verify=ranks.leads))
+    model = ranks.each(lambda: open_model(_with_weights(settings.model.model_name_or_path), verify=ranks.leads))
     contents = ranks.leader(lambda: [_remembered_digest(path, settings.cache_dir) for path in model.weight_files])
     return Source(
         raw, generation, config, with_vocabulary(model.tensors, size), value_digest([asdict(config), contents])
     )
+
+
+def _with_weights(name: str) -> Path:
+    folder = model_folder(name, _KEY, SMALL_FILES + WEIGHT_FILES)
+    return folder if any(folder.glob("model*.safetensors")) else model_folder(name, _KEY, SMALL_FILES + PDPARAMS_FILES)
 
 
 def _remembered_digest(path: Path, cache_dir: Path) -> str:

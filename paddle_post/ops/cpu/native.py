@@ -49,8 +49,8 @@ def call(kernel: str, *arguments: paddle.Tensor | int | float) -> None:
             converted.append(ctypes.c_int64(argument))
         elif isinstance(argument, float):
             converted.append(ctypes.c_double(argument))
-        elif argument.is_contiguous():
+        elif argument.is_contiguous() and argument.data_ptr():
             converted.append(ctypes.c_void_p(argument.data_ptr()))
         else:
-            raise ValueError(f"{kernel} needs contiguous tensors")
+            raise ValueError(f"{kernel} needs contiguous tensors that hold data")
     getattr(library(), kernel)(*converted)

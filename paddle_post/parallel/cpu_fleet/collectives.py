@@ -11,9 +11,11 @@ from paddle.base import core
 from paddle.distributed import collective, parallel
 
 from paddle_post.parallel.cpu_fleet.mail import Mail
+from paddle_post.parallel.ranks import wait_for_listener
 
 _GLOO = core.ProcessGroupGloo
 _mail_of: dict[Any, Mail] = {}
+_batched_receives: list[tuple[Any, ...]] = []
 
 
 class _Finished:
@@ -27,8 +29,11 @@ def install() -> None:
     _GLOO.reduce_scatter_tensor = _reduce_scatter
     _GLOO.send = _send
     _GLOO.send_on_calc_stream = _send
-    _GLOO.recv = _GLOO.recv_on_calc_stream = _receive
-    _GLOO._start_coalescing = _GLOO._end_coalescing = lambda *_: None
+    _GLOO.recv = _receive
+    # Fleet lists a batch's receives before its sends, so in a ring all would wait. They are put off to its end.
+    _GLOO._start_coalescing = lambda _group: _batched_receives.clear()
+    _GLOO.recv_on_calc_stream = lambda *receive: _batched_receives.append(receive)
+    _GLOO._end_coalescing = lambda _group: [_receive(*receive) for receive in _batched_receives]
 
 
 def _new_group(_backend: str, store: Any, rank: int, size: int, *_: Any, group_id: int = 0, **__: Any) -> Any:
@@ -44,6 +49,7 @@ def _own_store(shared: Any, key: str, rank: int, size: int, host: str) -> Any:
     """Gloo's keys name no group, so groups that meet in one store read each other's addresses."""
     if rank:
         host, port = shared.get(key).decode().split()
+        wait_for_listener(host, int(port))
         return core.TCPStore(host, int(port), False, size)
     # Held open, but not listening, so that nothing else is given the port before the store binds it.
     with socket.socket() as reserved:

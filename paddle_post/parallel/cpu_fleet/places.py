@@ -50,5 +50,9 @@ def install() -> None:
 @contextmanager
 def sharding_allowed() -> Iterator[None]:
     """The constructors of stages 2 and 3 ask for an accelerator and read its number, though they need neither."""
-    with patch.object(core, "is_compiled_with_xpu", lambda: True), patch.object(paddle, "get_device", lambda: "cpu:0"):
+    with (
+        patch.object(core, "is_compiled_with_xpu", lambda: True),
+        patch.object(paddle, "get_device", lambda: "cpu:0"),
+        patch.object(Tensor, "cpu", lambda tensor: tensor.clone()),  # they free the original and keep the copy
+    ):
         yield

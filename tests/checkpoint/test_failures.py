@@ -1,0 +1,122 @@
+"""Signals, kills, full disks and dead ranks, with real processes."""
+
+import os
+import random
+import signal
+import time
+
+import pytest
+
+from paddle_post.checkpoint.format import checkpoints, find_damage
+from tests.launching import (
+    isolated,
+    kill_tree,
+    launch,
+    launch_command,
+    logged_steps,
+    rank_logs,
+    rank_process,
+    started,
+    wait_until,
+)
+from tests.tiny import assert_identical_run, metrics, run, script
+
+# Each kill of a launched job costs several seconds of start-up. Set this to 20 for as many as one process gets.
+RANK_KILLS = int(os.environ.get("RANK_KILLS", "3"))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "kills", "changes"),
+    [(1, 20, {}), (2, RANK_KILLS, {"tensor_parallel_degree": 2, "unified_checkpoint_config": "async_save"})],
+    ids=["one process", "two ranks"],
+)
+def test_kills_at_random_moments_change_no_bit(tiny, tmp_path, ranks, kills, changes):
+    settings = {"global_batch_size": 2, "max_steps": 8 * kills, "save_steps": 1, "save_total_limit": 2, **changes}
+    whole, output = tmp_path / "whole", tmp_path / "killed"
+
+    def start(folder):
+        config = tiny.config(folder, **settings)
+        return started(launch_command(ranks, config) if ranks > 1 else [*script(), config], config)
+
+    with start(whole) as process:
+        assert process.wait(400) == 0
+    times = list(metrics(whole, "elapsed").values())
+    step_seconds, rng, in_saves = (times[-1] - times[0]) / (len(times) - 1), random.Random(0), 0
+    for kill in range(kills):
+        done = logged_steps(output)
+        with start(output) as process:
+            if kill == 0:  # around the reference pass
+                wait_until((output / "data_report.json").exists, process)
+            else:
+                wait_until(lambda done=done: logged_steps(output) > done, process)
+            if kill % 2:  # leaves no doubt that saves are among the moments
+                wait_until((output / ".saving.partial" / "config.json").exists, process)
+            time.sleep(rng.uniform(0, step_seconds * (0.1 if kill % 2 else 2)))
+            kill_tree(process)
+            assert process.returncode == -signal.SIGKILL
+        in_saves += (output / ".saving.partial").exists()
+        assert not any(map(find_damage, checkpoints(output).values()))
+    with start(output) as process:
+        assert process.wait(400) == 0
+    assert_identical_run(output, whole)
+    assert in_saves >= kills // 4
+
+
+def test_ctrl_c_saves_and_the_same_command_goes_on(tiny, tmp_path):
+    whole, output = tiny.train(tmp_path / "whole", max_steps=60), tmp_path / "out"
+    config = tiny.config(output, max_steps=60)
+    with started([*script(), config], config) as process:
+        wait_until(lambda: logged_steps(output), process)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    assert list(checkpoints(output)) == [logged_steps(output)] != [60]
+    assert_identical_run(tiny.train(output, max_steps=60), whole)
+
+
+@pytest.mark.parametrize("target", ["launcher", "one rank"])
+def test_sigterm_makes_all_ranks_save(tiny, tmp_path, target):
+    output = tmp_path / "out"
+    config = tiny.config(output, max_steps=10000, pipeline_parallel_degree=2)
+    with started(launch_command(2, config), config) as process:
+        wait_until(lambda: logged_steps(output), process)
+        (process if target == "launcher" else rank_process(process, 1)).terminate()
+        assert process.wait(60) != 0
+    ((step, checkpoint),) = checkpoints(output).items()
+    assert step == logged_steps(output) and find_damage(checkpoint) is None
+
+
+def test_a_dead_rank_ends_the_job(tiny, tmp_path):
+    config = tiny.config(tmp_path / "out", max_steps=10000, pipeline_parallel_degree=2)
+    with started(launch_command(2, config), config) as process:
+        wait_until(lambda: logged_steps(tmp_path / "out"), process)
+        rank_process(process, 1).kill()
+        assert process.wait(60) != 0
+    assert "Container failed" in config.with_suffix(".out").read_text()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes"),
+    [(1, {"unified_checkpoint_config": "async_save"}), (2, {"tensor_parallel_degree": 2})],
+    ids=["in the background", "two ranks"],
+)
+def test_a_full_disk_is_named_and_loses_no_checkpoint(tiny, tmp_path, ranks, changes):
+    whole = tiny.train(tmp_path / "whole", save_steps=2)
+    size = sum(path.stat().st_size + 4096 for path in (whole / "checkpoint-2").iterdir())
+    disk, rescued = tmp_path / "disk", tmp_path / "rescued"
+    disk.mkdir()
+    config = tiny.config(disk, save_steps=2, save_total_limit=1, **changes)
+    command = launch_command(ranks, config) if ranks > 1 else [*script(), config]
+    on_small_disk = (
+        'mount -t tmpfs -o size=$1 none "$2"; from=$2 to=$3; shift 3; "$@" || status=$?; cp -r "$from" "$to"'
+    )
+    result = run(*isolated(f"{on_small_disk}; exit $status", size * 17 // 10, disk, rescued, *command), cwd=tmp_path)
+    said = result.stderr + rank_logs(config)
+    assert result.returncode == 1 and "No space left on device" in said and "Traceback" not in said, said
+    assert list(checkpoints(rescued)) == [2]
+    assert metrics(tiny.train(rescued, save_steps=2)) == pytest.approx(metrics(whole), rel=1e-4)
+
+
+def test_bad_input_on_ranks_is_one_message(tiny, tmp_path):
+    config = tiny.config(tmp_path / "out", train_dataset_path=tmp_path / "absent.jsonl")
+    launch(2, config, status=2)
+    assert "absent.jsonl" in rank_logs(config) and "Traceback" not in rank_logs(config)

@@ -1,0 +1,104 @@
+"""Scores against transformers, which reads one sequence at a time."""
+
+import gzip
+import json
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from paddle_post.cli import main
+from paddle_post.common.errors import InputError
+from paddle_post.models.config import ModelConfig
+from paddle_post.models.pieces import Piece, blocks
+from tests.oracles import reply_tokens, sequence_logp
+from tests.shared_data import SMOLLM2, shared_file
+from tests.tiny import read_lines, write_model, write_rows
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def assert_scores_match(config, model_name, conversations):
+    output = config.with_suffix(".jsonl")
+    assert main(["score", "dpo", str(config), "--output", str(output)]) == 0
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model_name)
+    lines = read_lines(output)
+    assert [line["row"] for line in lines] == list(range(1, len(conversations) + 1))
+    for line, sides in zip(lines, conversations, strict=True):
+        tokens = [reply_tokens(tokenizer, side) for side in sides]
+        with torch.no_grad():
+            expected = [float(sequence_logp(model, *each)) for each in tokens]
+        np.testing.assert_allclose(line["logps"], expected, rtol=1e-4)
+        assert line["tokens"] == [len(reply) for _, reply in tokens]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"tie_word_embeddings": False, "num_key_value_heads": 4, "head_dim": 12, "rms_norm_eps": 0.01},
+        {"rope_parameters": {**LLAMA3, "rope_theta": 500.0, "original_max_position_embeddings": 64}},
+    ],
+)
+def test_tiny_models(tiny, tmp_path, changes):
+    model = write_model(tmp_path / "model", **changes)
+    sides = [[row["prompt"] + row[side] for side in ("chosen", "rejected")] for row in tiny.rows]
+    assert_scores_match(tiny.config(tmp_path / "out", model_name_or_path=model), model, sides)
+
+
+def test_smollm2_on_hh_rlhf(tiny, tmp_path):
+    with gzip.open(shared_file("data/hh_harmless_test.jsonl.gz"), "rt") as file:
+        rows = [json.loads(line) for line in islice(file, 4)]
+    first = rows[0]["chosen"]
+    rows += [{"chosen": first, "rejected": first + " And more."}, {"chosen": first + " And more.", "rejected": first}]
+
+    def turns(transcript):
+        parts = transcript.replace("\n\nAssistant: ", "\n\nHuman: ").split("\n\nHuman: ")[1:]
+        return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(parts)]
+
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    config = tiny.config(tmp_path / "out", model_name_or_path=SMOLLM2, train_dataset_path=path)
+    assert_scores_match(config, SMOLLM2, [[turns(row["chosen"]), turns(row["rejected"])] for row in rows])
+
+
+def test_both_spellings_of_rope(tiny):
+    raw = json.loads((tiny.model() / "config.json").read_text())
+    scaling = {**LLAMA3, "original_max_position_embeddings": 64}
+    new = ModelConfig.parse(raw | {"rope_parameters": scaling | {"rope_theta": 500}}, "")
+    assert new == ModelConfig.parse(raw | {"rope_parameters": None, "rope_theta": 500, "rope_scaling": scaling}, "")
+    assert (new.rope_theta, new.llama3_rope) == (500, (8, 1, 4, 64))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": "32"}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+    ],
+)
+def test_other_mathematics_is_refused(tiny, change, named):
+    with pytest.raises(InputError, match=named):
+        ModelConfig.parse(json.loads((tiny.model() / "config.json").read_text()) | change, "config.json")
+
+
+def test_any_flat_run_of_a_fused_parameter_maps_to_its_tensors():
+    tensors = {"a": np.arange(40.0).reshape(8, 5), "b": -np.arange(1.0, 21).reshape(4, 5)}
+    whole = np.concatenate([tensors["a"][4:].T, tensors["b"][2:].T], axis=1)
+    pieces = (
+        Piece("a", (range(5), range(4)), (range(5), range(4, 8)), True),
+        Piece("b", (range(5), range(4, 6)), (range(5), range(2, 4)), True),
+    )
+    padded = np.concatenate([whole.ravel(), np.zeros(40)])
+    for start in range(33):
+        for count in range(1, 33):
+            flat = np.zeros(count)
+            for block in blocks(pieces, whole.shape, start, count):
+                block.view(flat)[...] = tensors[block.name][block.region]
+            assert (flat == padded[start : start + count]).all()

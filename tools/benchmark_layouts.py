@@ -1,0 +1,114 @@
+"""One DPO job on several layouts: agreement with one process, each rank's peak memory, and the stall of a save.
+
+The launcher's stores listen on every interface. On a shared network, run this in a network namespace.
+"""
+
+import argparse
+import json
+import re
+import runpy
+import sys
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from benchmark import read_pairs, write_rows
+from measure_process import measure
+
+from paddle_post.checkpoint.model_folder import open_model
+from paddle_post.common import machine
+from paddle_post.common.hub import SMALL_FILES, WEIGHT_FILES, model_folder
+from paddle_post.parallel.layout import launched_rank
+
+LAYOUTS: dict[str, tuple[int, dict[str, Any]]] = {
+    "one process": (1, {}),
+    "tensor 3": (3, {"tensor_parallel_degree": 3}),
+    "pipeline 2": (2, {"pipeline_parallel_degree": 2}),
+    "sharding stage 3 on 2": (2, {"sharding": "stage3"}),
+}
+
+
+def run_rank(config: Path) -> None:
+    """Train, and leave this rank's peak memory beside the config."""
+    sys.argv = ["run_dpo.py", str(config)]
+    try:
+        runpy.run_path(str(Path(__file__).resolve().parents[1] / "llm" / "run_dpo.py"), run_name="__main__")
+    finally:
+        (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        config.with_suffix(f".peak{launched_rank()}").write_text(f"{int(kilobytes) / 2**20:.2f}")
+
+
+def run_job(output: Path, ranks: int, settings: dict[str, Any]) -> list[dict[str, float]]:
+    config = output.with_suffix(".json")
+    config.write_text(json.dumps(settings | {"output_dir": output, "cache_dir": output / "cache"}, default=str))
+    launcher = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", ranks]
+    start = [*launcher, "--log_dir", output.with_suffix(".log")] if ranks > 1 else []
+    measure([sys.executable, *start, Path(__file__).resolve(), "--rank", config], output.with_suffix(".out"))
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def weight_error(folder: Path, expected: Path) -> float:
+    ours, theirs = open_model(folder).tensors, open_model(expected).tensors
+    pairs = ((ours[name].read(), tensor.read()) for name, tensor in theirs.items())
+    return max(float(np.linalg.norm(first - second) / np.linalg.norm(second)) for first, second in pairs)
+
+
+def compare_layouts(work: Path, settings: dict[str, Any]) -> None:
+    runs = []
+    for number, (name, (ranks, layout)) in enumerate(LAYOUTS.items()):
+        runs.append(run_job(work / str(number), ranks, settings | layout))
+        errors = {
+            key: max(abs(ours[key] / alone[key] - 1) for ours, alone in zip(runs[-1], runs[0], strict=True))
+            for key in ("loss", "grad_norm")
+        } | {"weights": weight_error(work / str(number), work / "0")}
+        peaks = ", ".join(path.read_text() for path in sorted(work.glob(f"{number}.peak*")))
+        differences = ", ".join(f"{key} {error:.0e}" for key, error in errors.items())
+        print(f"{name}: peak GiB by rank {peaks}; largest relative difference: {differences}", flush=True)
+
+
+def compare_saves(work: Path, settings: dict[str, Any]) -> None:
+    """The same steps with and without saves, so that the difference in time is what the saves cost."""
+    seconds = {}
+    for number, (name, saving) in enumerate(
+        {
+            "no save": {"save_strategy": "no"},
+            "save": {"save_steps": 3},
+            "async_save": {"save_steps": 3, "unified_checkpoint_config": "async_save"},
+        }.items()
+    ):
+        lines = run_job(work / f"save{number}", 1, settings | {"global_batch_size": 1, "max_steps": 8} | saving)
+        gaps = [later["elapsed"] - earlier["elapsed"] for earlier, later in pairwise(lines)]
+        seconds[name] = sum(gaps[2:])  # from the first of the two saves
+        peak = (work / f"save{number}.peak0").read_text()
+        print(f"{name}: {(seconds[name] - seconds['no save']) / 2:.2f} s lost a save, peak {peak} GiB", flush=True)
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["--rank"]:
+        return run_rank(Path(sys.argv[2]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="An hh-rlhf file, such as harmless-base/test.jsonl.gz.")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", choices=["layouts", "saves"])
+    args = parser.parse_args()
+    print(machine.describe(), flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        settings = {
+            "model_name_or_path": model_folder(args.model, "--model", SMALL_FILES + WEIGHT_FILES),
+            "train_dataset_path": write_rows(work / "rows.jsonl", read_pairs(args.data, 11)),
+            "global_batch_size": 4,
+            "use_flash_attention": True,
+            "use_attn_mask_start_row_indices": True,
+            "device": "cpu",
+        }
+        if args.only != "saves":
+            compare_layouts(work, settings)
+        if args.only != "layouts":
+            compare_saves(work, settings)
+
+
+if __name__ == "__main__":
+    main()

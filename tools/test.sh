@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Install, with the oracles, then run the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+. tools/environment.sh
+ensure_environment cpu,test 11
+exec python -m pytest -q "$@"
