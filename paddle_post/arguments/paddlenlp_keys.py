@@ -31,7 +31,7 @@ _HINTS_BY_REASON = {
         use_fast_layer_norm fuse_attention_qkv fuse_attention_ffn flatten_param_grads release_grads to_static""",
     "recompute_granularity alone says what is recomputed": """
         refined_recompute no_recompute_layers pp_recompute_interval recompute_use_reentrant""",
-    "training runs in one process": """
+    "the trainer chooses how ranks work together": """
         data_parallel_config tensor_parallel_config pipeline_parallel_config sharding_parallel_config
         sequence_parallel_config hybrid_parallel_topo_order sharding_comm_buffer_size_MB tensor_parallel_output
         sharding_parallel_mesh_dimension fuse_sequence_parallel_allreduce split_inputs_sequence_dim local_rank

@@ -168,5 +168,8 @@ def _data_contradictions(data: DataArgument, evaluates: bool) -> Iterator[tuple[
     for source in [vars(data), *(data.train_datasets or ()), *(data.dev_datasets or ())]:
         options = vars(data) | source
         if options.get("train_on_inputs") and options.get("last_turn_only"):
-            yield ["last_turn_only"], "train_on_inputs scores every turn, and last_turn_only just one. Choose one."
+            yield (
+                ["train_on_inputs", "last_turn_only"],
+                "train_on_inputs scores every turn, and last_turn_only just one. Choose one.",
+            )
             return

@@ -33,10 +33,16 @@ def inspect(settings: Settings, date: datetime.date, json_path: Path | None, row
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for index in range(min(rows, len(examples))):
         example = examples[index]
-        print(render_example(example, datasets.tokenizer, colour, names[example.source]), end="\n\n")
+        _show(render_example(example, datasets.tokenizer, colour, names[example.source]) + "\n")
     print(render_lengths(examples.report, settings.data.max_seq_len))
     if json_path is not None:
         _write_examples(examples, names, json_path)
+
+
+def _show(text: str) -> None:
+    """What the terminal's encoding lacks is shown as escapes."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _write_examples(examples: Examples, source_names: list[str], path: Path) -> None:

@@ -68,6 +68,7 @@ _NOTES = {
     "replaced": "",  # as asked, so no warning
 }
 _TOTALS = ("examples", "tokens", "scored_tokens", "duplicates", "pairs", "longer_wins", "desirable", "undesirable")
+_TURN_SETTINGS = ("train_on_inputs", "last_turn_only", "role_names", "field_role", "field_content")
 _LONGER_WINS_WARNING = (20, 0.7)  # from so many pairs, above this share
 
 
@@ -170,4 +171,7 @@ def _warnings(source: Source, report: dict[str, Any]) -> list[str]:
         warnings.append("replacements has no effect: no row holds any of its texts.")
     if source.options.languages and not any(name.startswith("oasst") for name in report["formats"]):
         warnings.append("languages has no effect: this is not Open-Assistant data. row_filter can test a column.")
+    if report["formats"].keys() <= {"text", "pretokenized"}:
+        idle = [key for key in _TURN_SETTINGS if getattr(source.options, key, None)]
+        warnings += [f"{key} has no effect: these rows have no turns." for key in idle]
     return warnings

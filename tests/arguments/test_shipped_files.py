@@ -19,8 +19,9 @@ def in_the_root(monkeypatch):
 
 
 @pytest.mark.parametrize("argv", [*JSON_CONFIGS, *(f"--configs {name}" for name in SECTIONS)])
-def test_every_config_loads_without_notes_and_takes_the_fast_attention(load, messages, argv):
-    settings = load(*argv.split())
+def test_every_config_loads_without_notes_and_takes_the_fast_attention(messages, monkeypatch, argv):
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "32")  # some are for several machines
+    settings = load_settings([*argv.split(), "--model_name_or_path", "some/model"], "sft" if "sft" in argv else "dpo")
     report_hints(settings)
     assert settings.model.use_flash_attention
     assert settings.model.use_attn_mask_start_row_indices

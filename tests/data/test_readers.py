@@ -72,8 +72,9 @@ def test_a_bad_line_is_named_or_skipped(run, line, message):
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged or cut short"),
         (b"PAR1\x15\x04", "damaged or cut short"),
         ("prompt,chosen,rejected\n", "has no rows"),
+        ('Title\n{"prompt": "a, text, b"}\n', "no usable row.*line 1: not valid JSON"),
     ],
-    ids=["empty", "empty_array", "cut_array", "two_arrays", "cut_gzip", "parquet", "csv"],
+    ids=["empty", "empty_array", "cut_array", "two_arrays", "cut_gzip", "parquet", "csv", "title"],
 )
 def test_an_unreadable_file_stops_even_with_skip_invalid(run, content, message):
     with pytest.raises(InputError, match=message):

@@ -27,6 +27,8 @@ def find_header(text: TextIO, fields: frozenset[str]) -> Header | None:
     lines = [text.readline(_HEADER_CHARACTERS).replace("\0", "") for _ in range(_LINES_SEARCHED)]
     found = []
     for (number, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
+        if line.lstrip().startswith("{"):  # JSON Lines below a title
+            break
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
         if known := len({cell.strip().lower() for cell in cells} & fields):
             padded = len(cells) > 1 and line.count(f"{separator} ") >= len(cells) - 1

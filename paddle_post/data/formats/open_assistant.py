@@ -145,13 +145,10 @@ def _best_threads(prompts: list[_Thread]) -> tuple[list[Sample], set[_Node]]:
 
 
 def _is_tree(row: Row) -> bool:
-    root = row if "message_id" in row else from_cell(row.get("prompt"))
-    return (
-        isinstance(root, dict)
-        and "text" in root
-        and bool(root.keys() & {"message_id", "replies"})
-        and (root is not row or bool(row.get("replies")))
-    )
+    if "message_id" in row:  # the root message itself
+        return bool(row.get("replies"))
+    root = from_cell(row.get("prompt"))
+    return isinstance(root, dict) and "text" in root and bool(root.keys() & {"message_id", "replies"})
 
 
 OASST_TREES = Format(

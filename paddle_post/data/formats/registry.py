@@ -18,7 +18,7 @@ from paddle_post.data.formats import (
     paddlenlp,
     raw,
 )
-from paddle_post.data.formats.fields import Row
+from paddle_post.data.formats.fields import Row, is_blank
 from paddle_post.data.formats.format import Format, Priority
 
 FORMATS = (
@@ -80,6 +80,8 @@ class Detector:
             return found[0]
         if not found:
             remedy = "field_model" if self._task == "sft" else "field_chosen and field_rejected"
+            if empty := [key for key in ("messages", "conversations") if key in row and is_blank(row[key])]:
+                raise InvalidRow(f"{empty[0]!r} is empty. Give it the conversation")
             raise InvalidRow(
                 f"no known format has the fields {[key[:40] for key in row][:12]}. Name the prompt with field_human "
                 f"and the {'reply' if self._task == 'sft' else 'replies'} with {remedy}",

@@ -4,6 +4,7 @@ Forking is unsafe once Paddle or the tokenizer has started threads, and multipro
 script again. So each worker is a fresh interpreter. It ends when its input closes, even if the parent was killed.
 """
 
+import gc
 import os
 import pickle
 import queue
@@ -96,6 +97,7 @@ def serve() -> None:
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError), replies:
         make, method = pickle.load(requests)
         work = getattr(make(), method)
+        gc.set_threshold(100_000)  # a batch makes many objects and few cycles
         while True:
             replies.write(pickle.dumps(work(pickle.load(requests))))
             replies.flush()

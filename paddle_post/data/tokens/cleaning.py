@@ -50,13 +50,7 @@ class Cleaner:
             first = self._first_reply(cleaned[0].turns)
         kept, reason = [], ""
         for candidate, (turns, unclosed) in zip(sample.candidates, cleaned, strict=True):
-            if first > 1 or turns[0].role == "assistant":
-                turns = tuple(
-                    [
-                        t._replace(trained=False) if i < first and t.role == "assistant" else t
-                        for i, t in enumerate(turns)
-                    ]
-                )
+            turns = (*map(_as_context, turns[:first]), *turns[first:])
             is_unclosed = any(turns[index].trained for index in unclosed)
             if fault := self._fault(turns, is_unclosed):
                 reason = fault
@@ -122,6 +116,10 @@ class Cleaner:
             text = trimmed.removesuffix(next(marker for marker in markers if trimmed.endswith(marker)))
             notes.add("end_token_removed")
         return text
+
+
+def _as_context(turn: Message) -> Message:
+    return turn._replace(trained=False) if turn.role == "assistant" else turn
 
 
 def _is_unclosed(given: str, replaced: str) -> bool:

@@ -9,7 +9,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -25,6 +24,7 @@ NO_SPAN = (0, 0)
 _PLACEHOLDER = "Zq7Turn{}Nx4Kw"
 _PLACEHOLDERS = re.compile(_PLACEHOLDER.format(r"(\d+)"))
 _OPEN_MARKER = re.compile(r"[<\[][^<>\[\]\s]*\Z")
+_LONGEST_HEADER = 100
 
 
 class Rendered(NamedTuple):
@@ -141,10 +141,13 @@ class Layout:
         turn, closing = turns[-1], self.turn_end
         before, after = self._around(rendered, len(turns) - 1)
         start = _shared_start(text, before)
-        with suppress(TemplateRefusal):
+        if len(before) - start > _LONGEST_HEADER:
+            raise TemplateRefusal(f"rewrites earlier turns because of turn {len(turns)}'s reasoning or tool calls")
+        if turn.reasoning:  # a plain reply's header may hold an empty thinking block, which the prompt does not
             prompt = self.dialect.render(turns[:-1], context, prompt=True)
-            if prompt != self.dialect.render(turns[:-1], context):
-                start = min(start, _shared_start(text, prompt))
+            header = _shared_start(prompt, self.dialect.render(turns[:-1], context))
+            if header < (shared := _shared_start(text, prompt)):
+                start = min(start, shared)
         if closing.opens_next_role:
             text = text.rstrip() + (self._after_calls if turn.tool_calls else closing.text)
             end = len(text)

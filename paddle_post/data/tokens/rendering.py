@@ -4,6 +4,7 @@ import datetime
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from paddle_post.data.conversation import NO_CONTEXT, Context, InvalidRow, Message, ToolCall, Turns, json_text
@@ -23,10 +24,15 @@ class TextPath:
 
 class Renderer:
     def __init__(self, tokenizer: ChatTokenizer, date: datetime.date, scores_inputs: bool) -> None:
-        self._tokenizer, self._scores_inputs = tokenizer, scores_inputs
+        self._tokenizer, self._date, self._scores_inputs = tokenizer, date, scores_inputs
         self._layout = tokenizer.layout(tokenizer.template, date)
-        self._tool_layout = tokenizer.layout(tokenizer.tool_template, date) if tokenizer.tool_template else self._layout
         self._control_text = tokenizer.vocabulary.control_text
+
+    @cached_property
+    def _tool_layout(self) -> Layout:
+        """Made on first use, so that a template which cannot be trained with refuses only the rows with tools."""
+        template = self._tokenizer.tool_template
+        return self._tokenizer.layout(template, self._date) if template else self._layout
 
     def layout_for(self, context: Context) -> Layout:
         return self._tool_layout if context.tools else self._layout

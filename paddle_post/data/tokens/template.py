@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paddle_post.data.conversation import NO_CONTEXT, Context, InvalidRow
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset(("first", "last", "index", "index0"))
 
 
 class TemplateRefusal(InvalidRow):
@@ -40,6 +42,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # `message.role` is most of what templates do, and Jinja gets there by catching an exception.
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
@@ -54,7 +58,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, *args: Any, **options: Any)
 
 
 class ChatTemplate:
-    def __init__(self, source: str, variables: Mapping[str, str]) -> None:
+    def __init__(self, source: str, variables: Mapping[str, str], needs_tools: bool = False) -> None:
+        self._no_tools: list[Any] | None = [] if needs_tools else None
         self._environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         self._environment.filters["tojson"] = _to_json
         try:
@@ -77,7 +82,10 @@ class ChatTemplate:
         """With `prompt`, the text goes on to open the assistant's turn."""
         variables = {**self._variables, **context.variables} if context.variables else self._variables.copy()
         variables.update(
-            messages=messages, tools=context.tools, add_generation_prompt=prompt, strftime_now=date.strftime
+            messages=messages,
+            tools=context.tools or self._no_tools,
+            add_generation_prompt=prompt,
+            strftime_now=date.strftime,
         )
         try:
             return "".join(self._compiled.root_render_func(self._compiled.new_context(variables, shared=True)))

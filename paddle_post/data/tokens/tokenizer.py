@@ -30,7 +30,7 @@ class ChatTokenizer:
         self.eos_token = named.get("eos_token")
         self.template = ChatTemplate(files.template_source(), named)
         tool_source = files.tool_template_source()
-        self.tool_template = ChatTemplate(tool_source, named) if tool_source else None
+        self.tool_template = ChatTemplate(tool_source, named, needs_tools=True) if tool_source else None
         self.uses_date = self.template.uses_date or bool(self.tool_template and self.tool_template.uses_date)
         layout = self.layout(self.template, datetime.date.today())
         self.turn_end = layout.turn_end

@@ -7,6 +7,7 @@ cut there, and each distinct piece goes through the tokenizer once. A token's by
 import itertools
 import json
 import re
+import sys
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -51,6 +52,7 @@ class WordCache:
         is_byte_level = (
             type(model).__name__ == "BPE"
             and not (model.continuing_subword_prefix or model.end_of_word_suffix)
+            and backend.get_vocab_size() <= sys.maxunicode
             and kinds.count("ByteLevel") == 1
             and set(kinds) <= {"ByteLevel", "Split", "Digits"}
             and not any(
@@ -68,7 +70,7 @@ class WordCache:
     def __init__(self, backend: Tokenizer) -> None:
         self._backend = backend
         self._normalises = bool(_steps(backend.normalizer))
-        self._ids: dict[str, bytes] = {}
+        self._ids: dict[str, str] = {}  # a character an id, since Python joins nothing faster than text
         added = {number: token.content for number, token in backend.get_added_tokens_decoder().items()}
         longest_first = sorted(added.values(), key=len, reverse=True)
         self._added = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
@@ -90,8 +92,8 @@ class WordCache:
             self._ids.clear()
         new = list(set(words).difference(self._ids))
         for word, encoding in zip(new, self._backend.encode_batch_fast(new, add_special_tokens=False), strict=True):
-            self._ids[word] = np.array(encoding.ids, np.int32).tobytes()
-        ids = np.frombuffer(b"".join(map(self._ids.__getitem__, words)), np.int32)
+            self._ids[word] = "".join(map(chr, encoding.ids))
+        ids = np.frombuffer("".join(map(self._ids.__getitem__, words)).encode("utf-32-le", "surrogatepass"), "<i4")
         for word in new:
             if len(word) > _LONGEST_WORD:
                 del self._ids[word]

@@ -1,0 +1,74 @@
+"""Every chat template that TRL ships, against transformers."""
+
+import datetime
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from paddle_post.data import ChatTokenizer
+from tests.data.helpers import chat, oracle, real_template, scored_replies, text_of, write_tokenizer
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+# These lose reasoning (row 2), or refuse a row with tools (row 3).
+DEEPSEEK = ("_r1_distill", "_r1_distill_v2", "v3", "v3_v2", "v3_v5", "v3_v6")
+REFUSED_ROWS = {f"deepseek{version}": {2} for version in DEEPSEEK}
+REFUSED_ROWS |= {name: {3} for name in ("gemma", "gemma_training", "mistral_v3", "mistral_v3_training")}
+
+REPLIES = ["First réply.", "Second,\n\nin two parts.", "Third."]
+PLAIN = chat("One?", REPLIES[0], "Two?", REPLIES[1], "Three?", REPLIES[2])
+THINKING = [
+    PLAIN[0],
+    PLAIN[1] | {"reasoning_content": "Idea one."},
+    PLAIN[2],
+    PLAIN[3] | {"reasoning_content": "Idea two."},
+]
+CALL = {"id": "abcde1234", "type": "function", "function": {"name": "lookup", "arguments": {"city": "Oslo"}}}
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "lookup", "description": "Finds weather.", "parameters": CITY}}]
+CALLING = [
+    PLAIN[0],
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "content": "Drizzle", "tool_call_id": "abcde1234", "name": "lookup"},
+    PLAIN[1],
+]
+
+
+def reference_ids(reference, messages):
+    """Templates for models that see images take only lists of parts."""
+    parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+    try:
+        takes_text = "One?" in reference.apply_chat_template(messages, tokenize=False)
+    except Exception:
+        takes_text = False
+    return reference.apply_chat_template(messages if takes_text else parts)["input_ids"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_ids_equal_transformers_and_each_reply_is_scored_once(sft, tmp_path, name):
+    folder = write_tokenizer(tmp_path / name, real_template(name))
+    tokenizer, reference = ChatTokenizer.load(folder), oracle(folder)
+    rows = [{"messages": PLAIN}, {"messages": THINKING}, {"messages": CALLING, "tools": TOOLS}]
+    prepared = sft(rows, tokenizer, datetime.date.today(), skip_invalid=True, max_seq_len=30_000)
+    examples, end = {example.row: example for example in prepared}, tokenizer.turn_end
+
+    assert "".join(scored_replies(tokenizer, examples[1])) == "".join(reply + end.text for reply in REPLIES)
+    expected = [reference_ids(reference, PLAIN[:count]) for count in (2, 4, 6)]
+    if end.opens_next_role:  # which is added, so that the model learns to stop
+        texts = [reference.decode(ids).rstrip() + end.text for ids in expected]
+        expected = [reference.encode(text, add_special_tokens=False) for text in texts]
+    paths = [path.input_ids.tolist() for path in examples[1].replies[0]]
+    assert paths[-1] == expected[-1]
+    assert all(path in expected for path in paths)
+
+    # Reasoning and tool calls are scored once too, or else the row is refused.
+    assert set(prepared.report["dropped"]) <= {"refused_by_template"}
+    assert {1, 2, 3} - examples.keys() == REFUSED_ROWS.get(name, set())
+    for row, scored_texts in ((2, ["Idea one.", "Idea two.", *REPLIES[:2]]), (3, ["Oslo", REPLIES[0]])):
+        if row in examples:
+            scored = "".join(scored_replies(tokenizer, examples[row]))
+            assert [scored.count(text) for text in scored_texts] == [1] * len(scored_texts)
+            assert not [text for text in ("One?", "Two?", "Drizzle", "Finds weather.") if text in scored]
+    if 3 in examples:
+        assert all(text in text_of(tokenizer, examples[3].replies[0][-1]) for text in ("Drizzle", "Finds weather."))
