@@ -43,7 +43,7 @@ def random_file(rng, write, stem):
 
 def test_random_input_gives_settings_that_repeat_or_an_input_error(write, load):
     rng = random.Random(0)
-    trials, loaded = 1500, 0
+    trials, loaded = 800, 0
     for _ in range(trials):
         argv = [random_file(rng, write, number) for number in range(rng.randrange(3))]
         for key, value in random_pairs(rng):

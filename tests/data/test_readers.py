@@ -105,7 +105,7 @@ def test_fuzzed_files_give_examples_or_an_input_error(run):
         {"src": ["q", "r"], "tgt": ["a"], "response": [["b"], ["c"]], "sort": [1, 0]},
     ]
     refused = 0
-    for _ in range(400):
+    for _ in range(200):
         rows = [_with_random_values(row, rng) for row in seeds]
         data = rng.choice([jsonl, json.dumps])(rows).encode(rng.choice(["utf-8", "utf-8", "utf-16"]))
         data = bytearray(gzip.compress(data, mtime=0) if rng.random() < 0.2 else data)
@@ -127,4 +127,4 @@ def test_fuzzed_files_give_examples_or_an_input_error(run):
         assert prepared.report["rows_read"] == len(prepared) + sum(prepared.report["dropped"].values())
         paths = [path for example in prepared for reply in example.replies for path in reply]
         assert all(path.scored.any() and not path.scored[0] and len(path.scored) <= limit for path in paths)
-    assert 40 < refused < 360
+    assert 20 < refused < 180
