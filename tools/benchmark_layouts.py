@@ -28,6 +28,11 @@ LAYOUTS: dict[str, tuple[int, dict[str, Any]]] = {
     "pipeline 2": (2, {"pipeline_parallel_degree": 2}),
     "sharding stage 3 on 2": (2, {"sharding": "stage3"}),
 }
+SAVING: dict[str, dict[str, Any]] = {
+    "no save": {"save_strategy": "no"},
+    "save": {"save_steps": 3},
+    "async_save": {"save_steps": 3, "unified_checkpoint_config": "async_save"},
+}
 
 
 def run_rank(config: Path) -> None:
@@ -71,13 +76,7 @@ def compare_layouts(work: Path, settings: dict[str, Any]) -> None:
 def compare_saves(work: Path, settings: dict[str, Any]) -> None:
     """The same steps with and without saves, so that the difference in time is what the saves cost."""
     seconds = {}
-    for number, (name, saving) in enumerate(
-        {
-            "no save": {"save_strategy": "no"},
-            "save": {"save_steps": 3},
-            "async_save": {"save_steps": 3, "unified_checkpoint_config": "async_save"},
-        }.items()
-    ):
+    for number, (name, saving) in enumerate(SAVING.items()):
         lines = run_job(work / f"save{number}", 1, settings | {"global_batch_size": 1, "max_steps": 8} | saving)
         gaps = [later["elapsed"] - earlier["elapsed"] for earlier, later in pairwise(lines)]
         seconds[name] = sum(gaps[2:])  # from the first of the two saves

@@ -1,7 +1,7 @@
 """From the blocks that ranks hold to files, a tensor at a time and on all ranks at once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
@@ -40,7 +40,7 @@ class Files:
 class _Blocks:
     """The blocks that this rank answers for, by tensor name."""
 
-    def __init__(self, holdings: dict[str, Iterable[Held]]) -> None:
+    def __init__(self, holdings: Mapping[str, Iterable[Held]]) -> None:
         self.by_name: dict[str, list[tuple[Held, Block]]] = defaultdict(list)
         for suffix, group in holdings.items():
             for held in group:
@@ -54,7 +54,7 @@ class _Blocks:
         return block.view(self._copied[1])
 
 
-def per_rank_files(stem: str, holdings: dict[str, Iterable[Held]], ranks: Ranks) -> Files:
+def per_rank_files(stem: str, holdings: Mapping[str, Iterable[Held]], ranks: Ranks) -> Files:
     """`holdings` maps a suffix of tensor names to what this rank holds of that kind."""
     blocks, file = _Blocks(holdings), rank_file_name(stem, ranks.rank)
     entries = {block_name(name, part[1].region): part for name, parts in blocks.by_name.items() for part in parts}
@@ -62,7 +62,7 @@ def per_rank_files(stem: str, holdings: dict[str, Iterable[Held]], ranks: Ranks)
     return Files({file: shapes}, ((file, entry, blocks.values(*part)) for entry, part in entries.items()))
 
 
-def unified_files(stem: str, holdings: dict[str, Iterable[Held]], ranks: Ranks) -> Files:
+def unified_files(stem: str, holdings: Mapping[str, Iterable[Held]], ranks: Ranks) -> Files:
     """Whole tensors. Each is put together and written by one of the ranks that hold a part of it."""
     blocks = _Blocks(holdings)
     regions = {name: [block.region for _, block in parts] for name, parts in blocks.by_name.items()}

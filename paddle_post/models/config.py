@@ -56,7 +56,7 @@ class ModelConfig:
             raise InputError(f"{where}: rope type {rope_type!r} is not supported; default and llama3 are.")
 
         def positive(key: str, default: float | None = None, whole: bool = True) -> Any:
-            value = fields.get(key, default)
+            value: Any = fields.get(key, default)
             if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < math.inf:
                 raise InputError(
                     f"{where}: {key} must be a positive {'integer' if whole else 'number'}, not {value!r}."

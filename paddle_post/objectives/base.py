@@ -21,7 +21,8 @@ class Scores:
 class Objective(Protocol):
     """Losses and metrics are sums. Divided by the whole step's `weight`, they don't depend on how it was split."""
 
-    needs_reference: bool
+    @property
+    def needs_reference(self) -> bool: ...
 
     def weight(self, examples: Sequence[Example]) -> float: ...
 

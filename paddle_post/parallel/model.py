@@ -76,8 +76,9 @@ class ParallelModel:
         if self.layout.sharding_stage == 2:
             model, optimizer = sharding.stage2(self._layers, self._adamw, self._hcg, device)
             return model, optimizer, optimizer.param2rank
+        # Each rank reads its own weights, so Fleet need not broadcast them. DataParallel refuses the flag.
         for param in self._parameters:
-            param.no_sync = True  # each rank reads its own weights, so Fleet need not broadcast them
+            param.no_sync = self.layout.data < self.layout.ranks
         model, optimizer = fleet.distributed_model(self._layers), fleet.distributed_optimizer(self._adamw)
         return model, optimizer, optimizer._param2rank if self.layout.sharding_stage else {}
 

@@ -2,24 +2,23 @@
 
 import os
 import socket
-import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.parallel.layout import launched_rank
+from paddle_post.parallel.lifeline import Lifeline
 
 T = TypeVar("T")
 
-_SILENT_SECONDS = 50
-
 
 def wait_for_listener(host: str, port: int) -> None:
-    """Paddle's store sleeps three seconds after each refused connection. This is quicker, and then leaves it to that."""
+    """Paddle's store sleeps three seconds after each refused connection. Asking first is quicker."""
     for _ in range(200):
         with suppress(OSError), socket.create_connection((host, port), timeout=1):
             return
@@ -55,7 +54,15 @@ class Ranks:
     def leader(self, work: Callable[[], T]) -> T:
         """Run `work` on the first rank alone, as `each` does, and give all its result."""
         result: Any = self.each(work if self.leads else lambda: None)
-        return self.gather(result)[0]
+        return self._broadcast(result)
+
+    def _broadcast(self, value: T) -> T:
+        return value
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Work that no rank may leave early. If one does, the others exit."""
+        yield
 
 
 class FleetRanks(Ranks):
@@ -74,6 +81,7 @@ class FleetRanks(Ranks):
         self._paddle, self._dist = paddle, paddle.distributed
         self._store = paddle.base.core.create_or_get_global_tcp_store()
         self.rank, self.count = self._dist.get_rank(), self._dist.get_world_size()
+        self._lifeline = Lifeline(self._store, self.rank, self.count)
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         tensor = self._paddle.to_tensor(values)
@@ -94,36 +102,37 @@ class FleetRanks(Ranks):
         return tensor.numpy()
 
     def each(self, work: Callable[[], T]) -> T:
-        done = threading.Event()
-        heart = threading.Thread(target=self._beat, args=(done,), daemon=True)
-        heart.start()
         failure = None
         try:
             result = work()
         except (InputError, RunError) as error:
             failure = error
-        finally:
-            done.set()
-            heart.join()
         self._wait_for_all()
         for rank, other in enumerate(self.gather(failure)):
             if other is not None:
                 raise type(other)(f"On rank {rank}: {other}") if rank else other
         return result
 
-    def _beat(self, done: threading.Event) -> None:
-        while not done.wait(1):
-            self._store.add(f"paddle_post/beat/{self.rank}", 1)
-
     def _wait_for_all(self) -> None:
-        """A barrier without the collectives' time limit. It gives up only when a rank has stopped beating."""
+        """A barrier without the collectives' time limit."""
         goal = -(-self._store.add("paddle_post/arrived", 1) // self.count) * self.count
-        beats, checked, pause = None, time.monotonic(), 0.002
+        pause = 0.001
         while self._store.add("paddle_post/arrived", 0) < goal:
-            self._store.add(f"paddle_post/beat/{self.rank}", 1)
-            time.sleep(pause := min(pause * 1.5, 0.5))
-            if self.leads and (beats is None or time.monotonic() - checked > _SILENT_SECONDS / 2):
-                now = [self._store.add(f"paddle_post/beat/{rank}", 0) for rank in range(self.count)]
-                if silent := [rank for rank, count in enumerate(beats or ()) if count == now[rank]]:
-                    raise RunError(f"Rank {silent[0]} has died or hangs. Its error is in its node's log folder.")
-                beats, checked = now, time.monotonic()
+            time.sleep(pause := min(pause * 1.3, 0.5))
+
+    def _broadcast(self, value: T) -> T:
+        values = [value]
+        self._dist.broadcast_object_list(values, src=0)
+        return values[0]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        self._lifeline.needed = True
+        yield
+        self._lifeline.needed = False
+
+
+@cache
+def connect(device: str) -> Ranks:
+    """Once a process, however many jobs it runs."""
+    return FleetRanks(device)

@@ -14,7 +14,7 @@ from paddle_post.common.runtime import require_paddle, start_paddle
 from paddle_post.data import Datasets, load_datasets
 from paddle_post.packing import Batching
 from paddle_post.parallel.layout import Layout, choose_layout, launched_rank, launched_ranks
-from paddle_post.parallel.ranks import FleetRanks, Ranks
+from paddle_post.parallel.ranks import Ranks, connect
 from paddle_post.trainer.source import Source, locate_model, open_source
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Site:
     def of(cls, settings: Settings) -> "Site":
         require_paddle()
         show_messages(logging.INFO if launched_rank() == 0 else logging.ERROR)
-        ranks = FleetRanks(start_paddle(settings.training.device)) if launched_ranks() > 1 else Ranks()
+        ranks = connect(start_paddle(settings.training.device)) if launched_ranks() > 1 else Ranks()
         folder, config = ranks.each(lambda: locate_model(settings))
         return cls(ranks, choose_layout(settings, config, ranks.count), folder)
 

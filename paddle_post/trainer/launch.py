@@ -25,6 +25,11 @@ _AUTOTUNER_STEPS = 5
 
 def train(settings: Settings) -> dict[str, float]:
     site = Site.of(settings)
+    with site.ranks.together():
+        return _train(settings, site)
+
+
+def _train(settings: Settings, site: Site) -> dict[str, float]:
     ranks, writes = site.ranks, not settings.data.autotuner_benchmark
     report_hints(settings)
     options = save_options(settings)

@@ -86,8 +86,8 @@ class Training:
                 if (last and self.job.datasets.dev) or _due(self.job.settings.evaluation_strategy, every, step, plan):
                     self._evaluate(step)
 
-                overdue = time.monotonic() - saved_at > 60 * (self.args.save_minutes or math.inf)
-                signal, overdue, writing = self._agree(self.stop.signal, overdue, self.saver.writing)
+                late = time.monotonic() - saved_at > 60 * (self.args.save_minutes or math.inf)
+                signal, overdue, writing = self._agree(self.stop.signal, late, self.saver.writing)
                 stopping = signal and not last
                 if not self.timing_only and (stopping or self._saves(step, plan, overdue)):
                     self.saver.save_checkpoint(step, partial(self._write_state, step, plan.total_steps))

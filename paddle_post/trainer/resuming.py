@@ -88,7 +88,7 @@ def choose_start(
 
 def _from_named(training: TrainingArguments, identity: Identity, named: Path | None) -> Start:
     if named is None:
-        return Start(identity=identity)
+        return Start(identity=replace(identity, steps=identity.steps | {"start": ""}))
     if training.ignore_load_lr_and_optim:
         return Start(identity=identity, checkpoint=named)
     if not training.do_train:

@@ -20,6 +20,11 @@ def score(settings: Settings, output: Path) -> None:
     if isinstance(settings.training.resume_from_checkpoint, str):
         raise InputError("score does not read resume_from_checkpoint. Give the checkpoint as model_name_or_path.")
     site = Site.of(settings)
+    with site.ranks.together():
+        _score(settings, site, output)
+
+
+def _score(settings: Settings, site: Site, output: Path) -> None:
     ranks = site.ranks
     job = Job.prepare(settings, site, ranks.leader(datetime.date.today), train=True, dev=False)
     device, data = start_paddle(settings.training.device), job.datasets.train

@@ -122,11 +122,11 @@ wait $!
 """
 
 
-def launch_on_two_nodes(config, ranks_each, on_second="true"):
+def launch_on_two_nodes(config, ranks_each, on_second="true", entry=None):
     logs = config.with_suffix(".log")
     start = launcher(ranks_each, logs, "--nnodes", 2, "--master", "192.0.2.1:8090")
-    with started(isolated(TWO_NODES, on_second, logs, script()[1], config, *start), config) as process:
-        return process.wait(300)
+    with started(isolated(TWO_NODES, on_second, logs, entry or script()[1], config, *start), config) as process:
+        return process.wait(100)
 
 
 def test_two_nodes_match_one_process(tiny, tmp_path):
@@ -140,6 +140,25 @@ def test_nodes_that_do_not_share_output_dir_are_refused(tiny, tmp_path):
     config = tiny.config(tmp_path / "out")
     assert launch_on_two_nodes(config, 1, f"mount -t tmpfs none {tmp_path / 'out'}") == 2
     assert "a file system that all nodes share" in rank_logs(config) and not list((tmp_path / "out").iterdir())
+
+
+# Rank 1 fails while rank 0 waits for it at a barrier that has no time limit.
+CRASH_ON_RANK_1 = """
+import sys
+from paddle_post.cli import main
+from paddle_post.parallel.layout import launched_rank
+from paddle_post.trainer import job
+if launched_rank() == 1:
+    job.load_datasets = None
+sys.exit(main(["dpo", sys.argv[1]]))
+"""
+
+
+def test_a_crash_on_another_node_ends_the_job(tiny, tmp_path):
+    config = tiny.config(tmp_path / "out")
+    (entry := tmp_path / "entry.py").write_text(CRASH_ON_RANK_1)
+    assert launch_on_two_nodes(config, 1, entry=entry) == 1
+    assert "Rank 1 has died" in rank_logs(config) and "TypeError" in rank_logs(config)
 
 
 @pytest.mark.parametrize(

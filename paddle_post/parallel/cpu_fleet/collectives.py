@@ -1,7 +1,6 @@
 """The process-group methods that Gloo lacks, and sub-groups that don't hang."""
 
 import ctypes
-import os
 import socket
 from typing import Any
 
@@ -11,6 +10,7 @@ from paddle.base import core
 from paddle.distributed import collective, parallel
 
 from paddle_post.parallel.cpu_fleet.mail import Mail
+from paddle_post.parallel.lifeline import own_host
 from paddle_post.parallel.ranks import wait_for_listener
 
 _GLOO = core.ProcessGroupGloo
@@ -37,7 +37,7 @@ def install() -> None:
 
 
 def _new_group(_backend: str, store: Any, rank: int, size: int, *_: Any, group_id: int = 0, **__: Any) -> Any:
-    host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+    host = own_host()
     if group_id:
         store = _own_store(store, f"paddle_post/group/{group_id}", rank, size, host)
     group = _GLOO.create(store, rank, size, group_id)

@@ -11,6 +11,7 @@ from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
 from paddle_post.common.errors import RunError
+from paddle_post.parallel.lifeline import set_socket_option
 
 
 class Mail:
@@ -27,15 +28,11 @@ class Mail:
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
         store.set(f"mail/{rank}", f"{host} {listener.address[1]} {key}")
 
-    def _dial(self, peer: int) -> Any:
-        host, port, key = self._store.get(f"mail/{peer}").decode().split()
-        return Client((host, int(port)), authkey=key.encode())
-
     def _outbox(self, peer: int) -> queue.Queue[bytes]:
         if peer not in self._outboxes:
-            connection = self._dial(peer)
-            with socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
-                same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            host, port, key = self._store.get(f"mail/{peer}").decode().split()
+            connection: Any = Client((host, int(port)), authkey=key.encode())
+            set_socket_option(connection, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.send_bytes(str(self._rank).encode())
             self._outboxes[peer] = queue.Queue()
             threading.Thread(target=_deliver, args=(self._outboxes[peer], connection), daemon=True).start()
@@ -49,11 +46,8 @@ class Mail:
 
     def receive(self, peer: int) -> bytes:
         try:
-            while peer not in self._inboxes:
-                try:
-                    self._inboxes[peer] = self._arrived(peer).get(timeout=1)
-                except queue.Empty:
-                    self._dial(peer).close()  # raises when the peer died before it first wrote
+            if peer not in self._inboxes:
+                self._inboxes[peer] = self._arrived(peer).get()
             return self._inboxes[peer].recv_bytes()
         except (EOFError, OSError):
             raise RunError("Another rank has died. Its error is in its node's log folder.") from None

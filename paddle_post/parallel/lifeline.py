@@ -1,0 +1,63 @@
+"""End every rank soon after one dies, on whichever node. Collectives alone may wait half an hour.
+
+Each rank keeps an idle connection to rank 0. The kernel watches it, so a rank that is merely busy never looks dead.
+"""
+
+import atexit
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Client, Listener
+from typing import Any
+
+_GRACE_SECONDS = 10  # for a rank that has an error of its own to report it
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # a vanished node is noticed in 30 s
+
+
+def own_host() -> str:
+    return os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+
+
+def set_socket_option(connection: Any, level: int, option: int, value: int) -> None:
+    with socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
+        same.setsockopt(level, option, value)
+
+
+class Lifeline:
+    def __init__(self, store: Any, rank: int, count: int) -> None:
+        self.needed = True  # while true, this rank's exit is a death
+        self._peers: dict[int, Any] = {}
+        if rank == 0:
+            key = secrets.token_hex()
+            with Listener((own_host(), 0), backlog=count, authkey=key.encode()) as listener:
+                store.set("paddle_post/lifeline", f"{own_host()} {listener.address[1]} {key}")
+                for connection in (listener.accept() for _ in range(1, count)):
+                    self._peers[int(connection.recv_bytes())] = connection
+        else:
+            host, port, key = store.get("paddle_post/lifeline").decode().split()
+            self._peers[0] = Client((host, int(port)), authkey=key.encode())
+            self._peers[0].send_bytes(str(rank).encode())
+        for peer, connection in self._peers.items():
+            set_socket_option(connection, socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name in _KEEPALIVE.keys() & dir(socket):
+                set_socket_option(connection, socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
+            threading.Thread(target=_watch, args=(peer, connection), daemon=True).start()
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        for connection in () if self.needed else self._peers.values():
+            with suppress(OSError):
+                connection.send_bytes(b"done")
+
+
+def _watch(peer: int, connection: Any) -> None:
+    try:
+        connection.recv_bytes()
+    except (EOFError, OSError):
+        time.sleep(_GRACE_SECONDS)
+        print(f"error: Rank {peer} has died. Its error is in its node's log folder.", file=sys.stderr, flush=True)
+        os._exit(1)  # the main thread may be inside a collective that never returns
