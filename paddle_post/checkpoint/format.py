@@ -16,6 +16,7 @@ from paddle_post.common.files import file_digest, read_json_object, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+METRICS = "metrics.jsonl"
 STATE = "run_state.json"
 REFERENCE_SCORES = "reference_scores.npy"
 MOMENTS = ("moment1", "moment2")  # stored as `<tensor>/moment1`
@@ -28,6 +29,7 @@ class RunState:
     step: int
     run: dict[str, Any] | None = None  # None in a checkpoint converted from another trainer
     unlogged: dict[str, float] = field(default_factory=dict)  # sums since the last line of metrics
+    owes_evaluation: bool = False  # a stop cut this step's evaluation short
 
     def write(self, folder: Path) -> None:
         write_json(folder / STATE, asdict(self))
@@ -43,9 +45,9 @@ def read_tensors(folder: Path, stem: str) -> Tensors | None:
 
 
 def seal(folder: Path, known_digests: Mapping[str, str]) -> None:
-    """Write the manifest, last of all."""
+    """Write the manifest, last of all. Raises OSError when a file of `known_digests` is not there."""
     files = {}
-    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+    for path in sorted({*filter(Path.is_file, folder.rglob("*")), *(folder / name for name in known_digests)}):
         name = path.relative_to(folder).as_posix()
         if name not in known_digests:
             sync(path)

@@ -1,6 +1,7 @@
 """Save into a hidden folder, and give it its name only once every rank's files are on disk."""
 
 import shutil
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ class Saver:
     ) -> None:
         self._model, self._ranks, self._output_dir = model, model.ranks, output_dir
         self._options, self._limit, self._keep_every = options, limit, keep_every
-        self._partial = output_dir / ".saving.partial"
+        self._partial = output_dir / ".saving.partial"  # each save names its own
         self._pending: tuple[int, Future[Digests]] | None = None
 
     @property
@@ -37,7 +38,7 @@ class Saver:
         self.finish()
         model, options = self._model, self._options
         with self._cleaning_up():
-            self._ranks.leader(lambda: self._begin(small_files))
+            self._begin(small_files)
             moments = {f"/{moment}": model.moments(index) for index, moment in enumerate(MOMENTS)}
             parts = [
                 (unified_files if options.unified_weights else per_rank_files)(
@@ -64,16 +65,25 @@ class Saver:
         """The final model, in output_dir itself."""
         self.finish()
         with self._cleaning_up():
-            self._ranks.leader(lambda: self._begin(small_files))
+            self._begin(small_files)
             files = unified_files("model", {"": self._model.weights()}, self._ranks)
-            self._ranks.each(lambda: self._write([files]))
-            self._ranks.leader(self._publish_model)
+            digests = self._written(lambda: self._write([files]))
+            self._ranks.leader(lambda: self._publish_model(digests))
 
     def _begin(self, small_files: SmallFiles) -> None:
-        with self._naming_faults():
-            shutil.rmtree(self._partial, ignore_errors=True)
-            self._partial.mkdir()
-            small_files(self._partial)
+        # A new name each time: another node may still have the old one cached, as the folder that it was renamed to.
+        self._partial = self._output_dir / self._ranks.leader(lambda: f".saving-{uuid.uuid4().hex}.partial")
+
+        def create() -> None:
+            with self._naming_faults():
+                self._partial.mkdir()
+                small_files(self._partial)
+
+        self._ranks.leader(create)
+
+    def _written(self, write: Callable[[], Digests]) -> Digests:
+        """All ranks' files."""
+        return {file: digest for own in self._ranks.gather(self._ranks.each(write)) for file, digest in own.items()}
 
     def _write(self, parts: list[Files]) -> Digests:
         try:
@@ -85,7 +95,7 @@ class Saver:
                     pass
 
     def _commit(self, step: int, write: Callable[[], Digests]) -> None:
-        digests = {file: digest for own in self._ranks.gather(self._ranks.each(write)) for file, digest in own.items()}
+        digests = self._written(write)
         self._ranks.leader(lambda: self._publish_checkpoint(step, digests))
 
     def _publish_checkpoint(self, step: int, digests: Digests) -> None:
@@ -104,15 +114,17 @@ class Saver:
             for path in rotating[: -self._limit] if self._limit else ():
                 discard(path)
 
-    def _publish_model(self) -> None:
+    def _publish_model(self, digests: Digests) -> None:
         with self._naming_faults():
+            paths = {*self._partial.iterdir(), *(self._partial / file for file in digests)}
+            for path in paths:
+                sync(path)  # which also fails on a rank's file that can't be seen from here
             for stale in model_files(self._output_dir):
                 stale.unlink()
             # The file that a loader looks for first goes last.
-            for path in sorted(self._partial.iterdir(), key=lambda path: path.name == "config.json"):
+            for path in sorted(paths, key=lambda path: path.name == "config.json"):
                 if path.is_dir():
                     discard(self._output_dir / path.name)
-                sync(path)
                 path.replace(self._output_dir / path.name)
             self._partial.rmdir()
             sync(self._output_dir)

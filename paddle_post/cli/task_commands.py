@@ -2,6 +2,8 @@
 
 import argparse
 import datetime
+import os
+from glob import glob
 from pathlib import Path
 
 from paddle_post.arguments import TASKS, Settings, load_settings, settings_help
@@ -63,6 +65,12 @@ def _preprocess(settings: Settings) -> None:
 
 
 def _refuse_overwriting(target: Path | None, flag: str, settings: Settings, argv: list[str]) -> None:
-    inputs = [settings.data.train_dataset_path, settings.data.dev_dataset_path, *argv]
-    if target and target.exists() and target.resolve() in (Path(name).resolve() for name in inputs):
+    from paddle_post.data.sources import dev_sources, train_sources
+
+    if target is None or not target.exists():
+        return
+    sources = [*train_sources(settings.data, settings.task), *dev_sources(settings.data, settings.task)]
+    names = [os.path.expanduser(source.path) for source in sources]
+    data = {Path(match).resolve() for name in names for match in (name, *glob(name, recursive=True))}
+    if data & {target.resolve(), *target.resolve().parents} or target.resolve() in (Path(w).resolve() for w in argv):
         raise InputError(f"{flag}: {target} is one of this command's inputs. Give another file.")

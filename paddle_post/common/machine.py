@@ -32,18 +32,21 @@ def instruction_set() -> str:
 def thread_count() -> int:
     """The user's OMP_NUM_THREADS, or this rank's share of the cores that the process may use."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")
-    # Importing Paddle sets the variable to 1, which then says nothing about what the user wants.
-    if chosen.isdigit() and int(chosen) > ("paddle" in sys.modules and not _set_by_user("OMP_NUM_THREADS")):
+    if chosen.isdigit() and int(chosen) > 0 and (chosen != "1" or not _one_is_from_paddle()):
         return int(chosen)
     return max(_usable_cores() // int(os.environ.get("PADDLE_LOCAL_SIZE", "1")), 1)
 
 
-def _set_by_user(variable: str) -> bool:
-    try:
-        at_start = Path("/proc/self/environ").read_bytes().split(b"\0")
-    except OSError:
+def _one_is_from_paddle() -> bool:
+    """Importing Paddle sets OMP_NUM_THREADS to 1 where it was unset, and its launcher passes that on to the ranks."""
+    launched = "PADDLE_TRAINER_ID" in os.environ
+    if not launched and "paddle" not in sys.modules:
         return False
-    return any(entry.startswith(variable.encode() + b"=") for entry in at_start)
+    try:
+        at_start = Path(f"/proc/{os.getppid() if launched else 'self'}/environ").read_bytes()
+    except OSError:
+        return True
+    return b"OMP_NUM_THREADS=1" not in at_start.split(b"\0")
 
 
 def _usable_cores() -> int:

@@ -1,9 +1,11 @@
 """What makes two launches the same run. Layout, logging, saving and speed settings don't."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from paddle_post.arguments import Settings
+from paddle_post.checkpoint.format import RunState
 
 _SCHEDULE_KEYS = """num_train_epochs max_steps learning_rate lr_scheduler_type min_lr warmup_steps warmup_ratio
     weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm dpo_beta dpo_label_smoothing dpo_loss_type
@@ -54,6 +56,11 @@ class Identity:
 
     def changed_schedule(self, earlier: "Identity") -> list[str]:
         return _changes(earlier.schedule, self.schedule)
+
+
+def identity_in(checkpoint: Path) -> Identity | None:
+    run = RunState.read(checkpoint).run
+    return Identity(**run) if run else None
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

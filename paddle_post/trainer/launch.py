@@ -6,19 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from paddle_post.arguments import Settings, report_hints
-from paddle_post.checkpoint.format import MANIFEST, discard
+from paddle_post.checkpoint.format import MANIFEST, METRICS, discard
 from paddle_post.checkpoint.model_folder import open_model
 from paddle_post.checkpoint.options import save_options
 from paddle_post.common.errors import InputError, RunError
-from paddle_post.common.files import file_digest, write_json
+from paddle_post.common.files import atomic_file, file_digest
 from paddle_post.common.log import logger
 from paddle_post.common.runtime import start_paddle
 from paddle_post.packing import StepPlan
-from paddle_post.trainer.identity import Identity
+from paddle_post.trainer.identity import Identity, identity_in
 from paddle_post.trainer.job import Job, Site
 from paddle_post.trainer.metrics import MetricsFile
-from paddle_post.trainer.resuming import Start, choose_start, identity_in, named_checkpoint
+from paddle_post.trainer.resuming import Start, choose_start, named_checkpoint
 from paddle_post.trainer.run_folder import RunFolder, exclusive
+from paddle_post.trainer.stopping import Stopped
 
 _AUTOTUNER_STEPS = 5
 
@@ -38,7 +39,7 @@ def _train(settings: Settings, site: Site) -> dict[str, float]:
         folder.refuse_as_input(site.model_folder, "model")
         if settings.model.tokenizer_name_or_path:
             folder.refuse_as_input(Path(settings.model.tokenizer_name_or_path).expanduser(), "tokenizer")
-    named = named_checkpoint(settings.training, ranks)
+    named = named_checkpoint(settings.training, folder, ranks)
 
     # A run keeps its first day's date, or a template that writes the date would change its examples.
     today = ranks.leader(datetime.date.today)
@@ -54,7 +55,7 @@ def _train(settings: Settings, site: Site) -> dict[str, float]:
             folder = ranks.leader(lambda: RunFolder(settings.output_dir))  # as it is now that it is ours
             start = choose_start(settings.training, identity, folder, named, ranks)
         if start.finished:
-            logger.info("This run has finished already; its results are in %s", folder.path)
+            logger.info("This run has finished already: nothing was trained or evaluated. See %s", folder.path)
             return ranks.leader(MetricsFile(folder.metrics_path).latest)
         if start.replaces_run and date != today:
             job, identity = _prepare(settings, site, today, named)
@@ -66,9 +67,13 @@ def _train(settings: Settings, site: Site) -> dict[str, float]:
         from paddle_post.trainer.loop import Training  # needs Paddle
 
         metrics = MetricsFile(folder.metrics_path if writes and ranks.leads else None)
-        Training(job, start, plan, device, options, metrics).run()
+        try:
+            Training(job, start, plan, device, options, metrics).run()
+        except Stopped:
+            logger.info("Stopped by a signal. The same command goes on from what was saved.")
+            raise
         if writes:
-            ranks.leader(lambda: folder.record(start.identity, finished=True))
+            ranks.leader(lambda: folder.record(start.identity, settings, finished=True))
         return ranks.leader(metrics.latest)
 
 
@@ -94,9 +99,9 @@ def _plan(job: Job, start: Start, device: str) -> StepPlan | None:
     batching = job.batching(device, start.identity.batch_per_step)
     max_steps = _AUTOTUNER_STEPS if job.settings.data.autotuner_benchmark else training.max_steps
     plan = StepPlan(data, batching, training.num_train_epochs, max_steps)
-    if start.state.step > plan.total_steps:
+    if start.state.step > plan.total_steps or (start.changes and start.state.step == plan.total_steps):
         raise InputError(
-            f"{start.checkpoint} is past the run's {plan.total_steps} steps. Raise max_steps or the epochs."
+            f"{start.checkpoint} leaves none of the run's {plan.total_steps} steps. Raise max_steps or the epochs."
         )
     if batching.examples_per_step:
         size = f"{min(batching.examples_per_step, len(plan.examples(1)))} examples"
@@ -114,9 +119,13 @@ def _take_folder(folder: RunFolder, job: Job, start: Start) -> None:
         for leftover in folder.path.glob(".*.partial"):
             if leftover.is_dir():
                 discard(leftover)
-        folder.record(start.identity, finished=False)
+        folder.write_settings(job.settings)
+        folder.record(start.identity, job.settings, finished=False)
+        saved_lines = start.checkpoint / METRICS if start.checkpoint else None
+        if saved_lines and saved_lines.exists() and saved_lines.resolve().parents[1] == folder.path.resolve():
+            with atomic_file(folder.metrics_path) as file:  # ours may have gone back to an earlier checkpoint
+                file.write(saved_lines.read_bytes())
         MetricsFile(folder.metrics_path).rewind(start.state.step if start.restores_optimizer else -1)
-        write_json(folder.path / "args.json", job.settings.as_dict())
         job.datasets.write_reports(folder.path)
     except OSError as error:
         raise RunError(f"Cannot write to output_dir {folder.path}: {error.strerror}.") from None

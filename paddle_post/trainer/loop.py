@@ -1,6 +1,7 @@
 """The one loop, for every task and layout."""
 
 import math
+import shutil
 import time
 from collections import Counter
 from dataclasses import asdict
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_post.checkpoint.format import REFERENCE_SCORES, RunState
+from paddle_post.checkpoint.format import METRICS, REFERENCE_SCORES, RunState
 from paddle_post.checkpoint.loading import load_moments, load_weights
 from paddle_post.checkpoint.model_folder import open_model
 from paddle_post.checkpoint.options import SaveOptions
@@ -54,7 +55,8 @@ class Training:
             objective = objective_for(self.job.settings)
             self.measure = Measure(objective, self._load(objective.needs_reference))
             step, data = self.start.state.step, self.job.datasets.train
-            if self.plan is None or (self.args.eval_on_start and step == 0):
+            owed = self.start.state.owes_evaluation and self.job.datasets.dev
+            if self.plan is None or owed or (self.args.eval_on_start and step == 0):
                 self._evaluate(step)
             if self.plan and data:
                 self._train(data, self.plan)
@@ -83,20 +85,25 @@ class Training:
                 progress.advance(note=note)
 
                 every = self.args.eval_steps or self.args.logging_steps
+                owes_evaluation = False
                 if (last and self.job.datasets.dev) or _due(self.job.settings.evaluation_strategy, every, step, plan):
-                    self._evaluate(step)
+                    try:
+                        self._evaluate(step)
+                    except Stopped:  # there may be no time for both it and the save
+                        owes_evaluation = True
 
                 late = time.monotonic() - saved_at > 60 * (self.args.save_minutes or math.inf)
                 signal, overdue, writing = self._agree(self.stop.signal, late, self.saver.writing)
-                stopping = signal and not last
+                stopping = signal and (owes_evaluation or not last)
                 if not self.timing_only and (stopping or self._saves(step, plan, overdue)):
-                    self.saver.save_checkpoint(step, partial(self._write_state, step, plan.total_steps))
+                    run, unlogged = asdict(self.start.identity), dict(self.unlogged)
+                    state = RunState(step=step, run=run, unlogged=unlogged, owes_evaluation=owes_evaluation)
+                    self.saver.save_checkpoint(step, partial(self._write_state, state, plan.total_steps))
                     saved_at = time.monotonic()
                 elif not writing:
                     self.saver.finish()
                 if stopping:
                     self.saver.finish()
-                    logger.info("Stopped after step %d. The same command resumes the run.", step)
                     raise Stopped(signal)
 
     def _learn(self, batch: Batch, step: int, rate: float) -> float:
@@ -147,6 +154,7 @@ class Training:
                 def score(batch: Batch) -> np.ndarray:
                     if self.measure.reference and step == 0 and not self.start.checkpoint:
                         return self.measure.reference.of(batch.examples)  # the policy is still the reference
+                    self._stop_if_asked()
                     logps = batch.run(self.model)
                     progress.advance(len(batch.examples))
                     return logps
@@ -171,15 +179,17 @@ class Training:
 
     def _stop_if_asked(self) -> None:
         if signal := self._agree(self.stop.signal)[0]:
-            logger.info("Stopped while scoring the reference. The same command goes on from here.")
             raise Stopped(signal)
 
     def _write_configs(self, folder: Path) -> None:
         self.job.source.write_configs(folder, self.job.datasets.tokenizer)
 
-    def _write_state(self, step: int, total_steps: int, folder: Path) -> None:
+    def _write_state(self, state: RunState, total_steps: int, folder: Path) -> None:
+        step = state.step
         self._write_configs(folder)
-        RunState(step=step, run=asdict(self.start.identity), unlogged=dict(self.unlogged)).write(folder)
+        state.write(folder)
+        if (lines := self.job.settings.output_dir / METRICS).exists():
+            shutil.copyfile(lines, folder / METRICS)
         StepScalars(  # for `convert --to paddlenlp`
             beta1_power=self.args.adam_beta1 ** (step + 1),
             beta2_power=self.args.adam_beta2 ** (step + 1),

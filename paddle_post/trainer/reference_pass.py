@@ -13,8 +13,9 @@ from paddle_post.packing import Batching, StepPlan
 from paddle_post.parallel.model import ParallelModel
 from paddle_post.scoring.batch import Batch, whole_data
 from paddle_post.scoring.reference import CACHE_VERSION, ReferenceCache, ReferenceScores, make_entries, reply_keys
+from paddle_post.trainer.identity import identity_in
 from paddle_post.trainer.job import Job
-from paddle_post.trainer.resuming import Start, identity_in
+from paddle_post.trainer.resuming import Start
 
 _SECONDS_BETWEEN_WRITES = 20
 

@@ -8,7 +8,7 @@ from paddle_post.checkpoint.format import MANIFEST, RunState, checkpoints, find_
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.parallel.ranks import Ranks
-from paddle_post.trainer.identity import Identity
+from paddle_post.trainer.identity import Identity, identity_in
 from paddle_post.trainer.run_folder import RunFolder
 
 
@@ -18,15 +18,22 @@ class Start:
     checkpoint: Path | None = None
     state: RunState = field(default_factory=lambda: RunState(step=0))
     restores_optimizer: bool = False
+    changes: list[str] = field(default_factory=list)  # to the schedule, since the checkpoint
     replaces_run: bool = False
     finished: bool = False
 
 
-def named_checkpoint(training: TrainingArguments, ranks: Ranks) -> Path | None:
+def named_checkpoint(training: TrainingArguments, folder: RunFolder, ranks: Ranks) -> Path | None:
     """The checkpoint that the settings give by path, once it is known to be whole."""
     if not isinstance(training.resume_from_checkpoint, str):
         return None
     path = Path(training.resume_from_checkpoint).expanduser()
+    if (
+        training.resume_from_checkpoint == folder.resumed_from
+        and folder.holds_weights
+        and not ranks.leader(path.exists)
+    ):
+        return None  # a requeued run that has since rotated it out
 
     def look() -> None:
         if not (path / MANIFEST).exists():
@@ -41,27 +48,25 @@ def named_checkpoint(training: TrainingArguments, ranks: Ranks) -> Path | None:
     return path
 
 
-def identity_in(checkpoint: Path) -> Identity | None:
-    run = RunState.read(checkpoint).run
-    return Identity(**run) if run else None
-
-
 def choose_start(
     training: TrainingArguments, identity: Identity, folder: RunFolder, named: Path | None, ranks: Ranks
 ) -> Start:
-    held, asked = folder.identity, training.resume_from_checkpoint
-    saved = checkpoints(folder.path)
-    named_here = named is not None and named.resolve() in map(Path.resolve, saved.values())
-    changes = identity.changed_steps(held) + identity.changed_schedule(held) if held else []
-    if held and not changes and asked is not False and not named_here and not identity.schedule["benchmark"]:
-        if folder.finished:
-            return Start(identity=held, finished=True)
-        if saved:
-            return _resume(_newest_whole(saved, ranks), identity)
-        return _from_named(training, replace(identity, batch_per_step=held.batch_per_step), named)
+    held, asked, saved = folder.identity, training.resume_from_checkpoint, checkpoints(folder.path)
+    benchmark = identity.schedule["benchmark"]
+    if folder.holds_weights and (benchmark or not training.do_train):
+        raise InputError(
+            f"output_dir {folder.path} holds a trained model, which a benchmark or an evaluation may not replace. "
+            "Choose another output_dir; resume_from_checkpoint takes the path of a checkpoint to evaluate."
+        )
+    changed_steps = identity.changed_steps(held) if held else []
+    changes = changed_steps + (identity.changed_schedule(held) if held else [])
+    same_run = held is not None and not changes
+    # The first launch that names one of the run's own checkpoints goes back to it. A requeued one goes on.
+    goes_back = named is not None and named.resolve() in map(Path.resolve, saved.values())
+    goes_back = goes_back and not (same_run and asked == folder.resumed_from)
 
-    if named and named_here:
-        if training.ignore_load_lr_and_optim or not training.do_train:
+    if named and goes_back:
+        if training.ignore_load_lr_and_optim:
             raise InputError(f"output_dir {folder.path} holds the run that {named} is from. Choose another output_dir.")
         start = _resume(named, identity)
         if changes and start.state.step < max(saved):
@@ -70,19 +75,23 @@ def choose_start(
                 "without it. Choose another output_dir."
             )
         return start
-
-    repeats_benchmark = held is not None and not changes and identity.schedule["benchmark"]
-    if folder.holds_run and not training.overwrite_output_dir and not repeats_benchmark:
-        if asked is True and saved and training.do_train:
+    if held and same_run and asked is not False and not benchmark:
+        if folder.finished:
+            return Start(identity=held, finished=True)
+        if saved:
             return _resume(_newest_whole(saved, ranks), identity)
-        if held and not changes:
+        return _from_named(training, replace(identity, batch_per_step=held.batch_per_step), named)
+
+    may_replace = training.overwrite_output_dir or (same_run and benchmark)
+    if saved and asked and not named and not (may_replace and (changed_steps or not held)):
+        return _resume(_newest_whole(saved, ranks), identity)
+    if folder.holds_run and not may_replace:
+        if same_run:
             raise InputError(
                 f"output_dir {folder.path} holds this run, but resume_from_checkpoint is false. "
                 "Unset it to go on, or set overwrite_output_dir to start again."
             )
-        raise folder.refusal(changes)
-    if asked is True and saved and held and training.do_train and not identity.changed_steps(held):
-        return _resume(_newest_whole(saved, ranks), identity)
+        raise folder.refusal(changes, " It has no checkpoint to go on from." if asked is True else "")
     return replace(_from_named(training, identity, named), replaces_run=folder.holds_run)
 
 
@@ -97,6 +106,7 @@ def _from_named(training: TrainingArguments, identity: Identity, named: Path | N
 
 
 def _resume(checkpoint: Path, identity: Identity) -> Start:
+    changes = []
     if earlier := identity_in(checkpoint):
         if changes := identity.changed_steps(earlier):
             raise InputError(
@@ -112,7 +122,8 @@ def _resume(checkpoint: Path, identity: Identity) -> Start:
             batch_per_replica=earlier.batch_per_replica,
             batch_per_step=earlier.batch_per_step,
         )
-    return Start(identity=identity, checkpoint=checkpoint, state=RunState.read(checkpoint), restores_optimizer=True)
+    state = RunState.read(checkpoint)
+    return Start(identity=identity, checkpoint=checkpoint, state=state, restores_optimizer=True, changes=changes)
 
 
 def _newest_whole(saved: dict[int, Path], ranks: Ranks) -> Path:

@@ -2,18 +2,21 @@
 
 import fcntl
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from paddle_post.checkpoint.format import checkpoints, discard, model_files
+from paddle_post.arguments import Settings
+from paddle_post.checkpoint.format import METRICS, checkpoints, discard, model_files
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import make_folder, read_json_object, write_json
+from paddle_post.common.log import logger
 from paddle_post.data import REPORT_FILES, TOKENIZER_FILES
 from paddle_post.parallel.ranks import Ranks
-from paddle_post.trainer.identity import Identity
+from paddle_post.trainer.identity import Identity, identity_in
 
 _RUN_VERSION = 1
 _WEIGHT_PATTERNS = ("*.safetensors", "*.pdparams", "pytorch_model*.bin")
@@ -22,32 +25,37 @@ _WEIGHT_PATTERNS = ("*.safetensors", "*.pdparams", "pytorch_model*.bin")
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metrics_path, self._run_path = path / "metrics.jsonl", path / "run.json"
+        self.metrics_path, self._run_path = path / METRICS, path / "run.json"
         self.identity: Identity | None = None
         self.finished = False
+        self.resumed_from: str | None = None  # the resume_from_checkpoint that the run was last launched with
         if path.exists() and not path.is_dir():
             raise InputError(f"output_dir: {path} is a file. Give a folder.")
         weights = [file for pattern in _WEIGHT_PATTERNS for file in path.glob(pattern)]
-        self.holds_run = bool(self.metrics_path.exists() or checkpoints(path) or weights or model_files(path))
+        self.holds_weights = bool(checkpoints(path) or weights or model_files(path))
+        self.holds_run = self.holds_weights or self.metrics_path.exists()
         if self.holds_run:
             with suppress(InputError, KeyError, TypeError):  # then it is some other run
                 record = read_json_object(self._run_path)
                 self.identity, self.finished = Identity(**record["run"]), record["finished"]
+                self.resumed_from = record.get("resumed_from")
+        for checkpoint in reversed(checkpoints(path).values()):  # such as one that was copied here alone
+            with suppress(InputError, TypeError):
+                self.identity = self.identity or identity_in(checkpoint)
 
     def refuse_as_input(self, folder: Path, key: str) -> None:
         if folder.resolve() in (self.path.resolve(), *map(Path.resolve, checkpoints(self.path).values())):
             raise InputError(f"output_dir {self.path} holds the input {key} ({folder}). Choose another output_dir.")
 
-    def refusal(self, changes: list[str]) -> InputError:
+    def refusal(self, changes: list[str], note: str = "") -> InputError:
         difference = f" It differs in {'; '.join(changes)}." if changes else ""
         return InputError(
-            f"output_dir {self.path} holds a different run.{difference} "
+            f"output_dir {self.path} holds a different run.{difference}{note} "
             "Choose another output_dir, or set overwrite_output_dir to replace that run."
         )
 
     def clear(self) -> None:
         """Remove what a run writes, and nothing else."""
-        self._run_path.unlink(missing_ok=True)
         named = (self.path / name for name in (*TOKENIZER_FILES, *REPORT_FILES, "generation_config.json"))
         for path in (*checkpoints(self.path).values(), *model_files(self.path), *named, self.metrics_path):
             if path.is_dir():
@@ -55,8 +63,17 @@ class RunFolder:
             else:
                 path.unlink(missing_ok=True)
 
-    def record(self, identity: Identity, finished: bool) -> None:
-        write_json(self._run_path, {"format_version": _RUN_VERSION, "run": asdict(identity), "finished": finished})
+    def record(self, identity: Identity, settings: Settings, finished: bool) -> None:
+        run = {"run": asdict(identity), "finished": finished, "resumed_from": settings.training.resume_from_checkpoint}
+        write_json(self._run_path, {"format_version": _RUN_VERSION, **run})
+
+    def write_settings(self, settings: Settings) -> None:
+        """Call before `record`: until then, an args.json in the folder is the user's own."""
+        path, kept = self.path / "args.json", self.path / "args.original.json"
+        if path.exists() and not self._run_path.exists() and not kept.exists():
+            shutil.copy(path, kept)
+            logger.warning("%s will hold the resolved settings. Yours is kept as %s.", path, kept.name)
+        write_json(path, settings.as_dict())
 
 
 @contextmanager

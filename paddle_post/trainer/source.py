@@ -1,6 +1,5 @@
 """The model that a run starts from."""
 
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from paddle_post.checkpoint.model_folder import open_model, read_config
 from paddle_post.checkpoint.paddlenlp.stored_weights import PDPARAMS_FILES
 from paddle_post.checkpoint.starting_weights import random_weights, with_vocabulary
 from paddle_post.checkpoint.tensor_files import Tensors
+from paddle_post.common.digests import DigestMemory
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import file_digest, read_json_object, value_digest, write_json
 from paddle_post.common.hub import SMALL_FILES, WEIGHT_FILES, model_folder
@@ -68,7 +68,8 @@ def open_source(settings: Settings, folder: Path, datasets: Datasets, ranks: Ran
         return Source(raw, generation, config, random_weights(config, settings.training.seed), "random")
 
     model = ranks.each(lambda: open_model(_with_weights(settings.model.model_name_or_path), verify=ranks.leads))
-    contents = ranks.leader(lambda: [_remembered_digest(path, settings.cache_dir) for path in model.weight_files])
+    digests = DigestMemory(settings.cache_dir)
+    contents = ranks.leader(lambda: [digests.digest(path, file_digest) for path in model.weight_files])
     return Source(
         raw, generation, config, with_vocabulary(model.tensors, size), value_digest([asdict(config), contents])
     )
@@ -77,19 +78,3 @@ def open_source(settings: Settings, folder: Path, datasets: Datasets, ranks: Ran
 def _with_weights(name: str) -> Path:
     folder = model_folder(name, _KEY, SMALL_FILES + WEIGHT_FILES)
     return folder if any(folder.glob("model*.safetensors")) else model_folder(name, _KEY, SMALL_FILES + PDPARAMS_FILES)
-
-
-def _remembered_digest(path: Path, cache_dir: Path) -> str:
-    """Hashing a large model takes minutes, so it is done again only when the file has been touched."""
-    stat = path.stat()
-    if stat.st_size < 1 << 26:
-        return file_digest(path)
-    stamp = [str(path.resolve()), stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
-    note = cache_dir / "digests" / f"{value_digest(stamp)}.json"
-    with suppress(InputError, KeyError):
-        return read_json_object(note)["sha256"]
-    digest = file_digest(path)
-    with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        write_json(note, {"sha256": digest})
-    return digest

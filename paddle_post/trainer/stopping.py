@@ -23,6 +23,8 @@ class StopRequest:
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            for number in _SIGNALS:
+                signal.siginterrupt(number, False)  # Paddle's sockets take an interrupted read for a failure
         return self
 
     def __exit__(

@@ -50,11 +50,11 @@ def test_kills_at_random_moments_change_no_bit(tiny, tmp_path, ranks, kills, cha
             else:
                 wait_until(lambda done=done: logged_steps(output) > done, process)
             if kill % 2:  # leaves no doubt that saves are among the moments
-                wait_until((output / ".saving.partial" / "config.json").exists, process)
+                wait_until(lambda: any(output.glob(".saving*/config.json")), process)
             time.sleep(rng.uniform(0, step_seconds * (0.1 if kill % 2 else 2)))
             kill_tree(process)
             assert process.returncode == -signal.SIGKILL
-        in_saves += (output / ".saving.partial").exists()
+        in_saves += any(output.glob(".saving*"))
         assert not any(map(find_damage, checkpoints(output).values()))
     with start(output) as process:
         assert process.wait(400) == 0

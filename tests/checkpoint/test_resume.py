@@ -2,14 +2,16 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 from transformers import AutoModelForCausalLM
 
-from paddle_post.checkpoint.format import checkpoints
+from paddle_post.checkpoint.format import checkpoints, seal
 from paddle_post.cli import main
 from paddle_post.common.errors import InputError
 from paddle_post.parallel.ranks import Ranks
+from paddle_post.trainer.metrics import MetricsFile
 from paddle_post.trainer.run_folder import exclusive
 from tests.tiny import assert_identical_run, assert_same_run, metrics, snapshot, weights, write_rows
 
@@ -134,3 +136,64 @@ def test_a_paddlenlp_folder_trains_as_it_is(tiny, tmp_path):
     output = tiny.train(tmp_path / "out", model_name_or_path=theirs)
     assert_identical_run(output, tiny.train(tmp_path / "plain"))
     assert AutoModelForCausalLM.from_pretrained(output).state_dict().keys() >= weights(output).keys()
+
+
+@pytest.mark.parametrize("change", [{"benchmark": True}, {"do_train": False, "do_eval": True}], ids=str)
+def test_a_launch_that_saves_no_model_never_replaces_one(tiny, tmp_path, change):
+    output = tiny.train(tmp_path / "out", save_steps=4)
+    before, eager = snapshot(output), {"overwrite_output_dir": True, "resume_from_checkpoint": True}
+    with pytest.raises(InputError, match="holds a trained model"):
+        tiny.train(output, dev_dataset_path=tiny.dev_path, **eager, **change)
+    assert snapshot(output) == before
+
+
+def test_a_checkpoint_restored_alone_is_resumed(tiny, tmp_path, capsys):
+    whole = tiny.train(tmp_path / "whole", save_steps=4)
+    shutil.copytree(whole / "checkpoint-4", tmp_path / "out" / "checkpoint-4")
+    assert_identical_run(tiny.train(tmp_path / "out", overwrite_output_dir=True), whole)
+    assert "after step 4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_a_command_that_names_its_own_checkpoint_can_be_requeued(tiny, tmp_path, limit, capsys):
+    settings = {"lr_scheduler_type": "constant", "save_steps": 2, "save_total_limit": limit, "max_steps": 5}
+    output = tiny.train(tmp_path / "out", **settings | {"max_steps": 2})
+    longer = settings | {"resume_from_checkpoint": output / "checkpoint-2"}
+    tiny.train(interrupt(tiny.train(output, **longer), 4), **longer)
+    assert "after step 4" in capsys.readouterr().err
+    assert_identical_run(output, tiny.train(tmp_path / "whole", **settings))
+
+
+def test_a_change_that_would_train_no_step_is_refused(tiny, tmp_path):
+    output = tiny.train(tmp_path / "out", save_steps=6)
+    with pytest.raises(InputError, match="leaves none of the run's 6 steps"):
+        tiny.train(output, learning_rate=0.5, resume_from_checkpoint=True)
+
+
+def test_the_users_own_args_json_is_kept(tiny, tmp_path):
+    (output := tmp_path / "out").mkdir()
+    mine = tiny.config(output).read_text()
+    (output / "args.json").write_text(mine)
+    assert main(["dpo", str(output / "args.json"), "--max_steps", "1"]) == 0
+    assert (output / "args.original.json").read_text() == mine
+
+
+def test_a_stop_saves_before_evaluating_and_the_resume_evaluates(tiny, tmp_path, monkeypatch):
+    settings = {"dev_dataset_path": tiny.dev_path, "evaluation_strategy": "epoch"}
+    whole, output, write = tiny.train(tmp_path / "whole", **settings), tmp_path / "out", MetricsFile.write
+
+    def signalling(file, line):
+        write(file, line)
+        if line["step"] == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(MetricsFile, "write", signalling)
+        tiny.train(output, **settings)
+    assert list(checkpoints(output)) == [3] and not metrics(output, "eval_loss")
+    assert_identical_run(tiny.train(output, **settings), whole)
+
+
+def test_a_folder_that_lacks_a_ranks_file_is_not_sealed(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        seal(tmp_path, {"model-00002-of-00002.safetensors": "digest"})

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from paddle_post.cli import main
+from paddle_post.common import machine
 from tests.launching import isolated
 from tests.shared_data import ROOT, SMOLLM2, shared_file
 from tests.tiny import ROWS, assert_identical_run, read_lines, run, script
@@ -86,6 +87,7 @@ def test_the_bare_launcher_is_one_process(tiny, tmp_path):
     launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", script()[1]]
     result = run(*isolated('exec "$@"', *launcher, tiny.config(tmp_path / "out")), cwd=tmp_path)
     assert result.returncode == 0, result.stdout
+    assert f"one process, {machine.thread_count()} CPU threads" in result.stdout
     assert_identical_run(tmp_path / "out", tiny.train(tmp_path / "direct"))
 
 
@@ -101,6 +103,8 @@ def test_an_output_file_never_replaces_an_input(tiny, tmp_path):
     assert (
         main(["score", "dpo", str(tiny.config(tmp_path / "out", train_dataset_path=rows)), "--output", str(rows)]) == 2
     )
+    mixture = tiny.config(tmp_path / "out", train_dataset_path=None, train_datasets=[{"path": tmp_path / "row*"}])
+    assert main(["inspect", "dpo", str(mixture), "--json", str(rows)]) == 2
     assert read_lines(rows) == tiny.rows
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
+from paddle_post.common.digests import DigestMemory
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import file_digest, make_folder, value_digest
 from paddle_post.common.log import logger
@@ -16,7 +17,6 @@ from paddle_post.data.report import log_report
 from paddle_post.data.sources import Source
 from paddle_post.data.store.build import Builder
 from paddle_post.data.store.columns import STORE_VERSION
-from paddle_post.data.store.digests import DigestMemory
 from paddle_post.data.store.prepared import PreparedData, is_store, open_store
 from paddle_post.data.store.writer import StoreWriter
 from paddle_post.data.tokens.tokenizer import ChatTokenizer

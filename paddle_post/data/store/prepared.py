@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from paddle_post.common.digests import DigestMemory, checksum
 from paddle_post.common.files import value_digest
 from paddle_post.data.example import Example, TokenPath
 from paddle_post.data.report import report_of
 from paddle_post.data.shuffling import permutation
 from paddle_post.data.store.columns import COLUMNS, MANIFEST, SKIPPED, STORE_KIND, STORE_VERSION
-from paddle_post.data.store.digests import DigestMemory, checksum
 from paddle_post.data.tally import Tally
 
 

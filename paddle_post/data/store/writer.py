@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from paddle_post.common.digests import checksum
 from paddle_post.common.files import file_digest, value_digest, write_json
 from paddle_post.data.store.columns import COLUMNS, LEVEL_BELOW, MANIFEST, SKIPPED, STORE_KIND, STORE_VERSION
-from paddle_post.data.store.digests import checksum
 from paddle_post.data.tally import Tally, count_repeats
 
 _JOURNAL = "journal.json"
