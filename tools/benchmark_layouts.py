@@ -9,7 +9,6 @@ import re
 import runpy
 import sys
 import tempfile
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +27,11 @@ LAYOUTS: dict[str, tuple[int, dict[str, Any]]] = {
     "pipeline 2": (2, {"pipeline_parallel_degree": 2}),
     "sharding stage 3 on 2": (2, {"sharding": "stage3"}),
 }
+SAVE_STEP = 7
 SAVING: dict[str, dict[str, Any]] = {
     "no save": {"save_strategy": "no"},
-    "save": {"save_steps": 3},
-    "async_save": {"save_steps": 3, "unified_checkpoint_config": "async_save"},
+    "save": {"save_steps": SAVE_STEP},
+    "async_save": {"save_steps": SAVE_STEP, "unified_checkpoint_config": "async_save"},
 }
 
 
@@ -75,13 +75,13 @@ def compare_layouts(work: Path, settings: dict[str, Any]) -> None:
 
 def compare_saves(work: Path, settings: dict[str, Any]) -> None:
     """The same steps with and without saves, so that the difference in time is what the saves cost."""
-    seconds = {}
+    gaps = {}
     for number, (name, saving) in enumerate(SAVING.items()):
-        lines = run_job(work / f"save{number}", 1, settings | {"global_batch_size": 1, "max_steps": 8} | saving)
-        gaps = [later["elapsed"] - earlier["elapsed"] for earlier, later in pairwise(lines)]
-        seconds[name] = sum(gaps[2:])  # from the first of the two saves
-        peak = (work / f"save{number}.peak0").read_text()
-        print(f"{name}: {(seconds[name] - seconds['no save']) / 2:.2f} s lost a save, peak {peak} GiB", flush=True)
+        steps = {"global_batch_size": 1, "max_steps": 2 * SAVE_STEP - 1}  # so that there is one save
+        lines = run_job(work / f"save{number}", 1, settings | steps | saving)
+        gaps[name] = np.diff([line["elapsed"] for line in lines[SAVE_STEP - 1 :]])
+        delays, peak = gaps[name] - gaps["no save"], (work / f"save{number}.peak0").read_text()
+        print(f"{name}: next step {delays[0]:.1f} s late, last {delays.sum():.1f} s late, peak {peak} GiB", flush=True)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Digests of big files, remembered so that opening a store does not read them again."""
+"""Digests of big files, remembered so that a file is read again only when it has been touched."""
 
 import json
 import os

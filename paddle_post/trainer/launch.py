@@ -22,6 +22,7 @@ from paddle_post.trainer.run_folder import RunFolder, exclusive
 from paddle_post.trainer.stopping import Stopped
 
 _AUTOTUNER_STEPS = 5
+_QUICKLY_PACKED = 50_000
 
 
 def train(settings: Settings) -> dict[str, float]:
@@ -98,6 +99,8 @@ def _plan(job: Job, start: Start, device: str) -> StepPlan | None:
         return None
     batching = job.batching(device, start.identity.batch_per_step)
     max_steps = _AUTOTUNER_STEPS if job.settings.data.autotuner_benchmark else training.max_steps
+    if not batching.examples_per_step and max_steps < 0 and len(data) > _QUICKLY_PACKED:
+        logger.info("Packing every example to count the steps. With global_batch_size or max_steps there is no wait.")
     plan = StepPlan(data, batching, training.num_train_epochs, max_steps)
     if start.state.step > plan.total_steps or (start.changes and start.state.step == plan.total_steps):
         raise InputError(

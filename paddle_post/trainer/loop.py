@@ -3,7 +3,6 @@
 import math
 import shutil
 import time
-from collections import Counter
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,7 @@ from paddle_post.packing import StepPlan
 from paddle_post.scoring.batch import Batch, describe_rows
 from paddle_post.scoring.reference import ReferenceScores
 from paddle_post.trainer.job import Job
-from paddle_post.trainer.measuring import Measure, means
+from paddle_post.trainer.measuring import Measure, add_to, means
 from paddle_post.trainer.metrics import MetricsFile
 from paddle_post.trainer.reference_pass import ReferencePass
 from paddle_post.trainer.resuming import Start
@@ -46,7 +45,7 @@ class Training:
             self.model, job.settings.output_dir, options, self.args.save_total_limit, self.args.keep_checkpoint_steps
         )
         self.stop = StopRequest()
-        self.unlogged: Counter[str] = Counter(start.state.unlogged)
+        self.unlogged = dict(start.state.unlogged)
         self.throughput = Throughput()
         self.evaluations: dict[str, dict[str, float]] = {}
 
@@ -96,8 +95,8 @@ class Training:
                 signal, overdue, writing = self._agree(self.stop.signal, late, self.saver.writing)
                 stopping = signal and (owes_evaluation or not last)
                 if not self.timing_only and (stopping or self._saves(step, plan, overdue)):
-                    run, unlogged = asdict(self.start.identity), dict(self.unlogged)
-                    state = RunState(step=step, run=run, unlogged=unlogged, owes_evaluation=owes_evaluation)
+                    run = asdict(self.start.identity)
+                    state = RunState(step=step, run=run, unlogged=self.unlogged, owes_evaluation=owes_evaluation)
                     self.saver.save_checkpoint(step, partial(self._write_state, state, plan.total_steps))
                     saved_at = time.monotonic()
                 elif not writing:
@@ -126,7 +125,7 @@ class Training:
                 f"{batch.rows_not_finite(logps) or describe_rows(batch.examples)}. Nothing from that step was saved. "
                 "Check those rows, or lower learning_rate."
             )
-        self.unlogged.update(sums)
+        add_to(self.unlogged, sums)
         return grad_norm
 
     def _load(self, needs_reference: bool) -> ReferenceScores | None:

@@ -1,6 +1,5 @@
 """An objective applied to batches: the loss that trains, and the sums that are logged."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -40,10 +39,14 @@ class Measure:
         return {name: float(value) for name, value in values.items()} | counts
 
     def evaluate(self, data: Examples, batching: Batching, score: Callable[[Batch], np.ndarray]) -> dict[str, float]:
-        totals: Counter[str] = Counter()
+        totals: dict[str, float] = {}
         for batch in whole_data(data, batching):
-            totals.update(self.sums(batch, score(batch)))
+            add_to(totals, self.sums(batch, score(batch)))
         return means(totals)
+
+
+def add_to(totals: dict[str, float], sums: Mapping[str, float]) -> None:
+    totals.update({name: totals.get(name, 0) + value for name, value in sums.items()})
 
 
 def means(sums: Mapping[str, float]) -> dict[str, float]:

@@ -15,7 +15,8 @@ import pytest
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import file_digest
 from paddle_post.data import example_record
-from paddle_post.data.store import batches, build, digests, workers
+from paddle_post.common import digests
+from paddle_post.data.store import batches, build, workers
 from paddle_post.data.store.writer import StoreWriter
 from tests.data.helpers import CHATML, PAIR, exchanges, jsonl, write_tokenizer
 

@@ -121,3 +121,10 @@ def test_damaged_files_are_named(tmp_path, name, content, message):
         path.write_bytes(content)
     with pytest.raises(InputError, match=message):
         ChatTokenizer.load(tmp_path)
+
+
+def test_paddlenlps_name_for_the_sentencepiece_file(tmp_path):
+    folder = write_sentencepiece(tmp_path / "model", "bpe")
+    expected = ChatTokenizer.load(folder).digest
+    (folder / "tokenizer.model").rename(folder / "sentencepiece.bpe.model")
+    assert ChatTokenizer.load(folder).digest == expected

@@ -46,6 +46,8 @@ class TokenizerFiles:
         paths = [folder / name for name in _SINGLE_FILES] + sorted(folder.glob(f"{_NAMED_TEMPLATES}/*.jinja"))
         try:
             self._files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.exists()}
+            if (paddlenlp_name := folder / "sentencepiece.bpe.model").exists():
+                self._files.setdefault("tokenizer.model", paddlenlp_name.read_bytes())
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
         if not {"tokenizer.json", "tokenizer.model"} & self._files.keys():
