@@ -75,13 +75,14 @@ def compare_layouts(work: Path, settings: dict[str, Any]) -> None:
 
 def compare_saves(work: Path, settings: dict[str, Any]) -> None:
     """The same steps with and without saves, so that the difference in time is what the saves cost."""
-    gaps = {}
+    spans = {}
     for number, (name, saving) in enumerate(SAVING.items()):
         steps = {"global_batch_size": 1, "max_steps": 2 * SAVE_STEP - 1}  # so that there is one save
         lines = run_job(work / f"save{number}", 1, settings | steps | saving)
-        gaps[name] = np.diff([line["elapsed"] for line in lines[SAVE_STEP - 1 :]])
-        delays, peak = gaps[name] - gaps["no save"], (work / f"save{number}.peak0").read_text()
-        print(f"{name}: next step {delays[0]:.1f} s late, last {delays.sum():.1f} s late, peak {peak} GiB", flush=True)
+        spans[name] = lines[-1]["elapsed"] - lines[SAVE_STEP - 1]["elapsed"]
+        pause = sum(map(float, re.findall(r"paused training for (\S+) s", (work / f"save{number}.out").read_text())))
+        lost, peak = spans[name] - spans["no save"], (work / f"save{number}.peak0").read_text()
+        print(f"{name}: paused {pause:.1f} s, last step {lost:.1f} s late, peak {peak} GiB", flush=True)
 
 
 def main() -> None:

@@ -97,8 +97,10 @@ class Training:
                 if not self.timing_only and (stopping or self._saves(step, plan, overdue)):
                     run = asdict(self.start.identity)
                     state = RunState(step=step, run=run, unlogged=self.unlogged, owes_evaluation=owes_evaluation)
+                    began = time.monotonic()
                     self.saver.save_checkpoint(step, partial(self._write_state, state, plan.total_steps))
                     saved_at = time.monotonic()
+                    logger.info("Saving paused training for %.1f s.", saved_at - began)
                 elif not writing:
                     self.saver.finish()
                 if stopping:

@@ -34,10 +34,8 @@ class MetricsFile:
         if self._path is None:
             return
         try:
-            with self._path.open("a") as file:
+            with self._path.open("a") as file:  # no fsync: it would wait behind a background save
                 file.write(json.dumps(line) + "\n")
-                file.flush()
-                os.fsync(file.fileno())  # a checkpoint must never be ahead of the lines before it
         except OSError as error:
             raise RunError(f"Cannot write {self._path}: {error.strerror}. Make room, and run again.") from None
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from paddle_post.common import digests
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import file_digest
 from paddle_post.data import example_record
-from paddle_post.common import digests
 from paddle_post.data.store import batches, build, workers
 from paddle_post.data.store.writer import StoreWriter
 from tests.data.helpers import CHATML, PAIR, exchanges, jsonl, write_tokenizer
