@@ -66,7 +66,7 @@ class Training:
             self._print_summary()
 
     def _train(self, data: Examples, plan: StepPlan) -> None:
-        done, saved_at = self.start.state.step, time.monotonic()
+        done, self.saved_at = self.start.state.step, time.monotonic()
         with Progress("Training", plan.total_steps, "step", done, self.args.disable_tqdm) as progress:
             for step in range(done + 1, plan.total_steps + 1):
                 began = time.monotonic()
@@ -75,37 +75,46 @@ class Training:
                 grad_norm = self._learn(batch, step, rate)
                 self.throughput.add(batch, time.monotonic() - began)
 
-                last, note = step == plan.total_steps, ""
-                if last or step % self.args.logging_steps == 0:
-                    line = {"step": step, **means(self.unlogged), "grad_norm": grad_norm, "learning_rate": rate}
-                    self.metrics.write(line)
-                    self.unlogged.clear()
-                    note = f"loss {line['loss']:.4f}, grad norm {grad_norm:.3g}"
-                progress.advance(note=note)
+                progress.advance(note=self._log_if_due(step, plan, grad_norm, rate))
+                owes_evaluation = not self._evaluate_if_due(step, plan)
+                self._save_or_stop_if_due(step, plan, owes_evaluation)
 
-                every = self.args.eval_steps or self.args.logging_steps
-                owes_evaluation = False
-                if (last and self.job.datasets.dev) or _due(self.job.settings.evaluation_strategy, every, step, plan):
-                    try:
-                        self._evaluate(step)
-                    except Stopped:  # there may be no time for both it and the save
-                        owes_evaluation = True
+    def _log_if_due(self, step: int, plan: StepPlan, grad_norm: float, rate: float) -> str:
+        """Returns the note for the progress bar."""
+        if step < plan.total_steps and step % self.args.logging_steps:
+            return ""
+        line = {"step": step, **means(self.unlogged), "grad_norm": grad_norm, "learning_rate": rate}
+        self.metrics.write(line)
+        self.unlogged.clear()
+        return f"loss {line['loss']:.4f}, grad norm {grad_norm:.3g}"
 
-                late = time.monotonic() - saved_at > 60 * (self.args.save_minutes or math.inf)
-                signal, overdue, writing = self._agree(self.stop.signal, late, self.saver.writing)
-                stopping = signal and (owes_evaluation or not last)
-                if not self.timing_only and (stopping or self._saves(step, plan, overdue)):
-                    run = asdict(self.start.identity)
-                    state = RunState(step=step, run=run, unlogged=self.unlogged, owes_evaluation=owes_evaluation)
-                    began = time.monotonic()
-                    self.saver.save_checkpoint(step, partial(self._write_state, state, plan.total_steps))
-                    saved_at = time.monotonic()
-                    logger.info("Saving paused training for %.1f s.", saved_at - began)
-                elif not writing:
-                    self.saver.finish()
-                if stopping:
-                    self.saver.finish()
-                    raise Stopped(signal)
+    def _evaluate_if_due(self, step: int, plan: StepPlan) -> bool:
+        """False when a signal cut it short, as there may be no time for both it and the save."""
+        every = self.args.eval_steps or self.args.logging_steps
+        due = step == plan.total_steps or _due(self.job.settings.evaluation_strategy, every, step, plan)
+        if due and self.job.datasets.dev:
+            try:
+                self._evaluate(step)
+            except Stopped:
+                return False
+        return True
+
+    def _save_or_stop_if_due(self, step: int, plan: StepPlan, owes_evaluation: bool) -> None:
+        began = time.monotonic()
+        late = began - self.saved_at > 60 * (self.args.save_minutes or math.inf)
+        signal, overdue, writing = self._agree(self.stop.signal, late, self.saver.writing)
+        stopping = signal and (owes_evaluation or step < plan.total_steps)
+        if not self.timing_only and (stopping or self._saves(step, plan, overdue)):
+            run = asdict(self.start.identity)
+            state = RunState(step=step, run=run, unlogged=self.unlogged, owes_evaluation=owes_evaluation)
+            self.saver.save_checkpoint(step, partial(self._write_state, state, plan.total_steps))
+            self.saved_at = time.monotonic()
+            logger.info("Saving paused training for %.1f s.", self.saved_at - began)
+        elif not writing:
+            self.saver.finish()
+        if stopping:
+            self.saver.finish()
+            raise Stopped(signal)
 
     def _learn(self, batch: Batch, step: int, rate: float) -> float:
         args = self.args

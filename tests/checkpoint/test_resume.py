@@ -197,3 +197,13 @@ def test_a_stop_saves_before_evaluating_and_the_resume_evaluates(tiny, tmp_path,
 def test_a_folder_that_lacks_a_ranks_file_is_not_sealed(tmp_path):
     with pytest.raises(FileNotFoundError):
         seal(tmp_path, {"model-00002-of-00002.safetensors": "digest"})
+
+
+def test_a_resume_continues_a_mixture_with_named_dev_sets(tiny, tmp_path):
+    sources = [{"path": tiny.chats_path, "weight": 1}, {"path": tiny.dev_path, "weight": 1}]
+    data = {"train_dataset_path": None, "train_datasets": sources, "dev_datasets": {"chats": tiny.chats_path}}
+    settings = {"task": "sft", "save_steps": 2, "do_eval": True, **data}
+    whole = tiny.train(tmp_path / "whole", **settings)
+    assert sum(metrics(whole, "examples").values()) == 2 * (len(tiny.chats) + len(tiny.dev_rows))
+    assert list(metrics(whole, "eval_chats_loss")) == [6]
+    assert_identical_run(tiny.train(interrupt(shutil.copytree(whole, tmp_path / "resumed"), 2), **settings), whole)

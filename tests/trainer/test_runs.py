@@ -15,6 +15,7 @@ from paddle_post.cli import main
 from paddle_post.common.errors import RunError
 from paddle_post.scoring.batch import Batch
 from tests.oracles import reply_tokens, sequence_logp
+from tests.shared_data import shared_file
 from tests.tiny import ROWS, assert_identical_run, metrics, read_lines, weights, write_model, write_rows
 
 
@@ -148,3 +149,9 @@ def test_added_tokens_grow_the_embedding_and_are_saved(tiny, tmp_path):
     prompt, reply = reply_tokens(AutoTokenizer.from_pretrained(output), chat)
     expected = -sequence_logp(AutoModelForCausalLM.from_pretrained(output), prompt, reply).item() / len(reply)
     assert reply[0] == 259 and metrics(output)[1] == pytest.approx(expected, rel=1e-5)
+
+
+def test_ranked_lists_train(tiny, tmp_path):
+    trees = shared_file("data/oasst_trees.jsonl")
+    output = tiny.train(tmp_path / "out", train_dataset_path=trees, max_seq_len=1500, max_steps=2)
+    assert metrics(output)[1] == pytest.approx(math.log(2)) != metrics(output)[2]
