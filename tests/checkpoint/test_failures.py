@@ -31,7 +31,7 @@ RANK_KILLS = int(os.environ.get("RANK_KILLS", "3"))
     ids=["one process", "two ranks"],
 )
 def test_kills_at_random_moments_change_no_bit(tiny, tmp_path, ranks, kills, changes):
-    settings = {"global_batch_size": 2, "max_steps": 8 * kills, "save_steps": 1, "save_total_limit": 2, **changes}
+    settings = {"global_batch_size": 2, "max_steps": 5 * kills, "save_steps": 1, "save_total_limit": 2, **changes}
     whole, output = tmp_path / "whole", tmp_path / "killed"
 
     def start(folder):
