@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks import attention, cases, passes
 
+from paddle_post.checkpoint.model_folder import fetch_model
 from paddle_post.common import machine
-from paddle_post.common.hub import SMALL_FILES, WEIGHT_FILES, model_folder
 
 PARTS = [*cases.CASES, "ideas", "attention", "memory"]
 
@@ -27,7 +27,7 @@ def main() -> None:
     for file in (needs[part] for part in args.only if part in needs):
         if not (args.data / file).is_file():
             parser.error(f"{args.data} has no {file}. docs/performance.md says where it comes from.")
-    model = model_folder(args.model, "--model", SMALL_FILES + WEIGHT_FILES)
+    model = fetch_model(args.model, "--model")
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # neither side is timed on the network
     print(machine.describe())
     for part in args.only:

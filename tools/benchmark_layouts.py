@@ -16,9 +16,8 @@ import numpy as np
 from benchmarks.measure import TOOLS, Cost, measure
 from benchmarks.rows import hh_pairs, write_rows
 
-from paddle_post.checkpoint.model_folder import open_model
+from paddle_post.checkpoint.model_folder import fetch_model, open_model
 from paddle_post.common import machine
-from paddle_post.common.hub import SMALL_FILES, WEIGHT_FILES, model_folder
 
 LAYOUTS: dict[str, tuple[int, dict[str, Any]]] = {
     "one process": (1, {}),
@@ -85,7 +84,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         settings = {
-            "model_name_or_path": model_folder(args.model, "--model", SMALL_FILES + WEIGHT_FILES),
+            "model_name_or_path": fetch_model(args.model, "--model"),
             "train_dataset_path": write_rows(work / "rows.jsonl", islice(hh_pairs(args.data), 11)),
             "global_batch_size": 4,
             "use_flash_attention": True,

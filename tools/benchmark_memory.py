@@ -14,8 +14,8 @@ from benchmark_layouts import run_job
 from benchmarks.rows import hh_pairs, write_rows
 
 from paddle_post.arguments import load_settings
+from paddle_post.checkpoint.model_folder import fetch_model
 from paddle_post.common import machine
-from paddle_post.common.hub import SMALL_FILES, WEIGHT_FILES, model_folder
 from paddle_post.planning import GIB, Cluster, Planner
 
 CASES: dict[str, tuple[int, dict[str, Any]]] = {
@@ -41,7 +41,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         settings = {
-            "model_name_or_path": model_folder(args.model, "--model", SMALL_FILES + WEIGHT_FILES),
+            "model_name_or_path": fetch_model(args.model, "--model"),
             "train_dataset_path": write_rows(work / "rows.jsonl", islice(hh_pairs(args.data), 4)),
             "global_batch_size": 2,  # two steps, as Adam's moments arrive at the end of the first
             "dpo_loss_type": "simpo",  # a reference pass would take time, and no more memory

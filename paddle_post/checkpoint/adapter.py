@@ -22,7 +22,7 @@ from paddle_post.models.pieces import Region
 PEFT_WEIGHTS = "adapter_model.safetensors"
 BASE_CONFIG = "base_config.json"  # under the name config.json, transformers would take the adapter for a model
 _PDPARAMS = "lora_model_state.pdparams"
-ADAPTER_FILES = (PADDLENLP_LORA_CONFIG, PEFT_CONFIG, BASE_CONFIG, PEFT_WEIGHTS, _PDPARAMS, "peft_model*.safetensors*")
+ADAPTER_WEIGHTS = (PEFT_WEIGHTS, "peft_model.safetensors", "peft_model.safetensors.index.json", _PDPARAMS)
 _PEFT_PREFIX = "base_model.model."
 
 # With any of these set, the adapted weight is something other than W + scaling * B @ A.

@@ -9,14 +9,14 @@ from typing import Any
 
 from paddle_post.checkpoint import adapter
 from paddle_post.checkpoint import format as checkpoint_format
-from paddle_post.checkpoint.destination import COMPANIONS, checked_destination, copy_companions, staged
+from paddle_post.checkpoint.destination import SLOW_TOKENIZER, checked_destination, copy_companions, staged
 from paddle_post.checkpoint.format import MOMENTS, RunState
-from paddle_post.checkpoint.model_folder import checked_tensors, read_config, refuse_damage
+from paddle_post.checkpoint.model_folder import checked_tensors, fetch_model, read_config, refuse_damage
 from paddle_post.checkpoint.paddlenlp import layout, training_state
 from paddle_post.checkpoint.paddlenlp.config import config_from_paddlenlp, config_to_paddlenlp
 from paddle_post.checkpoint.paddlenlp.export_files import Export
 from paddle_post.checkpoint.paddlenlp.families import ABILITIES
-from paddle_post.checkpoint.paddlenlp.stored_weights import PDPARAMS_FILES, find_weights
+from paddle_post.checkpoint.paddlenlp.stored_weights import find_weights
 from paddle_post.checkpoint.paddlenlp.training_state import WITHOUT_STATE, StepScalars, TrainingState
 from paddle_post.checkpoint.tensor_files import SHARD_BYTES, Tensors, shape_faults
 from paddle_post.common import hub
@@ -59,8 +59,8 @@ def convert(source: str, destination: Path, options: Options) -> None:
     if options.to == "hf":
         options.refuse(("fuse_attention_qkv", "fuse_attention_ffn", "pdparams", *_SCALAR_OPTIONS), "with --to hf")
     destination = checked_destination(source, destination)
-    files = (*hub.SMALL_FILES, *COMPANIONS, *hub.WEIGHT_FILES, *PDPARAMS_FILES, *adapter.ADAPTER_FILES)
-    folder = hub.model_folder(source, "SRC", files)
+    hub.model_folder(source, "SRC", also=SLOW_TOKENIZER)
+    folder = fetch_model(source, "SRC")
     refuse_damage(folder)
     with staged(destination) as staging:
         export = Export(staging, options.to == "paddlenlp", options.max_shard_size or SHARD_BYTES)

@@ -12,12 +12,16 @@ from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import make_folder
 
 _SENTENCEPIECE = {"hf": "tokenizer.model", "paddlenlp": "sentencepiece.bpe.model"}
-_CONFIGS = ("config.json", hub.PEFT_CONFIG, hub.PADDLENLP_LORA_CONFIG)
-COMPANIONS = (*(name for name in hub.SMALL_FILES if name not in _CONFIGS), "vocab.json", "merges.txt")
+SLOW_TOKENIZER = ("vocab.json", "merges.txt")  # we don't read these, but PaddleNLP does
+_COMPANIONS = (
+    *(name for name in hub.SMALL_FILES if name not in hub.CONFIGS),
+    *SLOW_TOKENIZER,
+    f"{hub.NAMED_TEMPLATES}/*.jinja",
+)
 
 
 def copy_companions(folder: Path, staging: Path, to: str) -> None:
-    for pattern in COMPANIONS:
+    for pattern in _COMPANIONS:
         for path in folder.glob(pattern):
             copy = staging / path.relative_to(folder)
             copy.parent.mkdir(exist_ok=True)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from paddle_post.checkpoint.adapter import ADAPTER_FILES, Adapter, read_adapter
+from paddle_post.checkpoint.adapter import ADAPTER_WEIGHTS, BASE_CONFIG, Adapter, read_adapter
 from paddle_post.checkpoint.format import MANIFEST, find_damage
 from paddle_post.checkpoint.paddlenlp.config import config_from_paddlenlp
 from paddle_post.checkpoint.paddlenlp.layout import from_paddlenlp, has_paddlenlp_names
-from paddle_post.checkpoint.paddlenlp.stored_weights import PDPARAMS_FILES, find_weights
+from paddle_post.checkpoint.paddlenlp.stored_weights import WEIGHTS, find_weights
 from paddle_post.checkpoint.tensor_files import Tensors, shape_faults
 from paddle_post.common import hub
 from paddle_post.common.errors import InputError
@@ -33,12 +33,9 @@ class ModelFolder:
 
 def fetch_model(name: str, key: str) -> Path:
     """The folder of the model or adapter that the setting `key` names, weights included."""
-    if hub.adapter_config_path(hub.model_folder(name, key)):
-        return hub.model_folder(name, key, hub.SMALL_FILES + ADAPTER_FILES)
-    folder = hub.model_folder(name, key, hub.SMALL_FILES + hub.WEIGHT_FILES)
-    if any(folder.glob("model*.safetensors")):
-        return folder
-    return hub.model_folder(name, key, hub.SMALL_FILES + PDPARAMS_FILES)
+    if hub.adapter_config_path(hub.model_folder(name, key, hub.CONFIGS)):
+        return hub.model_folder(name, key, ADAPTER_WEIGHTS, also=[BASE_CONFIG])
+    return hub.model_folder(name, key, WEIGHTS)
 
 
 def read_config(folder: Path) -> tuple[dict[str, Any], ModelConfig]:

@@ -30,7 +30,7 @@ class Origin:
         if not lora_path and hub.adapter_config_path(hub.model_folder(name, key)):
             adapter_folder = fetch_model(name, key)
             name, key = hub.adapter_base(adapter_folder)
-        folder = hub.model_folder(name, key)
+        folder = hub.model_folder(name, key, hub.CONFIGS)
         refuse_adapter_as_base(folder)
         return cls(name, key, folder, adapter_folder)
 

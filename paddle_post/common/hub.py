@@ -1,57 +1,106 @@
 """From a folder or a Hugging Face name to a local folder."""
 
-import sys
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 
 from paddle_post.common import paddlenlp_hub
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object
+from paddle_post.common.log import logger
+from paddle_post.common.snapshots import HubError, Snapshot, open_snapshot, shards_in
 
 PEFT_CONFIG, PADDLENLP_LORA_CONFIG = "adapter_config.json", "lora_config.json"
+CONFIGS = ("config.json", PEFT_CONFIG, PADDLENLP_LORA_CONFIG)
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model")
+NAMED_TEMPLATES = "additional_chat_templates"
 
 # Everything but the weights: the config, the tokenizer and the chat template.
 SMALL_FILES = (
-    "config.json",
-    PEFT_CONFIG,
-    PADDLENLP_LORA_CONFIG,
+    *CONFIGS,
+    *TOKENIZERS,
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "sentencepiece.bpe.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.json",
     "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
+    f"{NAMED_TEMPLATES}/tool_use.jinja",
 )
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
+
+_snapshots: dict[str, Snapshot] = {}
 
 
-def model_folder(name: str, key: str, files: Sequence[str] = SMALL_FILES) -> Path:
-    """The folder that the setting `key` names. For a hub name, `files` are downloaded first."""
+def model_folder(name: str, key: str, one_of: Sequence[str] = (), also: Sequence[str] = ()) -> Path:
+    """The folder that the setting `key` names.
+
+    A hub model's holds its small files, those of `also` that it has, and the first of `one_of` that it has, with the
+    shards if that is an index.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         return path
     if path.exists():
         raise InputError(f"{key}: {name} is a file. Give the folder that holds it.")
     if paddlenlp_hub.is_asked_for(name):
-        return paddlenlp_hub.download(name, key, files)
+        return paddlenlp_hub.download(name, key, (*SMALL_FILES, *also), one_of)
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(f"{key}: there is no folder {name}. Paths are relative to {Path.cwd()}.")
 
     try:
-        return _download(name, tuple(files))
-    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        if folder := paddlenlp_hub.fallback(name, key, files):
+        snapshot = _snapshots.get(name) or open_snapshot(name, "main", (*CONFIGS, *TOKENIZERS))
+    except HubError as error:
+        if folder := paddlenlp_hub.fallback(name, key, (*SMALL_FILES, *also), one_of):
             return folder
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
-            f"{key}: {name!r} is not a folder, and Hugging Face did not give a model of that name ({cause}). "
+            f"{key}: {name!r} is not a folder, and Hugging Face did not give a model of that name ({error}). "
             "Check the spelling and the network; a gated or private model needs `hf auth login`."
         ) from None
+    try:
+        if name not in _snapshots:
+            _fetch_small_files(snapshot)
+            _snapshots[name] = snapshot
+        snapshot.fetch(also)
+        _fetch_first(snapshot, one_of)
+    except HubError as error:
+        raise InputError(
+            f"{key}: the download of {name} failed ({error}). Check the network and the disk, and run the command "
+            "again: what has arrived is kept."
+        ) from None
+    return snapshot.folder
+
+
+def _fetch_small_files(snapshot: Snapshot) -> None:
+    snapshot.fetch(SMALL_FILES)
+    if (snapshot.folder / "chat_template.jinja").exists():  # we render with no other, but saved models keep them
+        snapshot.fetch([file for file in snapshot.listing(NAMED_TEMPLATES) if file.endswith(".jinja")])
+    if snapshot.unreachable:
+        where = (snapshot.repository, snapshot.commit, snapshot.unreachable)
+        logger.info("%s comes from the cache, at commit %s, as Hugging Face did not give it (%s).", *where)
+    if snapshot.unknown:
+        logger.warning(
+            "%s is used without these files, which it may have but the cache does not: %s.",
+            snapshot.repository,
+            ", ".join(sorted(snapshot.unknown)),
+        )
+
+
+def _fetch_first(snapshot: Snapshot, files: Sequence[str]) -> None:
+    for file in files:
+        snapshot.fetch([file], shows_progress=True)
+        if (snapshot.folder / file).exists():
+            shards = shards_in(snapshot.folder / file)
+            snapshot.fetch(shards, shows_progress=True)
+            if lacking := [shard for shard in shards if not (snapshot.folder / shard).exists()]:
+                raise HubError(f"{lacking[0]}: {_why_lacking(snapshot)}")
+            return
+    if unknown := [file for file in files if file in snapshot.unknown]:
+        raise HubError(f"{unknown[0]}: {_why_lacking(snapshot)}")
+
+
+def _why_lacking(snapshot: Snapshot) -> str:
+    if snapshot.unreachable:
+        return f"it is not in the cache, and the hub cannot be asked: {snapshot.unreachable}"
+    return "the index names it, and the hub does not have it"
 
 
 def adapter_config_path(folder: Path) -> Path | None:
@@ -72,7 +121,7 @@ def adapter_base(folder: Path) -> tuple[str, str]:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model"))
+    return any((folder / name).exists() for name in TOKENIZERS)
 
 
 def tokenizer_folder(name: str, key: str, lora_path: str | None = None) -> Path:
@@ -80,19 +129,6 @@ def tokenizer_folder(name: str, key: str, lora_path: str | None = None) -> Path:
     if lora_path and has_tokenizer(adapter := model_folder(lora_path, "lora_path")):
         return adapter
     folder = model_folder(name, key)
-    return model_folder(*adapter_base(folder)) if adapter_config_path(folder) and not has_tokenizer(folder) else folder
-
-
-@cache
-def _download(name: str, files: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and folders don't need it
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
-    silence = not are_progress_bars_disabled() and (files == SMALL_FILES or not sys.stderr.isatty())
-    if silence:
-        disable_progress_bars()
-    try:
-        return Path(snapshot_download(name, allow_patterns=list(files)))
-    finally:
-        if silence:
-            enable_progress_bars()
+    if adapter_config_path(folder) and not has_tokenizer(folder):
+        name, key = adapter_base(folder)
+    return model_folder(name, key, TOKENIZERS)

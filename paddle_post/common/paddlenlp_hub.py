@@ -3,15 +3,14 @@
 import os
 import sys
 from collections.abc import Sequence
-from fnmatch import filter as matching
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 from paddle_post.common.errors import InputError
-from paddle_post.common.files import read_json_object
 from paddle_post.common.log import logger
 from paddle_post.common.runtime import start_paddle
+from paddle_post.common.snapshots import shards_in
 
 PREFIX = "paddlenlp:"
 INSTALL = "pip install 'paddle-post[paddlenlp]'"
@@ -23,8 +22,8 @@ def is_asked_for(name: str) -> bool:
     return name.startswith(PREFIX) or name in _fallen_back
 
 
-def download(name: str, key: str, files: Sequence[str]) -> Path:
-    """The model's folder in PaddleNLP's cache, with those of `files` that the model has."""
+def download(name: str, key: str, files: Sequence[str], one_of: Sequence[str]) -> Path:
+    """The model's folder in PaddleNLP's cache, with those of `files` that it has, and the first of `one_of`."""
     if find_spec("paddlenlp") is None:
         raise InputError(f"{key}: {name} needs PaddleNLP, which is not installed. Run `{INSTALL}`.")
     name = name.removeprefix(PREFIX)
@@ -33,8 +32,9 @@ def download(name: str, key: str, files: Sequence[str]) -> Path:
         if config is None:
             raise InputError(f"{key}: PaddleNLP has no model named {name!r}. Check the spelling.")
         for file in files:
-            if "*" not in file and (path := _fetch(name, file)) and file.endswith(".index.json"):
-                _fetch_shards(name, path, files)
+            _fetch(name, file)
+        if first := next(filter(None, (_fetch(name, file) for file in one_of)), None):
+            _fetch_shards(name, first)
     except OSError as error:
         cause = str(error.__context__ or error).strip().partition("\n")[0]
         raise InputError(
@@ -43,12 +43,12 @@ def download(name: str, key: str, files: Sequence[str]) -> Path:
     return config.parent
 
 
-def fallback(name: str, key: str, files: Sequence[str]) -> Path | None:
+def fallback(name: str, key: str, files: Sequence[str], one_of: Sequence[str]) -> Path | None:
     """For a name that Hugging Face did not give."""
     if find_spec("paddlenlp") is None:
         return None
     try:
-        folder = download(name, key, files)
+        folder = download(name, key, files, one_of)
     except InputError as error:
         logger.warning("%s", error)
         return None
@@ -57,10 +57,8 @@ def fallback(name: str, key: str, files: Sequence[str]) -> Path | None:
     return folder
 
 
-def _fetch_shards(name: str, index: Path, patterns: Sequence[str]) -> None:
-    """Its server lists no folders, so only the index tells which shards there are."""
-    listed = {Path(shard).name for shard in read_json_object(index).get("weight_map", {}).values()}
-    for shard in sorted({shard for pattern in patterns for shard in matching(listed, pattern)}):
+def _fetch_shards(name: str, index: Path) -> None:
+    for shard in sorted({Path(shard).name for shard in shards_in(index)}):
         if _fetch(name, shard) is None:
             raise OSError(f"{shard} is missing")
 

@@ -14,7 +14,7 @@ from paddle_post.common.files import read_json_object
 from paddle_post.models.config import HEAD
 
 PDPARAMS = "model_state.pdparams"
-PDPARAMS_FILES = (PDPARAMS, f"{PDPARAMS}.index.json", "model_state-*.pdparams")
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", PDPARAMS, f"{PDPARAMS}.index.json")  # the first counts
 PARAMETER_NAMES = "StructuredToParameterName@@"  # from a tensor's name to the one that the optimizer knows it by
 
 
