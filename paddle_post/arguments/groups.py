@@ -22,6 +22,7 @@ TRACKERS = ("visualdl", "tensorboard", "wandb")
 @dataclass(kw_only=True)
 class ModelArgument:
     model_name_or_path: str = setting("", "A Hugging Face model folder or hub name. Required.")
+    model_revision: str | None = setting(None, "The hub model's branch, tag or commit. A run resolves it once.")
     tokenizer_name_or_path: str | None = setting(None, "Take the tokenizer and chat template from here instead.")
     chat_template: str | None = setting(
         None, "chatml, llama3, vicuna, alpaca, plain, or a Jinja file. Default: the model's own template."

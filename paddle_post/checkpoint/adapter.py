@@ -15,6 +15,7 @@ from paddle_post.checkpoint.tensor_files import Readable, Tensors, read_shards, 
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object
 from paddle_post.common.hub import PADDLENLP_LORA_CONFIG, PEFT_CONFIG, adapter_config_path
+from paddle_post.common.named_model import Base
 from paddle_post.models.config import EMBEDDING, HEAD, SCORE, ModelConfig
 from paddle_post.models.lora_config import LORA_A, LORA_B, Lora, can_train_whole
 from paddle_post.models.pieces import Region
@@ -168,13 +169,13 @@ def peft_names(name: str, tied: bool) -> list[str]:
     return [_PEFT_PREFIX + each for each in ((EMBEDDING, HEAD) if tied and name == EMBEDDING else (name,))]
 
 
-def peft_config(lora: Lora, config: ModelConfig, base_name: str | None) -> dict[str, Any]:
+def peft_config(lora: Lora, config: ModelConfig, base: Base) -> dict[str, Any]:
     ties = config.tied and EMBEDDING in lora.trained
     saved = sorted(name.removesuffix(".weight") for name in lora.trained | ({HEAD} if ties else set()))
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if config.reward_head else "CAUSAL_LM",
-        **_shared_config(lora, base_name),
+        **_shared_config(lora, base),
         "use_rslora": lora.rank_stabilized,
         "target_modules": _short_names(lora.modules, config),
         "modules_to_save": saved or None,
@@ -182,18 +183,18 @@ def peft_config(lora: Lora, config: ModelConfig, base_name: str | None) -> dict[
     }
 
 
-def paddlenlp_config(lora: Lora, config: ModelConfig, base_name: str | None) -> dict[str, Any]:
+def paddlenlp_config(lora: Lora, config: ModelConfig, base: Base) -> dict[str, Any]:
     trained = lora.trained | ({HEAD} if config.tied and EMBEDDING in lora.trained else set())
-    return _shared_config(lora, base_name) | {
+    return _shared_config(lora, base) | {
         "rslora": lora.rank_stabilized,
         "target_modules": [rf".*\.{name}" for name in _short_names(lora.modules, config)],
         "trainable_modules": [name.replace("model.", f"{config.model_type}.", 1) for name in sorted(trained)] or None,
     }
 
 
-def _shared_config(lora: Lora, base_name: str | None) -> dict[str, Any]:
+def _shared_config(lora: Lora, base: Base) -> dict[str, Any]:
     settings = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout}
-    return {"base_model_name_or_path": base_name, **settings}
+    return {"base_model_name_or_path": base.name, **({"revision": base.revision} if base.revision else {}), **settings}
 
 
 def _short_names(modules: Collection[str], config: ModelConfig) -> list[str]:

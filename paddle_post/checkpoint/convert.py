@@ -23,6 +23,7 @@ from paddle_post.common import hub
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object, write_json
 from paddle_post.common.log import logger
+from paddle_post.common.named_model import Base, NamedModel, recorded_base
 from paddle_post.models.config import ModelConfig
 
 _SCALAR_OPTIONS = ("adam_beta1", "adam_beta2", "next_learning_rate")
@@ -40,6 +41,7 @@ class Options:
     pdparams: bool = False
     weights_only: bool = False
     base_model: str | None = None
+    model_revision: str | None = None
     adam_beta1: float | None = None
     adam_beta2: float | None = None
     next_learning_rate: float | None = None
@@ -59,14 +61,19 @@ def convert(source: str, destination: Path, options: Options) -> None:
     if options.to == "hf":
         options.refuse(("fuse_attention_qkv", "fuse_attention_ffn", "pdparams", *_SCALAR_OPTIONS), "with --to hf")
     destination = checked_destination(source, destination)
-    hub.model_folder(source, "SRC", also=SLOW_TOKENIZER)
-    folder = fetch_model(source, "SRC")
+    if options.base_model:
+        named = NamedModel(options.base_model, "--base_model", options.model_revision, given_adapter=(source, "SRC"))
+    else:
+        named = NamedModel(source, "SRC", options.model_revision)
+    name, key = named.adapter or named.base
+    hub.model_folder(name, key, also=SLOW_TOKENIZER)
+    folder = fetch_model(name, key)
     refuse_damage(folder)
     with staged(destination) as staging:
         export = Export(staging, options.to == "paddlenlp", options.max_shard_size or SHARD_BYTES)
         copy_companions(folder, staging, options.to)
         if config_path := hub.adapter_config_path(folder):
-            written = _convert_adapter(config_path, export, options)
+            written = _convert_adapter(config_path, named, export, options)
         else:
             written = _convert_model(folder, export, options)
     logger.info("Wrote %s to %s", written, destination)
@@ -189,11 +196,10 @@ def _step_scalars(state: TrainingState, options: Options) -> StepScalars:
     return StepScalars(**values)
 
 
-def _convert_adapter(config_path: Path, export: Export, options: Options) -> str:
+def _convert_adapter(config_path: Path, named: NamedModel, export: Export, options: Options) -> str:
     folder = config_path.parent
     options.refuse(("max_shard_size", "fuse_attention_qkv", "fuse_attention_ffn", "pdparams"), "for an adapter")
-    base_name = options.base_model or read_json_object(config_path).get("base_model_name_or_path")
-    raw, where = _base_config(folder, base_name, given=bool(options.base_model))
+    raw, where, recorded = _base_of(config_path, named)
     base = ModelConfig.parse(raw, where)
     found = adapter.read_adapter(folder, base)
     lora, config, dtype = found.lora, found.config, options.dtype or found.stored.dtype
@@ -209,12 +215,12 @@ def _convert_adapter(config_path: Path, export: Export, options: Options) -> str
                 f"The adapter in {folder} resizes the vocabulary or unties the head, which PaddleNLP's adapters "
                 "cannot. Merge it with `paddle-post merge-lora`, and convert the merged model."
             )
-        settings = adapter.paddlenlp_config(lora, config, base_name) | {"dtype": dtype}
+        settings = adapter.paddlenlp_config(lora, config, recorded) | {"dtype": dtype}
         write_json(export.folder / hub.PADDLENLP_LORA_CONFIG, settings)
         _write_paddlenlp("peft_model", found.tensors, dtype, state, config, export, options)
     else:
         write_json(export.folder / adapter.BASE_CONFIG, raw)
-        write_json(export.folder / hub.PEFT_CONFIG, adapter.peft_config(lora, config, base_name))
+        write_json(export.folder / hub.PEFT_CONFIG, adapter.peft_config(lora, config, recorded))
         tensors = {new: found.tensors[name] for name in found.tensors for new in adapter.peft_names(name, config.tied)}
         digests = export.safetensors("adapter_model", tensors, dtype)
         if state:
@@ -222,10 +228,17 @@ def _convert_adapter(config_path: Path, export: Export, options: Options) -> str
     return f"a {dtype} adapter" + (f" with its training state at step {state.step}" if state else "")
 
 
-def _base_config(folder: Path, base_name: str | None, given: bool) -> tuple[dict[str, Any], str]:
+def _base_of(adapter_config: Path, named: NamedModel) -> tuple[dict[str, Any], str, Base]:
+    """The base's config, where that is from, and what the new adapter records. One that is not named stays as it is."""
+    folder, base = adapter_config.parent, recorded_base(adapter_config)
     path = next(filter(Path.is_file, (folder / "config.json", folder / adapter.BASE_CONFIG)), None)
-    if given or path is None:
-        if not base_name:
+    is_named = bool(named.given_adapter or (named.revision and named.is_adapter_folder))
+    if is_named or path is None:
+        if not (named.given_adapter or base.name):
             raise InputError(f"The adapter in {folder} does not name its base model. Give it as --base_model.")
-        path = hub.model_folder(base_name, "--base_model", ["config.json"]) / "config.json"
-    return config_from_paddlenlp(read_json_object(path), str(path)), str(path)
+        name, key = named.base
+        path = hub.model_folder(name, key, ["config.json"]) / "config.json"
+        if is_named:
+            commit = hub.commit_of(name, key)
+            base = Base(hub.repository_of(name) if commit else name, commit)
+    return config_from_paddlenlp(read_json_object(path), str(path)), str(path), base

@@ -4,13 +4,14 @@ import shutil
 from pathlib import Path
 
 from paddle_post.checkpoint.destination import checked_destination, copy_companions, staged
-from paddle_post.checkpoint.model_folder import fetch_model, open_model
+from paddle_post.checkpoint.origin import Origin
 from paddle_post.checkpoint.paddlenlp.export_files import Export
 from paddle_post.checkpoint.tensor_files import SHARD_BYTES
 from paddle_post.common import hub
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import write_json
 from paddle_post.common.log import logger
+from paddle_post.common.named_model import NamedModel
 from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
 
 
@@ -20,13 +21,17 @@ def merge_lora(
     base_model: str | None = None,
     dtype: str = "float32",
     shard_bytes: int | None = None,
+    model_revision: str | None = None,
 ) -> None:
     """`adapter` and `base_model` are folders or hub names. `destination` appears whole or not at all."""
     destination = checked_destination(adapter, destination)
-    if not hub.adapter_config_path(hub.model_folder(adapter, "ADAPTER")):
+    if base_model:
+        named = NamedModel(base_model, "--base_model", model_revision, given_adapter=(adapter, "ADAPTER"))
+    else:
+        named = NamedModel(adapter, "ADAPTER", model_revision)
+    if not named.adapter or not hub.adapter_config_path(folder := hub.model_folder(*named.adapter)):
         raise InputError(f"ADAPTER: {adapter} has no {hub.PEFT_CONFIG}. Give the output_dir of a run with lora.")
-    folder = fetch_model(adapter, "ADAPTER")
-    model = open_model(folder, base=fetch_model(base_model, "--base_model") if base_model else None)
+    model = Origin.of(named).open()
     assert model.base is not None
     config = model.raw_config | {"dtype": dtype, "torch_dtype": dtype}
     with staged(destination) as staging:

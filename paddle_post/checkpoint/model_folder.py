@@ -16,6 +16,7 @@ from paddle_post.checkpoint.tensor_files import Tensors, shape_faults
 from paddle_post.common import hub
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object
+from paddle_post.common.named_model import NamedModel
 from paddle_post.models.config import EMBEDDING, HEAD, SCORE, ModelConfig
 
 
@@ -58,7 +59,7 @@ def open_model(folder: Path, verify: bool = True, base: Path | None = None) -> M
     if verify:
         refuse_damage(folder)
     if base or hub.adapter_config_path(folder):
-        return _open_adapter(folder, base or fetch_model(*hub.adapter_base(folder)), verify)
+        return _open_adapter(folder, base or fetch_model(*NamedModel(str(folder), str(folder)).base), verify)
     raw, config = read_config(folder)
     stored = find_weights(folder, config.tied)
     tensors = from_paddlenlp(stored.tensors, config, folder) if has_paddlenlp_names(stored.tensors) else stored.tensors

@@ -13,7 +13,10 @@ from paddle_post.checkpoint.model_folder import (
     refuse_adapter_as_base,
 )
 from paddle_post.common import hub
+from paddle_post.common.commits import COMMIT
 from paddle_post.common.files import read_json_object
+from paddle_post.common.log import logger
+from paddle_post.common.named_model import Base, NamedModel, recorded_base
 from paddle_post.models.config import ModelConfig
 
 
@@ -25,11 +28,9 @@ class Origin:
     adapter_folder: Path | None
 
     @classmethod
-    def of(cls, name: str, key: str, lora_path: str | None = None) -> "Origin":
-        adapter_folder = fetch_model(lora_path, "lora_path") if lora_path else None
-        if not lora_path and hub.adapter_config_path(hub.model_folder(name, key)):
-            adapter_folder = fetch_model(name, key)
-            name, key = hub.adapter_base(adapter_folder)
+    def of(cls, named: NamedModel) -> "Origin":
+        adapter_folder = fetch_model(*adapter) if (adapter := named.adapter) else None
+        name, key = named.base
         folder = hub.model_folder(name, key, hub.CONFIGS)
         refuse_adapter_as_base(folder)
         return cls(name, key, folder, adapter_folder)
@@ -53,12 +54,21 @@ class Origin:
         paths = (folder / "generation_config.json" for folder in self.folders)
         return next((read_json_object(path) for path in paths if path.exists()), {})
 
-    def open(self, verify: bool) -> ModelFolder:
+    def open(self, verify: bool = True) -> ModelFolder:
         base = fetch_model(self.base_name, self.base_key)
-        return open_model(self.adapter_folder or base, verify, base if self.adapter_folder else None)
+        model = open_model(self.adapter_folder or base, verify, base if self.adapter_folder else None)
+        if model.adapter:
+            self._warn_of_another_commit(model.adapter.config_path)
+        return model
+
+    def _warn_of_another_commit(self, adapter_config: Path) -> None:
+        (name, recorded), ours = recorded_base(adapter_config), self.lasting_base
+        if name == ours.name and ours.revision not in (None, recorded) and COMMIT.fullmatch(recorded or ""):
+            logger.warning("The adapter was trained on commit %s of %s, and goes on %s.", recorded, name, ours.revision)
 
     @property
-    def lasting_name(self) -> str:
-        """The base's, from any working directory."""
-        path = Path(self.base_name).expanduser()
-        return str(path.absolute()) if path.is_dir() else self.base_name
+    def lasting_base(self) -> Base:
+        """From any working directory, and wherever its branch moves."""
+        if (path := Path(self.base_name).expanduser()).is_dir():
+            return Base(str(path.absolute()))
+        return Base(hub.repository_of(self.base_name), hub.commit_of(self.base_name, self.base_key))

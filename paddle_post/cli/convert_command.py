@@ -6,6 +6,8 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
+from paddle_post.cli.model_flags import add_revision_flag
+
 DTYPES = ("float32", "bfloat16", "float16")
 _SIZE_UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 
@@ -19,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max_shard_size", type=byte_size, metavar="SIZE", help="As in 500MB or 2GiB. Default: 5GB.")
     add("--weights_only", action="store_true", help="Leave a checkpoint's optimizer and run state out.")
     add("--base_model", metavar="MODEL", help="An adapter's base model. Default: the one that it records.")
+    add_revision_flag(add)
 
     add = parser.add_argument_group("with --to paddlenlp").add_argument
     add("--fuse_attention_qkv", action="store_true", help="Store q, k and v as qkv_proj.")

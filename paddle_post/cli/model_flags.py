@@ -1,4 +1,4 @@
-"""The flags that `generate` and `evaluate` share."""
+"""The flags of the commands that take a model."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "models", nargs="+", metavar="MODEL", help="A model, checkpoint or LoRA adapter: a folder or a hub name."
     )
     add = parser.add_argument_group("the model").add_argument
+    add_revision_flag(add)
     add("--device", choices=("auto", "cpu", "gpu"), help="Default: auto.")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="Default: float32 on a CPU, bfloat16 on a GPU.")
     add("--batch_size", type=at_least(1), metavar="N", help="Replies written at once. Default: 32.")
@@ -21,6 +22,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer_name_or_path", metavar="MODEL", help="Take the tokenizer and chat template from here instead.")
     add("--chat_template", metavar="NAME", help="chatml, llama3, vicuna, alpaca, plain, or a Jinja file.")
     add("--chat_template_kwargs", type=keys_and_values, metavar="K=V,...", help="As in enable_thinking=false; or JSON.")
+
+
+def add_revision_flag(add: Callable[..., object]) -> None:
+    about = "The branch, tag or commit of the hub model; or of the base, where that is given or an adapter is a folder."
+    add("--model_revision", type=some_text, metavar="REVISION", help=about)
 
 
 def from_flags(kind: type[Settings], args: argparse.Namespace, **others: Any) -> Settings:

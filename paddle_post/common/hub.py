@@ -1,11 +1,12 @@
 """From a folder or a Hugging Face name to a local folder."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from paddle_post.common import paddlenlp_hub
+from paddle_post.common import commits, paddlenlp_hub
 from paddle_post.common.errors import InputError
-from paddle_post.common.files import read_json_object
 from paddle_post.common.log import logger
 from paddle_post.common.snapshots import HubError, Snapshot, open_snapshot, shards_in
 
@@ -27,7 +28,30 @@ SMALL_FILES = (
     f"{NAMED_TEMPLATES}/tool_use.jinja",
 )
 
-_snapshots: dict[str, Snapshot] = {}
+_ON_PADDLENLP = "paddlenlp"  # stands for the commit, so that all of a model's files come from one place
+
+_snapshots: dict[tuple[str, str], Snapshot] = {}  # by repository and commit, once their small files are there
+
+
+def start_from(recorded: Mapping[str, str]) -> None:
+    """For a new launch: the hub is asked again about all but the `recorded` commits."""
+    commits.start_from(recorded)
+    _snapshots.clear()
+
+
+def is_hub_name(name: str) -> bool:
+    """`repository` or `repository@revision`."""
+    is_path = name.startswith((".", "/", "~")) or repository_of(name).count("/") > 1 or os.path.exists(name)
+    return not is_path and not name.startswith(paddlenlp_hub.PREFIX)
+
+
+def repository_of(name: str) -> str:
+    return name.partition("@")[0]
+
+
+def commit_of(name: str, key: str) -> str | None:
+    snapshot = _snapshot(name, key) if is_hub_name(name) else None
+    return snapshot.commit if snapshot else None
 
 
 def model_folder(name: str, key: str, one_of: Sequence[str] = (), also: Sequence[str] = ()) -> Path:
@@ -41,32 +65,58 @@ def model_folder(name: str, key: str, one_of: Sequence[str] = (), also: Sequence
         return path
     if path.exists():
         raise InputError(f"{key}: {name} is a file. Give the folder that holds it.")
-    if paddlenlp_hub.is_asked_for(name):
-        return paddlenlp_hub.download(name, key, (*SMALL_FILES, *also), one_of)
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if not is_hub_name(name) and not name.startswith(paddlenlp_hub.PREFIX):
         raise InputError(f"{key}: there is no folder {name}. Paths are relative to {Path.cwd()}.")
-
-    try:
-        snapshot = _snapshots.get(name) or open_snapshot(name, "main", (*CONFIGS, *TOKENIZERS))
-    except HubError as error:
-        if folder := paddlenlp_hub.fallback(name, key, (*SMALL_FILES, *also), one_of):
-            return folder
-        raise InputError(
-            f"{key}: {name!r} is not a folder, and Hugging Face did not give a model of that name ({error}). "
-            "Check the spelling and the network; a gated or private model needs `hf auth login`."
-        ) from None
-    try:
-        if name not in _snapshots:
-            _fetch_small_files(snapshot)
-            _snapshots[name] = snapshot
+    snapshot = _snapshot(name, key) if is_hub_name(name) else None
+    if snapshot is None:
+        return paddlenlp_hub.download(name, key, (*SMALL_FILES, *also), one_of)
+    with _downloading(name, key):
         snapshot.fetch(also)
         _fetch_first(snapshot, one_of)
+    return snapshot.folder
+
+
+def _snapshot(name: str, key: str) -> Snapshot | None:
+    """None for a model that only PaddleNLP has."""
+    repository, revision = repository_of(name), name.partition("@")[2] or "main"
+    pinned = commits.pinned(repository, revision)
+    snapshot = _snapshots.get((repository, pinned or revision))
+    if snapshot is None and pinned != _ON_PADDLENLP:
+        try:
+            found = open_snapshot(repository, pinned or revision, (*CONFIGS, *TOKENIZERS))
+        except HubError as error:
+            if pinned or name != repository or not paddlenlp_hub.has_model(name, key):
+                raise _not_given(name, key, pinned, error) from None
+        else:
+            with _downloading(name, key):
+                _fetch_small_files(found)
+            snapshot = _snapshots[repository, found.commit] = found
+    commits.pin(repository, revision, snapshot.commit if snapshot else _ON_PADDLENLP)
+    return snapshot
+
+
+def _not_given(name: str, key: str, pinned: str | None, error: HubError) -> InputError:
+    if pinned:
+        return InputError(
+            f"{key}: the run uses commit {pinned} of {name}, which neither Hugging Face nor the cache gave ({error}). "
+            "Check the network. For another commit, start a new run in another output_dir."
+        )
+    what = "that name at that revision" if "@" in name else "that name"
+    return InputError(
+        f"{key}: {name!r} is not a folder, and Hugging Face did not give a model of {what} ({error}). "
+        "Check the spelling and the network; a gated or private model needs `hf auth login`."
+    )
+
+
+@contextmanager
+def _downloading(name: str, key: str) -> Iterator[None]:
+    try:
+        yield
     except HubError as error:
         raise InputError(
             f"{key}: the download of {name} failed ({error}). Check the network and the disk, and run the command "
             "again: what has arrived is kept."
         ) from None
-    return snapshot.folder
 
 
 def _fetch_small_files(snapshot: Snapshot) -> None:
@@ -107,28 +157,5 @@ def adapter_config_path(folder: Path) -> Path | None:
     return next(filter(Path.is_file, (folder / PADDLENLP_LORA_CONFIG, folder / PEFT_CONFIG)), None)
 
 
-def adapter_base(folder: Path) -> tuple[str, str]:
-    """The name of an adapter's base model, and what to call it in a message."""
-    path = adapter_config_path(folder) or folder / PEFT_CONFIG
-    config = read_json_object(path)
-    name, revision = config.get("base_model_name_or_path"), config.get("revision") or "main"
-    remedy = "Set base_model_name_or_path there to the base's folder; to train, give the adapter as lora_path instead."
-    if not isinstance(name, str) or not name:
-        raise InputError(f"{path} does not name its base model. {remedy}")
-    if revision != "main" and not Path(name).expanduser().is_dir():
-        raise InputError(f"{path} needs revision {revision!r} of {name}. Download that. {remedy}")
-    return name, f"base_model_name_or_path in {path}"
-
-
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in TOKENIZERS)
-
-
-def tokenizer_folder(name: str, key: str, lora_path: str | None = None) -> Path:
-    """An adapter's own tokenizer where it has one, since it may have other tokens or a template; else the base's."""
-    if lora_path and has_tokenizer(adapter := model_folder(lora_path, "lora_path")):
-        return adapter
-    folder = model_folder(name, key)
-    if adapter_config_path(folder) and not has_tokenizer(folder):
-        name, key = adapter_base(folder)
-    return model_folder(name, key, TOKENIZERS)

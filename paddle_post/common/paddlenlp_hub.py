@@ -15,15 +15,11 @@ from paddle_post.common.snapshots import shards_in
 PREFIX = "paddlenlp:"
 INSTALL = "pip install 'paddle-post[paddlenlp]'"
 
-_fallen_back: set[str] = set()  # so that a model's weights come from where its config did
-
-
-def is_asked_for(name: str) -> bool:
-    return name.startswith(PREFIX) or name in _fallen_back
-
 
 def download(name: str, key: str, files: Sequence[str], one_of: Sequence[str]) -> Path:
     """The model's folder in PaddleNLP's cache, with those of `files` that it has, and the first of `one_of`."""
+    if "@" in name:
+        raise InputError(f"{key}: PaddleNLP's models have no revisions. Remove the one in {name}.")
     if find_spec("paddlenlp") is None:
         raise InputError(f"{key}: {name} needs PaddleNLP, which is not installed. Run `{INSTALL}`.")
     name = name.removeprefix(PREFIX)
@@ -36,25 +32,24 @@ def download(name: str, key: str, files: Sequence[str], one_of: Sequence[str]) -
         if first := next(filter(None, (_fetch(name, file) for file in one_of)), None):
             _fetch_shards(name, first)
     except OSError as error:
-        cause = str(error.__context__ or error).strip().partition("\n")[0]
+        cause = str(error if error.__suppress_context__ else error.__context__ or error).strip().partition("\n")[0]
         raise InputError(
             f"{key}: PaddleNLP could not fetch {name!r} ({cause}). Check the network, or give the model's folder."
         ) from None
     return config.parent
 
 
-def fallback(name: str, key: str, files: Sequence[str], one_of: Sequence[str]) -> Path | None:
+def has_model(name: str, key: str) -> bool:
     """For a name that Hugging Face did not give."""
     if find_spec("paddlenlp") is None:
-        return None
+        return False
     try:
-        folder = download(name, key, files, one_of)
+        folder = download(name, key, (), ())
     except InputError as error:
         logger.warning("%s", error)
-        return None
+        return False
     logger.info("Hugging Face did not give %s, so it comes from PaddleNLP: %s", name, folder)
-    _fallen_back.add(name)
-    return folder
+    return True
 
 
 def _fetch_shards(name: str, index: Path) -> None:
@@ -71,4 +66,19 @@ def _fetch(name: str, file: str) -> Path | None:
 
     offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
     path = (bos_try_to_load_from_cache if offline else resolve_file_path)(name, file)
+    if not path and not offline:
+        _confirm_absence(name, file)
     return Path(path) if path else None
+
+
+def _confirm_absence(name: str, file: str) -> None:
+    """PaddleNLP takes a failing server for one that lacks the file, which could lose a chat template unnoticed."""
+    from paddlenlp.utils.download.bos_download import bos_url, get_bos_file_metadata
+
+    try:
+        get_bos_file_metadata(bos_url(repo_id=name, filename=file))
+    except OSError as error:
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) in (403, 404):
+            return
+        raise OSError(f"{file}: {error}") from None
+    raise OSError(f"{file} did not arrive")

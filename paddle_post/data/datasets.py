@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from paddle_post.arguments import Settings
+from paddle_post.arguments import ModelArgument, Settings
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import atomic_file, write_json
-from paddle_post.common.hub import tokenizer_folder
 from paddle_post.common.log import logger
+from paddle_post.common.named_model import NamedModel
 from paddle_post.data.holdout import Part, hold_out
 from paddle_post.data.mixture import Mixture
 from paddle_post.data.report import REASONS, rows_text
@@ -69,11 +69,15 @@ def _title(dev_name: str) -> str:
     return f"dev_{dev_name}" if dev_name else "dev"
 
 
+def named_policy(model: ModelArgument) -> NamedModel:
+    adapter = (model.lora_path, "lora_path") if model.lora_path else None
+    return NamedModel(model.model_name_or_path, "model_name_or_path", model.model_revision, adapter)
+
+
 def load_tokenizer(settings: Settings) -> ChatTokenizer:
-    model = settings.model
-    key = "tokenizer_name_or_path" if model.tokenizer_name_or_path else "model_name_or_path"
-    adapter = None if model.tokenizer_name_or_path else model.lora_path
-    tokenizer = ChatTokenizer.load(tokenizer_folder(getattr(model, key), key, adapter), model)
+    model, other = settings.model, settings.model.tokenizer_name_or_path
+    named = NamedModel(other, "tokenizer_name_or_path") if other else named_policy(model)
+    tokenizer = ChatTokenizer.load(named.tokenizer_folder, model)
     if not tokenizer.has_end_token:
         logger.warning(
             "The chat template ends a reply with %r, which is several ordinary tokens. They are scored, but "

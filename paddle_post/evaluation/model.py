@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from paddle_post.checkpoint.model_folder import fetch_model, open_model
+from paddle_post.checkpoint.origin import Origin
 from paddle_post.common.digests import DigestMemory
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import file_digest, read_json_object, value_digest
-from paddle_post.common.hub import tokenizer_folder
 from paddle_post.common.log import logger
+from paddle_post.common.named_model import NamedModel
 from paddle_post.common.runtime import start_paddle
 from paddle_post.evaluation.requests import Completion, Continuation, Likelihood, Prompt
 from paddle_post.evaluation.sampling import CUTOFF_KEYS, Sampling, lacking_settings
@@ -29,6 +29,7 @@ Answers = TypeVar("Answers")
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
+    model_revision: str | None = None
     device: str = "auto"
     dtype: str | None = None  # float32 on a CPU, bfloat16 on a GPU
     batch_size: int = 32  # replies written at once
@@ -42,15 +43,16 @@ class ModelOptions:
 class Model:
     def __init__(self, name: str, options: ModelOptions) -> None:
         self.name, self._options = name, options
-        folder = fetch_model(name, "MODEL")
-        self._stored = open_model(folder)
+        named = NamedModel(name, "MODEL", options.model_revision)
+        self._stored = Origin.of(named).open()
+        folder = self._stored.folder
         if self._stored.config.reward_head:
             raise InputError(f"{name} is a reward model, which writes no text. Use `paddle-post score rm` on it.")
         self.max_length = self._context_length()
         self.thinking = Thinking.between(*options.thinking_tokens) if options.thinking_tokens else Thinking()
         other = options.tokenizer_name_or_path
         self.codec = Codec(
-            tokenizer_folder(other, "--tokenizer_name_or_path") if other else tokenizer_folder(name, "MODEL"),
+            (NamedModel(other, "--tokenizer_name_or_path") if other else named).tokenizer_folder,
             options.chat_template,
             options.chat_template_kwargs,
             self.thinking,

@@ -1,6 +1,6 @@
 """What makes two launches the same run. Layout, logging, saving and speed settings don't."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class Identity:
     batch_per_replica: int | None  # these two are None with a global_batch_size
     batch_per_step: int | None
     date: str  # what chat templates take for today
+    commits: dict[str, str] = field(default_factory=dict)  # of hub names. Only what they hold is compared
 
     @classmethod
     def of(cls, settings: Settings, replicas: int, date: str, content: dict[str, str]) -> "Identity":

@@ -18,6 +18,7 @@ from paddle_post.parallel.layout import Layout, choose_layout, launched_rank, la
 from paddle_post.parallel.ranks import Ranks, connect
 from paddle_post.scoring.prepared import Prepared
 from paddle_post.trainer.batching import batching_for
+from paddle_post.trainer.pinning import agree_on_commits, at_commits
 from paddle_post.trainer.source import Source, locate_model, open_reference, open_source
 
 
@@ -28,14 +29,16 @@ class Site:
     ranks: Ranks
     layout: Layout
     model_folder: Path
+    commits: dict[str, str]  # of the hub's models and data sets
 
     @classmethod
-    def of(cls, settings: Settings) -> "Site":
+    def of(cls, settings: Settings, recorded_commits: dict[str, str] | None = None) -> "Site":
         require_paddle()
         show_messages(logging.INFO if launched_rank() == 0 else logging.ERROR)
         ranks = connect(start_paddle(settings.training.device)) if launched_ranks() > 1 else Ranks()
+        commits = agree_on_commits(settings, recorded_commits or {}, ranks)
         folder, config = ranks.each(lambda: locate_model(settings))
-        return cls(ranks, choose_layout(settings, config, ranks.count), folder)
+        return cls(ranks, choose_layout(settings, config, ranks.count), folder, commits)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Job:
     @classmethod
     def prepare(cls, settings: Settings, site: Site, date: datetime.date, *, train: bool, dev: bool) -> "Job":
         ranks = site.ranks
+        settings = ranks.each(lambda: at_commits(settings))
         datasets = ranks.each(lambda: load_datasets(settings, date, train=train, dev=dev))
         seen = ranks.gather([data.fingerprint for data in filter(None, (datasets.train, *datasets.dev.values()))])
         if others := [rank for rank, prints in enumerate(seen) if prints != seen[0]]:

@@ -22,6 +22,7 @@ from paddle_post.trainer.job import Job, Site
 from paddle_post.trainer.metrics import MetricsFile
 from paddle_post.trainer.model_card import write_model_card
 from paddle_post.trainer.out_of_memory import explaining_out_of_memory
+from paddle_post.trainer.pinning import recorded_commits
 from paddle_post.trainer.resuming import Start, choose_start, named_checkpoint
 from paddle_post.trainer.run_folder import RunFolder, exclusive
 from paddle_post.trainer.source import input_folders
@@ -33,7 +34,7 @@ _QUICKLY_PACKED = 50_000
 
 
 def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> dict[str, float]:
-    site = Site.of(settings)
+    site = Site.of(settings, recorded_commits(settings))
     with site.ranks.together(), explaining_out_of_memory(settings, site.layout):
         return _train(settings, site, callbacks)
 
@@ -53,7 +54,10 @@ def _train(settings: Settings, site: Site, callbacks: Sequence[Callback]) -> dic
         if folder and start.finished:
             logger.info("This run has finished already: nothing was trained or evaluated. See %s", folder.path)
             return ranks.leader(MetricsFile(folder.metrics_path).latest) | folder.result
-        if start.replaces_run and date != today:
+        commits = site.commits
+        if start.replaces_run and commits and not named:  # the run that is replaced has no say in them
+            site = Site.of(settings)
+        if start.replaces_run and (date != today or site.commits != commits):
             job, identity = _prepare(settings, site, today, named)
             start = replace(start, identity=identity) if not start.restores_optimizer else start
         plan = _plan(job, start, device)
@@ -100,7 +104,7 @@ def _prepare(settings: Settings, site: Site, date: datetime.date, named: Path | 
         job.source.check_checkpoint(named)
         if training.ignore_load_lr_and_optim or not training.do_train:
             content["start"] = file_digest(named / MANIFEST)
-    return job, Identity.of(settings, site.layout.replicas, date.isoformat(), content)
+    return job, replace(Identity.of(settings, site.layout.replicas, date.isoformat(), content), commits=site.commits)
 
 
 def _goal(job: Job, device: str) -> Goal | None:

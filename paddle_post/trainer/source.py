@@ -18,8 +18,9 @@ from paddle_post.common.digests import DigestMemory
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import file_digest, value_digest, write_json
 from paddle_post.common.log import logger
+from paddle_post.common.named_model import Base, NamedModel
 from paddle_post.data import ChatTokenizer, Datasets
-from paddle_post.data.datasets import Split
+from paddle_post.data.datasets import Split, named_policy
 from paddle_post.data.tokens.token_edits import edit_tokens
 from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
 from paddle_post.models.config import EMBEDDING, HEAD, ModelConfig
@@ -38,7 +39,7 @@ class Source:
     tensors: Tensors  # all that the model holds at step 0
     digest: str  # of all that decides its scores at step 0
     lora: Lora | None = None
-    base_name: str | None = None  # by which an adapter finds its base again
+    base: Base = Base()  # noqa: RUF009  # by which an adapter finds its base again
     pad_token: PadToken | None = None  # a reward model's
     new_head: bool = False  # the reward head is drawn from the seed
 
@@ -46,7 +47,7 @@ class Source:
         """All of a Hugging Face model or a peft adapter but its weights."""
         padding = {"pad_token_id": self.pad_token.id} if self.pad_token else {}
         if self.lora:
-            write_json(folder / hub.PEFT_CONFIG, peft_config(self.lora, self.config, self.base_name))
+            write_json(folder / hub.PEFT_CONFIG, peft_config(self.lora, self.config, self.base))
             write_json(folder / BASE_CONFIG, self.raw_config)
         else:
             dtype = {"dtype": "float32", "torch_dtype": "float32"}  # the second is read by transformers 4
@@ -86,12 +87,12 @@ class Source:
 
 
 def _policy_origin(settings: Settings) -> Origin:
-    return Origin.of(settings.model.model_name_or_path, _KEY, settings.model.lora_path)
+    return Origin.of(named_policy(settings.model))
 
 
 def _reference_origin(settings: Settings) -> Origin | None:
     name = getattr(settings.model, _REFERENCE_KEY, None)
-    return Origin.of(name, _REFERENCE_KEY) if name else None
+    return Origin.of(NamedModel(name, _REFERENCE_KEY)) if name else None
 
 
 def locate_model(settings: Settings) -> tuple[Path, ModelConfig]:
@@ -144,7 +145,7 @@ def open_source(settings: Settings, folder: Path, datasets: Datasets, ranks: Ran
     if lora:
         tensors = {**fresh_adapter(lora, config, seed), **tensors}
     generation = ranks.each(origin.generation_config)
-    return Source(raw, generation, config, tensors, digest, lora, origin.lasting_name, pad_token, new_head)
+    return Source(raw, generation, config, tensors, digest, lora, origin.lasting_base, pad_token, new_head)
 
 
 def open_reference(settings: Settings, datasets: Datasets, ranks: Ranks) -> Source:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from paddle_post.common.errors import InputError
 from paddle_post.data.containers import hub
-from paddle_post.data.containers.folders import CARD, DATA_NAME, data_files, folder_files, in_order
+from paddle_post.data.containers.folders import data_files, folder_files, in_order
 from paddle_post.data.sources import Source
 
 
@@ -27,11 +27,10 @@ def _locate(source: Source) -> Located:
     path, options = Path(source.path).expanduser(), source.options
     is_glob = not path.exists() and glob.escape(source.path) != source.path
     if not path.exists() and not is_glob:
-        looks_local = DATA_NAME.fullmatch(path.name) or (len(path.parts) > 1 and path.parent.is_dir())
-        if looks_local or not hub.HUB_NAME.fullmatch(source.path):
+        if not hub.is_hub_name(source.path):
             raise InputError(f"{source.key}: there is no file {path}. Paths are relative to {Path.cwd()}.")
-        fetch = partial(hub.fetch, source.path, options.dataset_revision, source.key)
-        return Located(folder_files(fetch([CARD, ".gitattributes"]), source, fetch), split_by_column=False)
+        named = (source.path, options.dataset_revision, source.key)
+        return Located(folder_files(hub.fetch_card(*named), source, partial(hub.fetch, *named)), split_by_column=False)
 
     if options.dataset_revision:
         raise InputError(f"{source.key}: {path} is local, and dataset_revision is for hub data sets. Remove it.")

@@ -1,0 +1,86 @@
+"""Which base model and which adapter a setting stands for, each at its revision."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from paddle_post.common import hub
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import read_json_object
+
+Named = tuple[str, str]  # a folder or `repository[@revision]`, and what to call it in a message
+
+
+class Base(NamedTuple):
+    """As an adapter records it."""
+
+    name: str | None = None
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class NamedModel:
+    name: str
+    key: str
+    revision: str | None = None  # of the hub model that `name` is; where that is an adapter's folder, of its base
+    given_adapter: Named | None = None  # goes on `name`, whichever base it records
+
+    @property
+    def adapter(self) -> Named | None:
+        if self.given_adapter:
+            return self.given_adapter
+        named = (self.name, self.key) if self.is_adapter_folder else _at_revision(self.name, self.key, self.revision)
+        return named if hub.adapter_config_path(hub.model_folder(*named)) else None
+
+    @property
+    def base(self) -> Named:
+        """Unless a revision is asked for, an adapter's own base is at the one that the adapter records."""
+        adapter = self.adapter
+        if adapter is None:
+            return _at_revision(self.name, self.key, self.revision)
+        path = hub.adapter_config_path(hub.model_folder(*adapter))
+        own_base, recorded = recorded_base(path) if path else Base()
+        if self.given_adapter:
+            name, key, asked = self.name, self.key, self.revision
+        elif own_base:
+            name, key = own_base, f"base_model_name_or_path in {path}"
+            asked = self.revision if self.is_adapter_folder else None
+        else:
+            raise InputError(
+                f"{path} does not name its base model. Set base_model_name_or_path there to the base's folder; "
+                "to train, give the adapter as lora_path instead."
+            )
+        is_own = own_base is not None and name.lower() == own_base.lower()
+        return _at_revision(name, key, asked or (recorded if is_own and hub.is_hub_name(name) else None))
+
+    @property
+    def is_adapter_folder(self) -> bool:
+        return bool(hub.adapter_config_path(Path(self.name).expanduser()))
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """An adapter's own where it has one, since it may have other tokens or a template; else the base's."""
+        if (adapter := self.adapter) and hub.has_tokenizer(folder := hub.model_folder(*adapter)):
+            return folder
+        return hub.model_folder(*self.base, hub.TOKENIZERS)
+
+
+def recorded_base(adapter_config: Path) -> Base:
+    config = read_json_object(adapter_config)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    return Base(
+        name if isinstance(name, str) and name else None, None if revision in (None, "", "main") else str(revision)
+    )
+
+
+def _at_revision(name: str, key: str, revision: str | None) -> Named:
+    if not revision:
+        return name, key
+    if not hub.is_hub_name(name):
+        raise InputError(
+            f"model_revision is {revision!r}, but {name} ({key}) is no Hugging Face name, and has no revisions. "
+            "Remove model_revision. For one hub model among several, write NAME@REVISION."
+        )
+    if "@" in name:
+        raise InputError(f"model_revision is {revision!r}, and {key} has a revision too: {name}. Keep one of them.")
+    return f"{name}@{revision}", key
