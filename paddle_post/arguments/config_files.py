@@ -1,6 +1,7 @@
 """JSON and YAML files, and named sections of YAML files, as layers of entries."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import yaml
 
 from paddle_post.arguments.values import Unquoted
+from paddle_post.common.config_limits import MAX_DEPTH, LimitedLoader, PastLimit, check_limits, read_limited
 from paddle_post.common.errors import InputError
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -37,9 +39,9 @@ Layer = list[Entry]
 def read_file(name: str) -> list[Layer]:
     path = Path(name)
     with _reading(path):
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_limited(path)
         if path.suffix.lower() in YAML_SUFFIXES:
-            return _yaml_layers(yaml.compose(text, yaml.SafeLoader), path)
+            return _yaml_layers(yaml.compose(text, LimitedLoader), path)
         return [_json_layer(text, path)]
 
 
@@ -71,6 +73,8 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a JSON or YAML file.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except PastLimit as error:
+        raise InputError(f"{path} {error}. A config holds settings only; data goes in a file of its own.") from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}:{error.lineno}: not valid JSON ({error.msg}, column {error.colno}). "
@@ -84,7 +88,9 @@ def _reading(path: Path) -> Iterator[None]:
         cause = str(error).partition("\n")[0]
         raise InputError(f"Cannot read {path}: {cause}. Give a JSON or YAML file.") from None
     except RecursionError:
-        raise InputError(f"{path} is nested too deeply, or contains itself. Give flat keys and values.") from None
+        raise InputError(
+            f"{path} is nested beyond the limit of {MAX_DEPTH} levels. Give flat keys and values."
+        ) from None
 
 
 def _json_layer(text: str, path: Path) -> Layer:
@@ -97,6 +103,7 @@ def _json_layer(text: str, path: Path) -> Layer:
     if not isinstance(json.loads(text, object_pairs_hook=keep_pairs), dict):
         raise InputError(f'{path} must hold one object of keys and values, such as {{"learning_rate": 1e-6}}.')
     *nested, outermost = objects  # in the order in which they close
+    check_limits([value for _, value in outermost])
     for pairs in nested:
         if repeated := _repeated_key([key for key, _ in pairs]):
             raise InputError(f"{path}: {repeated} is repeated. Keep one.")
@@ -106,7 +113,7 @@ def _json_layer(text: str, path: Path) -> Layer:
 def _sections(folder: Path) -> Iterator[tuple[str, Path, yaml.Node]]:
     for path in sorted(path for suffix in YAML_SUFFIXES for path in folder.glob(f"*{suffix}")):
         with _reading(path):
-            root = yaml.compose(path.read_text(encoding="utf-8-sig"), yaml.SafeLoader)
+            root = yaml.compose(read_limited(path), LimitedLoader)
         if isinstance(root, yaml.MappingNode):
             for title, body in root.value:
                 if isinstance(title, yaml.ScalarNode) and isinstance(body, yaml.MappingNode):
@@ -127,8 +134,8 @@ def _yaml_layers(node: yaml.Node | None, path: Path) -> list[Layer]:
     own: Layer = []
     for key, value in node.value:
         if key.tag == _MERGE_TAG:
-            for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                merged = _yaml_layers(base, path) + merged  # in YAML the first base wins
+            bases = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            merged[:0] = [layer for base in reversed(bases) for layer in _yaml_layers(base, path)]  # the first wins
         else:
             own.append(Entry(str(_yaml_value(key, path)), _yaml_value(value, path), _place(path, key)))
     return [*merged, own]
@@ -151,4 +158,4 @@ def _yaml_value(node: yaml.Node, path: Path) -> Any:
 
 
 def _repeated_key(keys: list[str]) -> str | None:
-    return max(keys, key=keys.count) if len(set(keys)) < len(keys) else None
+    return next((key for key, count in Counter(keys).items() if count > 1), None)

@@ -8,6 +8,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from paddle_post.arguments.groups import TASKS
 from paddle_post.arguments.values import BOOL_WORDS, CONVERTERS, NULL_WORDS, SOURCES, is_null, shown
+from paddle_post.common.config_limits import PastLimit
 
 _KIND_NAMES = {
     bool: "true or false",
@@ -56,6 +57,8 @@ class Key:
             if kind in self.kinds:
                 try:
                     converted = converter(value)
+                except PastLimit as error:
+                    raise ValueError(f"{error}. Give a smaller value.") from None
                 except (ValueError, OverflowError, RecursionError):
                     continue
                 return None if converted in ([], {}) else converted

@@ -1,6 +1,7 @@
 """The entries of `train_datasets` and `dev_datasets`."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import PurePath
@@ -37,15 +38,15 @@ def check_sources(
         raise ValueError("takes no weight: each dev set is evaluated whole. Remove it.")
     if 0 < weighted < len(checked):
         raise ValueError("gives a weight to only some sources. Give one to each, or to none.")
-    names = [source["name"] for source in checked if source.get("name")]
-    if len(set(names)) < len(names):
-        raise ValueError(f"has two sources named {max(names, key=names.count)}. Give each its own name.")
+    names = Counter(source["name"] for source in checked if source.get("name"))
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise ValueError(f"has two sources named {repeated[0]}. Give each its own name.")
     for number, source in enumerate(checked, 1):
         if not source.get("name"):
             source["name"] = _default_name(source)
             while source["name"] in names:
                 source["name"] += f"_{number}"
-            names.append(source["name"])
+            names[source["name"]] += 1
     return checked
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from paddle_post.common.config_limits import check_limits
+
 BOOL_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 NULL_WORDS = ("", "null", "none")
 
@@ -59,7 +61,9 @@ class Unquoted(str):
 
 def to_structure(value: Any) -> Any:
     """On the command line, lists and tables are written as JSON."""
-    return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    structure = json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    check_limits(structure)
+    return structure
 
 
 def _to_table(value: Any) -> dict[str, Any]:

@@ -55,8 +55,8 @@ def keys_and_values(text: str) -> dict[str, Any]:
         if text.lstrip().startswith("{"):
             return json.loads(text)
         return {key.strip(): _value(value) for key, value in (item.split("=", 1) for item in text.split(","))}
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is neither KEY=VALUE,KEY=VALUE nor a JSON object") from None
+    except (ValueError, RecursionError):
+        raise argparse.ArgumentTypeError(f"{text[:200]!r} is neither KEY=VALUE,KEY=VALUE nor a JSON object") from None
 
 
 def _value(text: str) -> Any:

@@ -38,7 +38,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
         value = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}). Restore it or download it again.") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object. Restore it or download it again.")

@@ -8,10 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
+from paddle_post.common.config_limits import LimitedLoader, read_limited
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 
@@ -88,6 +90,7 @@ def _add_file(path: Path, index: Index) -> str:
     """Returns its task's or group's name. A group may name the tasks in the files beside it."""
     own: Index = {}
     try:
+        yaml.compose(read_limited(path), LimitedLoader)  # the harness sets no limits
         config = load_yaml(path, resolve_func=False)
         if "group" in config:
             for other in sorted(set(path.parent.glob("*.yaml")) - {path}):

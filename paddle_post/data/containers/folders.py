@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from paddle_post.common.config_limits import LimitedLoader, PastLimit
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object
 from paddle_post.common.log import logger
@@ -68,10 +69,10 @@ def _saved_files(folder: Path) -> list[Path]:
 def _card_configs(folder: Path) -> list[dict[str, Any]]:
     try:
         front = re.match(r"\s*---\n(.*?)\n---", (folder / CARD).read_text("utf-8-sig", "replace"), re.DOTALL)
-        card = yaml.safe_load(front.group(1)) if front else None
+        card = yaml.load(front.group(1), LimitedLoader) if front else None
     except FileNotFoundError:
         return []
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, yaml.YAMLError, PastLimit) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"Cannot read the front matter of {folder / CARD} ({cause}). Give a glob of files.") from None
     configs = card.get("configs") if isinstance(card, dict) else None
