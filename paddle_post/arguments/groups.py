@@ -100,6 +100,7 @@ class DataArgument:
     long_samples: Literal["drop", "truncate", "error"] = setting("drop", "What to do with an example over max_seq_len.")
     skip_invalid: bool = source_setting(False, "Count and skip malformed rows instead of stopping.")
     shuffle: bool = setting(True, "Shuffle anew each epoch, from the seed. False keeps file order.")
+    zero_padding: bool = setting(True, "Batch sizes count packs. With false they count examples.")
     greedy_intokens: bool = setting(True, "Choose packs by fit and shared tokens. False fills them in order.")
     buffer_size: int = setting(500, "Examples packed together when there is no global_batch_size.")
     cache_dir: str | None = setting(None, "Where prepared data and reference scores go. Default: the user's cache.")
@@ -202,7 +203,6 @@ class SFTModelArgument(ModelArgument):
 class SFTDataArgument(DataArgument):
     train_on_inputs: bool = source_setting(False, "Score the whole conversation, not just the assistant's turns.")
     last_turn_only: bool = source_setting(False, "Score only the last assistant turn.")
-    zero_padding: bool = setting(True, "Batch sizes count packs. With false they count examples.")
 
 
 @dataclass(kw_only=True)

@@ -49,7 +49,7 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     if training.global_batch_size is not None:
         yield "per_device_train_batch_size gradient_accumulation_steps buffer_size", "global_batch_size sets the step"
         yield "zero_padding", "global_batch_size sets the step"
-    if not getattr(data, "zero_padding", True):
+    if not data.zero_padding:
         yield "buffer_size", "zero_padding is false, so steps count examples"
     if not training.bf16 and not training.fp16:
         yield "fp32_embeddings_and_head emulate_precision scale_loss", "the run is all fp32"

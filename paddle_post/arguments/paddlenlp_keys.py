@@ -8,6 +8,7 @@ from paddle_post.arguments.values import CONVERTERS, is_null, shown
 _COMMON_ALIASES = {
     "flash_mask": "use_attn_mask_start_row_indices",
     "greedy_zero_padding": "greedy_intokens",
+    "packing": "zero_padding",
     "max_length": "max_seq_len",
     "src_length": "max_prompt_len",
     "eval_dataset_path": "dev_dataset_path",
@@ -75,7 +76,6 @@ OFF_VALUES: dict[str, tuple[Any, ...]] = {
     "logging_strategy": ("steps",),
     "ckpt_quant_stage": ("O0",),
     "continue_training": (True,),
-    "zero_padding": (True,),
 }
 
 # What to use here for the same end.

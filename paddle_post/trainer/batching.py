@@ -14,10 +14,9 @@ def batching_for(
     settings: Settings, config: ModelConfig, layout: Layout, device: str, batch_per_step: int | None = None
 ) -> Batching:
     data, training = settings.data, settings.training
-    counts_packs = getattr(data, "zero_padding", True)
     return Batching(
         max_seq_len=data.max_seq_len,
-        examples_per_step=training.global_batch_size or (None if counts_packs else batch_per_step),
+        examples_per_step=training.global_batch_size or (None if data.zero_padding else batch_per_step),
         packs_per_step=batch_per_step or 1,
         buffer_size=data.buffer_size,
         greedy=data.greedy_intokens,

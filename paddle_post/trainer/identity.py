@@ -14,7 +14,7 @@ _SCHEDULE_KEYS = """num_train_epochs max_steps learning_rate lr_scheduler_type m
     early_stopping_threshold"""
 _PRECISION_KEYS = ("bf16", "fp16", "emulate_precision", "fp32_embeddings_and_head")
 # In an identity only where they matter.
-_CONDITIONAL_KEYS = ("start", "seed", "zero_padding", "max_seq_len", "buffer_size", "greedy_intokens")
+_CONDITIONAL_KEYS = ("start", "seed", "max_seq_len", "buffer_size", "greedy_intokens")
 _CONTENT = {
     "model": "the model's weights or config",
     "data": "the training examples (the file, the tokenizer or a data setting)",
