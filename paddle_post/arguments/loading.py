@@ -1,9 +1,9 @@
 """From a command line to checked settings."""
 
 from collections.abc import Sequence
-from difflib import get_close_matches
 from typing import Any
 
+from paddle_post.arguments.advice import advice
 from paddle_post.arguments.command_line import COMMAND_LINE, read_layers
 from paddle_post.arguments.config_files import Entry, Layer
 from paddle_post.arguments.groups import TASKS
@@ -21,14 +21,7 @@ from paddle_post.arguments.settings import Settings
 from paddle_post.arguments.validation import check, raise_faults
 from paddle_post.arguments.values import shown
 
-# Other trainers' names, which spelling alone would match to the wrong key.
-_NEAREST_BY_MEANING = {
-    "lr": "learning_rate",
-    "epochs": "num_train_epochs",
-    "batch_size": "global_batch_size",
-    "model": "model_name_or_path",
-    "gradient_checkpointing": "recompute",
-}
+_MOST_ADVISED = 200  # past this many faults the file is no config, and advice would only take long
 
 
 def load_settings(argv: Sequence[str], task: str = "dpo") -> Settings:
@@ -70,7 +63,8 @@ def _by_field_name(layer: Layer, task: str, faults: list[str]) -> dict[str, Entr
         if entry.key in spellings:
             faults.append(f"{entry.source}: {entry.key} is repeated. Keep one.")
         elif name not in known:
-            faults.append(f"{entry.source}: unknown key {entry.key!r}. {_advice(entry, task)}")
+            remedy = advice(entry, task) if len(faults) < _MOST_ADVISED else ""
+            faults.append(f"{entry.source}: unknown key {entry.key!r}. {remedy}")
         elif (first := entries.setdefault(name, entry)) is not entry and not _agree(keys[name], first, entry):
             faults.append(
                 f"{entry.source}: {first.key} ({shown(first.value)}) and {entry.key} ({shown(entry.value)}) "
@@ -85,17 +79,3 @@ def _agree(key: Key, first: Entry, second: Entry) -> bool:
         return bool(key.convert(first.value) == key.convert(second.value))
     except ValueError:
         return False
-
-
-def _advice(unknown: Entry, task: str) -> str:
-    known = known_keys(task)
-    if owners := [other for other in TASKS if unknown.key in known_keys(other)]:
-        return f"It is a key of {' and '.join(owners)}, not of {task}. Remove it."
-    if isinstance(unknown.value, dict) and not get_close_matches(unknown.key, known, n=1, cutoff=0.8):
-        return f"Keys are not nested; if this is a section of a file in configs/, use `--configs {unknown.key}`."
-    spelling = _NEAREST_BY_MEANING.get(unknown.key, unknown.key.lower())
-    # A distant match is only worth naming if the key does something.
-    matches = get_close_matches(spelling, known, n=1, cutoff=0.8)
-    working = [key for key in known if ALIASES[task].get(key, key) in KEYS[task]]
-    nearest = (matches or get_close_matches(spelling, working, n=1, cutoff=0))[0]
-    return f"The nearest known key is {ALIASES[task].get(nearest, nearest)}."

@@ -3,11 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from difflib import get_close_matches
 from pathlib import PurePath
 from typing import Any
 
 from paddle_post.arguments.keys import KEYS, Key
+from paddle_post.arguments.spelling import misspelt
 from paddle_post.arguments.values import shown
 
 _OWN_KEYS = {
@@ -19,6 +19,7 @@ _SHORT_NAMES = {
     **{name: f"dataset_{name}" for name in ("format", "subset", "split", "revision")},
     "filter": "row_filter",
 }
+_NAMES_ELSEWHERE = {"type": "format", "data_files": "path", "prob": "weight", "max_samples": "max_rows"}
 _NAME = re.compile(r"[\w.+-]+")
 
 
@@ -55,8 +56,9 @@ def _converted(source: dict[str, Any], keys: dict[str, Key], check_range: Callab
     for spelling, value in source.items():
         name = _SHORT_NAMES.get(spelling, spelling)
         if name not in keys:
-            nearest = get_close_matches(name, [*keys, *_SHORT_NAMES], n=1, cutoff=0)[0]
-            raise ValueError(f"unknown key {spelling!r}. The nearest key of a source is {nearest}.")
+            nearest = _NAMES_ELSEWHERE.get(name) or misspelt(name, [*keys, *_SHORT_NAMES])
+            remedy = f"The nearest key of a source is {nearest}." if nearest else f"A source takes {', '.join(keys)}."
+            raise ValueError(f"unknown key {spelling!r}. {remedy}")
         if name in values:
             raise ValueError(f"{name} is given under two spellings. Keep one.")
         try:

@@ -1,0 +1,27 @@
+"""What to say of an unknown key. A wrong hint gets followed, so a key is named only for a slip or a known name."""
+
+from paddle_post.arguments.config_files import Entry
+from paddle_post.arguments.groups import TASKS
+from paddle_post.arguments.other_trainers import NO_KEY, OUR_KEY
+from paddle_post.arguments.paddlenlp_keys import ALIASES, known_keys
+from paddle_post.arguments.spelling import misspelt
+
+
+def advice(unknown: Entry, task: str) -> str:
+    known = known_keys(task)
+    if owners := _owners(unknown.key):
+        return f"It is a key of {owners}, not of {task}. Remove it."
+    if unknown.key.lower() in NO_KEY:
+        return NO_KEY[unknown.key.lower()]
+    name, note = OUR_KEY.get(unknown.key.lower()) or (misspelt(unknown.key, known), "")
+    if name is None and isinstance(unknown.value, dict):
+        return f"Keys are not nested; if this is a section of a file in configs/, use `--configs {unknown.key}`."
+    if name and name in known:
+        return f"The nearest known key is {ALIASES[task].get(name, name)}. {note}".rstrip()
+    if name and (owners := _owners(name)):
+        return f"Here that is {name}, a key of {owners}, not of {task}. Remove it."
+    return f"Remove it; `paddle-post {task} --help` lists the keys."
+
+
+def _owners(key: str) -> str:
+    return " and ".join(task for task in TASKS if key in known_keys(task))
