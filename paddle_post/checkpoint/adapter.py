@@ -1,13 +1,13 @@
 """A LoRA adapter, read from peft's files or PaddleNLP's and checked against its base model."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from paddle_post.checkpoint.adapter_config import MERGE_ELSEWHERE, ONLY_MERGED, check_config, for_module
+from paddle_post.checkpoint.comparing import has_own_head
+from paddle_post.checkpoint.merged_weights import Merged, WithMagnitudes
 from paddle_post.checkpoint.paddlenlp.layout import from_paddlenlp
 from paddle_post.checkpoint.paddlenlp.pickle_reader import read_pickle
 from paddle_post.checkpoint.paddlenlp.stored_weights import StoredWeights, pickled_tensors
@@ -18,36 +18,33 @@ from paddle_post.common.hub import PADDLENLP_LORA_CONFIG, PEFT_CONFIG, adapter_c
 from paddle_post.common.named_model import Base
 from paddle_post.models.config import EMBEDDING, HEAD, SCORE, ModelConfig
 from paddle_post.models.lora_config import LORA_A, LORA_B, Lora, can_train_whole
-from paddle_post.models.pieces import Region
 
 PEFT_WEIGHTS = "adapter_model.safetensors"
 BASE_CONFIG = "base_config.json"  # under the name config.json, transformers would take the adapter for a model
 _PDPARAMS = "lora_model_state.pdparams"
 ADAPTER_WEIGHTS = (PEFT_WEIGHTS, "peft_model.safetensors", "peft_model.safetensors.index.json", _PDPARAMS)
+_PICKLED_BY_TORCH = "adapter_model.bin"
 _PEFT_PREFIX = "base_model.model."
-
-# With any of these set, the adapted weight is something other than W + scaling * B @ A.
-_VARIANTS = (
-    *("pissa", "loraga", "lora_use_mixer", "use_mora", "do_qat", "enable_lora_list", "trainable_bias"),
-    *("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens"),
-    *("lora_bias", "trainable_token_indices", "target_parameters", "use_bdlora", "arrow_config", "kasa_config"),
-)
-# peft's other starts also alter the base model.
-_ONLY_VALUES = {
-    "peft_type": ("LORA",),
-    "bias": ("none",),
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
-}
-_MERGE_ELSEWHERE = "Merge the adapter in the library that made it, and give the merged model."
+_MAGNITUDES = "lora_magnitude_vector"
+_PARTS = (LORA_A, LORA_B, _MAGNITUDES)  # of an adapted module
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
     lora: Lora
     config: ModelConfig  # the base's, after what the adapter does to its head and vocabulary
-    tensors: Tensors  # exactly `lora.tensor_shapes(config)`
+    tensors: Tensors  # exactly `lora.tensor_shapes(config)`, unless it has `variants`
+    scalings: dict[str, float]  # by module
+    variants: list[str]  # the keys of its config that `lora` cannot describe
     stored: StoredWeights
     config_path: Path
+
+    def refuse_variants(self, action: str, remedy: str) -> None:
+        if self.variants:
+            raise InputError(
+                f"{self.config_path}: an adapter with {' and '.join(self.variants)} can be merged, but not {action}. "
+                f"Merge it with `paddle-post merge-lora`, and {remedy}."
+            )
 
     def beside(self, base: Tensors) -> Tensors:
         """All of the model's tensors, and the adapter's matrices."""
@@ -58,26 +55,10 @@ class Adapter:
         tensors = dict(self.beside(base))
         for module in self.lora.modules:
             name, a, b = f"{module}.weight", tensors.pop(f"{module}.{LORA_A}"), tensors.pop(f"{module}.{LORA_B}")
-            tensors[name] = _Merged(tensors[name], a, b, self.lora.scaling)
+            tensors[name] = Merged(tensors[name], a, b, self.scalings[module])
+            if magnitudes := tensors.pop(f"{module}.{_MAGNITUDES}", None):
+                tensors[name] = WithMagnitudes(tensors[name], magnitudes)
         return tensors
-
-
-@dataclass(frozen=True)
-class _Merged:
-    weight: Readable
-    a: Readable
-    b: Readable
-    scaling: float
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.weight.shape
-
-    def read(self, region: Region = ()) -> np.ndarray:
-        rows, columns = (*region, slice(None), slice(None))[:2]
-        values = (self.b.read((rows,)) * np.float32(self.scaling)) @ self.a.read((slice(None), columns))
-        values += self.weight.read(region)
-        return values
 
 
 def read_adapter(folder: Path, base: ModelConfig) -> Adapter:
@@ -86,24 +67,32 @@ def read_adapter(folder: Path, base: ModelConfig) -> Adapter:
     if path is None:
         raise InputError(f"{folder} has no {PEFT_CONFIG} or {PADDLENLP_LORA_CONFIG}. Give a LoRA adapter's folder.")
     raw = read_json_object(path)
-    _check_config(raw, path)
+    check_config(raw, path)
     if path.name == PEFT_CONFIG:
         stored = _required(read_shards(folder, "adapter_model"), folder / PEFT_WEIGHTS)
-        tensors = {_own_name(name): tensor for name, tensor in stored.items()}
+        tensors = _from_peft(stored)
     else:
         pickled = pickled_tensors(read_pickle(folder / _PDPARAMS)) if (folder / _PDPARAMS).exists() else None
         stored = _required(read_shards(folder, "peft_model") or pickled, folder / "peft_model.safetensors.index.json")
         tensors = from_paddlenlp(stored, base, folder)
 
     config = _adapted_config(base, raw, tensors)
+    if config.tied and has_own_head(tensors):
+        raise InputError(
+            f"{folder}: the adapter ties the head to the embedding, but holds different weights for the two. To keep "
+            f"both, list embed_tokens and lm_head in modules_to_save in {path.name}, without ensure_weight_tying."
+            if path.name == PEFT_CONFIG
+            else f"{folder}: the base model ties the head to the embedding, but the adapter holds different weights "
+            "for the two. Give the base that it was trained on."
+        )
     if config.tied and HEAD in tensors:
         tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
-    modules = {name.rpartition(".")[0] for name in tensors if name.endswith((LORA_A, LORA_B))}
-    trained = {name for name in tensors if not name.endswith((LORA_A, LORA_B))}
+    modules = {name.rpartition(".")[0] for name in tensors if name.endswith(_PARTS)}
+    trained = {name for name in tensors if not name.endswith(_PARTS)}
     if foreign := (modules - config.projections().keys()) | {name for name in trained if not can_train_whole(name)}:
         raise InputError(
             f"{folder}: the adapter has {min(foreign)}. It may have LoRA matrices for the base model's projections, "
-            f"and the whole of its embedding, head and norms. Check the base model. {_MERGE_ELSEWHERE}"
+            f"and the whole of its embedding, head and norms. Check the base model. {MERGE_ELSEWHERE}"
         )
     if config.vocab_size != base.vocab_size:
         trained |= {EMBEDDING, HEAD} & config.tensor_shapes().keys()
@@ -117,13 +106,31 @@ def read_adapter(folder: Path, base: ModelConfig) -> Adapter:
         modules=frozenset(modules),
         trained=frozenset(trained),
     )
-    if faults := shape_faults(tensors, shapes := lora.tensor_shapes(config)):
+    shapes, scalings = lora.tensor_shapes(config), {}
+    for module in sorted(modules):
+        own = replace(
+            lora,
+            rank=for_module(raw, "rank_pattern", module, lora.rank),
+            alpha=for_module(raw, "alpha_pattern", module, lora.alpha),
+        )
+        (outputs, _), (_, inputs) = shapes[f"{module}.{LORA_B}"], shapes[f"{module}.{LORA_A}"]
+        shapes |= {f"{module}.{LORA_A}": (own.rank, inputs), f"{module}.{LORA_B}": (outputs, own.rank)}
+        shapes |= {f"{module}.{_MAGNITUDES}": (outputs,)} if raw.get("use_dora") else {}
+        scalings[module] = own.scaling
+    if faults := shape_faults(tensors, shapes):
         raise InputError(
             f"The adapter in {folder} does not match its rank and base model: {faults}. "
             "Restore the folder, or give the right base model."
         )
-    ordered = {name: tensors[name] for name in shapes}
-    return Adapter(lora=lora, config=config, tensors=ordered, stored=StoredWeights(stored), config_path=path)
+    return Adapter(
+        lora=lora,
+        config=config,
+        tensors={name: tensors[name] for name in shapes},
+        scalings=scalings,
+        variants=[key for key in ONLY_MERGED if raw.get(key)],
+        stored=StoredWeights(stored),
+        config_path=path,
+    )
 
 
 def _adapted_config(base: ModelConfig, raw: dict[str, Any], tensors: Tensors) -> ModelConfig:
@@ -131,35 +138,34 @@ def _adapted_config(base: ModelConfig, raw: dict[str, Any], tensors: Tensors) ->
     if rows := [tensors[name].shape[0] for name in (EMBEDDING, HEAD) if name in tensors and tensors[name].shape]:
         config = replace(config, vocab_size=rows[0])
         # peft trains a copy of each module that it is told to save, and ties the copies only on request.
-        saved = {str(name).rpartition(".")[2] for name in raw.get("modules_to_save") or ()}
-        if saved & {"embed_tokens", "lm_head"} and not raw.get("ensure_weight_tying"):
+        saved = tuple(f"{name}.weight" for name in raw.get("modules_to_save") or ())
+        if (EMBEDDING.endswith(saved) or HEAD.endswith(saved)) and not raw.get("ensure_weight_tying"):
             config = replace(config, tied=False)
     return config
 
 
 def _required(tensors: Tensors | None, path: Path) -> Tensors:
-    if not tensors:
-        raise InputError(
-            f"The adapter's weights are missing: expected {path}. Restore the folder, or save it again as safetensors."
-        )
+    if tensors:
+        return tensors
+    cause = "is a torch pickle, which is not read. Load it in peft, and save it again with safe_serialization=True."
+    if path.with_name(_PICKLED_BY_TORCH).exists():
+        raise InputError(f"{path.with_name(_PICKLED_BY_TORCH)} {cause}")
+    raise InputError(
+        f"The adapter's weights are missing: expected {path}. Restore the folder. An {_PICKLED_BY_TORCH} {cause}"
+    )
+
+
+def _from_peft(stored: Tensors) -> dict[str, Readable]:
+    """After a resize, peft adds two copies of a module that it trains whole: as it was, and as it is."""
+    tensors: dict[str, Readable] = {}
+    for peft_name, tensor in stored.items():
+        name = peft_name.removeprefix(_PEFT_PREFIX)
+        if ".modules_to_save." in name:
+            tensors.setdefault(name.replace(".modules_to_save.", "."), tensor)
+        elif ".original_module." not in name:
+            part = name.removesuffix(".weight")
+            tensors[part if part.endswith(_PARTS) else name] = tensor
     return tensors
-
-
-def _check_config(raw: dict[str, Any], path: Path) -> None:
-    refused = [key for key in _VARIANTS if raw.get(key)]
-    refused += [key for key, allowed in _ONLY_VALUES.items() if raw.get(key, allowed[0]) not in allowed]
-    if refused:
-        raise InputError(
-            f"{path}: {refused[0]} is {raw[refused[0]]!r}, and only plain LoRA and rsLoRA are read. {_MERGE_ELSEWHERE}"
-        )
-    for key, types in (("r", (int,)), ("lora_alpha", (int, float))):
-        if type(raw.get(key)) not in types or not 0 < raw[key] < math.inf:
-            raise InputError(f"{path}: {key} must be a positive number, not {raw.get(key)!r}. Restore the file.")
-
-
-def _own_name(peft_name: str) -> str:
-    name = peft_name.removeprefix(_PEFT_PREFIX)
-    return name.removesuffix(".weight") if name.endswith((f"{LORA_A}.weight", f"{LORA_B}.weight")) else name
 
 
 def peft_names(name: str, tied: bool) -> list[str]:

@@ -11,7 +11,7 @@ from paddle_post.checkpoint import adapter
 from paddle_post.checkpoint import format as checkpoint_format
 from paddle_post.checkpoint.destination import SLOW_TOKENIZER, checked_destination, copy_companions, staged
 from paddle_post.checkpoint.format import MOMENTS, RunState
-from paddle_post.checkpoint.model_folder import checked_tensors, fetch_model, read_config, refuse_damage
+from paddle_post.checkpoint.model_folder import checked_model, fetch_model, read_config, refuse_damage
 from paddle_post.checkpoint.paddlenlp import layout, training_state
 from paddle_post.checkpoint.paddlenlp.config import config_from_paddlenlp, config_to_paddlenlp
 from paddle_post.checkpoint.paddlenlp.export_files import Export
@@ -82,21 +82,21 @@ def convert(source: str, destination: Path, options: Options) -> None:
 def _convert_model(folder: Path, export: Export, options: Options) -> str:
     options.refuse(["base_model"], f"for {folder}, which is not an adapter")
     raw, config = read_config(folder)
+    fusing = [key for key in ("fuse_attention_qkv", "fuse_attention_ffn") if getattr(options, key)]
+    stored = find_weights(folder, config.tied)
+    if not options.weights_only and training_state.has_optimizer_files(folder):
+        stored = stored.with_masters(training_state.pickled_master_weights(folder), config.tied)
+    model = checked_model(folder, raw, config, stored)
+    raw, config, weights = model.raw_config, model.config, model.tensors
     if export.paddlenlp:
         raw = config_to_paddlenlp(raw, config, str(folder / "config.json"))
-    fusing = [key for key in ("fuse_attention_qkv", "fuse_attention_ffn") if getattr(options, key)]
     if fusing and not ABILITIES[config.model_type].fuses:
         options.refuse(fusing, f"for PaddleNLP's {config.model_type}, which has no fused projections")
-    stored = find_weights(folder, config.tied)
-    from_paddlenlp = layout.has_paddlenlp_names(stored.tensors)
-    state = _state(folder, config, config.tensor_shapes(), from_paddlenlp, options)
+    state = _state(folder, config, config.tensor_shapes(), layout.has_paddlenlp_names(stored.tensors), options)
     if state:
-        stored = stored.with_masters(training_state.pickled_master_weights(folder), config.tied)
         _refuse_rounding(options, stored.dtype)
         if options.pdparams:
             raise InputError(f"--pdparams files carry no optimizer state here, and {folder} has one. {WITHOUT_STATE}")
-    weights = layout.from_paddlenlp(stored.tensors, config, folder) if from_paddlenlp else stored.tensors
-    weights = checked_tensors(weights, config.tensor_shapes(), folder)
     dtype = options.dtype or stored.dtype
 
     if export.paddlenlp:
@@ -202,6 +202,7 @@ def _convert_adapter(config_path: Path, named: NamedModel, export: Export, optio
     raw, where, recorded = _base_of(config_path, named)
     base = ModelConfig.parse(raw, where)
     found = adapter.read_adapter(folder, base)
+    found.refuse_variants("converted", "convert the merged model")
     lora, config, dtype = found.lora, found.config, options.dtype or found.stored.dtype
     from_paddlenlp = config_path.name != hub.PEFT_CONFIG
     state = _state(folder, config, lora.tensor_shapes(config), from_paddlenlp, options)

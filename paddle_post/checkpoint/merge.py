@@ -33,6 +33,8 @@ def merge_lora(
         raise InputError(f"ADAPTER: {adapter} has no {hub.PEFT_CONFIG}. Give the output_dir of a run with lora.")
     model = Origin.of(named).open()
     assert model.base is not None
+    if model.config.vocab_size > model.base.config.vocab_size and not hub.has_tokenizer(folder):
+        logger.warning("%s adds tokens but has no tokenizer, so the base's is copied. Replace it with yours.", adapter)
     config = model.raw_config | {"dtype": dtype, "torch_dtype": dtype}
     with staged(destination) as staging:
         copy_companions(folder if hub.has_tokenizer(folder) else model.base.folder, staging, "hf")

@@ -1,23 +1,22 @@
 """A model's config and weights under Hugging Face's names, checked against each other."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from paddle_post.checkpoint.adapter import ADAPTER_WEIGHTS, BASE_CONFIG, Adapter, read_adapter
+from paddle_post.checkpoint.comparing import has_own_head
 from paddle_post.checkpoint.format import MANIFEST, find_damage
 from paddle_post.checkpoint.paddlenlp.config import config_from_paddlenlp
 from paddle_post.checkpoint.paddlenlp.layout import from_paddlenlp, has_paddlenlp_names
-from paddle_post.checkpoint.paddlenlp.stored_weights import WEIGHTS, find_weights
+from paddle_post.checkpoint.paddlenlp.stored_weights import WEIGHTS, StoredWeights, find_weights
 from paddle_post.checkpoint.tensor_files import Tensors, shape_faults
 from paddle_post.common import hub
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object
+from paddle_post.common.log import logger
 from paddle_post.common.named_model import NamedModel
-from paddle_post.models.config import EMBEDDING, HEAD, SCORE, ModelConfig
+from paddle_post.models.config import EMBEDDING, HEAD, ModelConfig
 
 
 @dataclass(frozen=True)
@@ -61,9 +60,28 @@ def open_model(folder: Path, verify: bool = True, base: Path | None = None) -> M
     if base or hub.adapter_config_path(folder):
         return _open_adapter(folder, base or fetch_model(*NamedModel(str(folder), str(folder)).base), verify)
     raw, config = read_config(folder)
-    stored = find_weights(folder, config.tied)
-    tensors = from_paddlenlp(stored.tensors, config, folder) if has_paddlenlp_names(stored.tensors) else stored.tensors
-    return ModelFolder(folder, raw, config, checked_tensors(tensors, config.tensor_shapes(), folder), stored.files)
+    return checked_model(folder, raw, config, find_weights(folder, config.tied))
+
+
+def checked_model(folder: Path, raw: dict[str, Any], config: ModelConfig, stored: StoredWeights) -> ModelFolder:
+    is_paddlenlps = has_paddlenlp_names(stored.tensors)
+    found = from_paddlenlp(stored.tensors, config, folder) if is_paddlenlps else stored.tensors
+    tensors = {name: tensor for name, tensor in found.items() if not name.endswith("rotary_emb.inv_freq")}
+    if config.tied and has_own_head(tensors):
+        fault = f"{folder}: config.json ties the head to the embedding, but their weights differ."
+        if is_paddlenlps:  # which stores a head one way round or the other, as the config says
+            raise InputError(f"{fault} Set tie_word_embeddings to false there.")
+        logger.warning("%s Both are used, untied, as in transformers 5.", fault)
+        raw, config = raw | {"tie_word_embeddings": False}, replace(config, tied=False)
+    if config.tied and HEAD in tensors:
+        tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
+    if config.reward_head:
+        tensors.pop(HEAD, None)
+    if faults := shape_faults(tensors, shapes := config.tensor_shapes()):
+        raise InputError(
+            f"The weights in {folder} do not match its config.json: {faults}. Restore the folder or download it again."
+        )
+    return ModelFolder(folder, raw, config, {name: tensors[name] for name in shapes}, stored.files)
 
 
 def _open_adapter(folder: Path, base_folder: Path, verify: bool) -> ModelFolder:
@@ -85,21 +103,3 @@ def refuse_adapter_as_base(folder: Path) -> None:
 def refuse_damage(folder: Path) -> None:
     if (folder / MANIFEST).exists() and (damage := find_damage(folder)):
         raise InputError(f"The checkpoint {folder} is damaged: {damage}. Restore it, or use an earlier one.")
-
-
-def checked_tensors(stored: Tensors, shapes: Mapping[str, tuple[int, ...]], folder: Path) -> Tensors:
-    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith("rotary_emb.inv_freq")}
-    if SCORE in shapes:
-        tensors.pop(HEAD, None)
-    elif HEAD not in shapes and HEAD in tensors:
-        head, first_rows = tensors.pop(HEAD), (slice(0, 16),)
-        if not np.array_equal(tensors.setdefault(EMBEDDING, head).read(first_rows), head.read(first_rows)):
-            raise InputError(
-                f"{folder}: config.json ties the head to the embedding, but their weights differ. "
-                "Set tie_word_embeddings to false there."
-            )
-    if faults := shape_faults(tensors, shapes):
-        raise InputError(
-            f"The weights in {folder} do not match its config.json: {faults}. Restore the folder or download it again."
-        )
-    return {name: tensors[name] for name in shapes}

@@ -45,7 +45,7 @@ class Origin:
         return next(filter(hub.has_tokenizer, self.folders), None)
 
     def describe(self) -> tuple[dict[str, Any], ModelConfig, Adapter | None]:
-        """The base's config.json, and the model as the adapter leaves it."""
+        """The base's config.json, and the model as the adapter leaves it. The weights may yet untie its head."""
         raw, config = read_config(self.base_folder)
         adapter = read_adapter(self.adapter_folder, config) if self.adapter_folder else None
         return raw, adapter.config if adapter else config, adapter

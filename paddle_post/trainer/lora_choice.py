@@ -5,12 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from paddle_post.arguments import ModelArgument
+from paddle_post.checkpoint.comparing import rows_near
 from paddle_post.checkpoint.paddlenlp.layout import paddlenlp_modules
+from paddle_post.checkpoint.tensor_files import Tensors
 from paddle_post.common.errors import InputError
+from paddle_post.common.log import logger
+from paddle_post.data import ChatTokenizer
 from paddle_post.models.config import EMBEDDING, HEAD, SCORE, ModelConfig
 from paddle_post.models.lora_config import Lora, can_train_whole
 
 _RSLORA_PLUS_ALPHA = 4
+# Of a typical row's length. In SmolLM2-135M-Instruct, unused rows are 0.001 apart, and the end token's is 0.14 away.
+_SAME_ROW = 0.05
 
 
 def choose_lora(options: ModelArgument, config: ModelConfig, continued: Lora | None, new_tokens: bool) -> Lora:
@@ -21,6 +27,24 @@ def choose_lora(options: ModelArgument, config: ModelConfig, continued: Lora | N
         _refuse_conflicts(options, asked, continued)
     trained = lora.trained | asked.trained | {SCORE, *((EMBEDDING, HEAD) if new_tokens else ())}
     return replace(lora, trained=trained.intersection(config.tensor_shapes()))
+
+
+def warn_of_frozen_end_token(
+    lora: Lora, config: ModelConfig, tensors: Tensors, tokenizer: ChatTokenizer, end_ids: Sequence[int]
+) -> None:
+    """Tokens with the same row of the head get the same logit, whatever an adapter does to the layers below."""
+    head = EMBEDDING if config.tied else HEAD
+    if config.reward_head or head in lora.trained or not tokenizer.has_end_token:
+        return
+    if (end := tokenizer.stop_token_ids[0]) >= config.vocab_size:
+        return
+    if twins := [row for row in rows_near(tensors[head], end, _SAME_ROW) if row not in end_ids]:
+        logger.warning(
+            "The head is frozen, and its row for the end token %s is all but equal to %d other rows, such as id %d's, "
+            "as where a base model never saw the token. The model cannot learn to stop. Put embed_tokens and lm_head "
+            "in lora_modules_to_save, or use a chat_template that ends replies with a token that the model knows.",
+            *(tokenizer.turn_end.text.strip(), len(twins), twins[0]),
+        )
 
 
 def _asked(options: ModelArgument, config: ModelConfig) -> Lora:

@@ -26,7 +26,7 @@ from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
 from paddle_post.models.config import EMBEDDING, HEAD, ModelConfig
 from paddle_post.models.lora_config import Lora
 from paddle_post.parallel.ranks import Ranks
-from paddle_post.trainer.lora_choice import choose_lora
+from paddle_post.trainer.lora_choice import choose_lora, warn_of_frozen_end_token
 
 _KEY, _REFERENCE_KEY = "model_name_or_path", "ref_model_name_or_path"
 
@@ -62,10 +62,14 @@ class Source:
         config = self.raw_config
         tokens = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
         generation = tokens | {key: value for key, value in self.generation_config.items() if not key.startswith("_")}
-        known = generation.get("eos_token_id")
-        ends = [*(known if isinstance(known, list) else [known]), *tokenizer.stop_token_ids]
-        ends = [end for end in dict.fromkeys(ends) if end is not None]
+        ends = self.end_ids(tokenizer)
         return generation | {"eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}
+
+    def end_ids(self, tokenizer: ChatTokenizer) -> list[int]:
+        """Every token that ends a reply of the trained model."""
+        known = self.generation_config.get("eos_token_id", self.raw_config.get("eos_token_id"))
+        ends = [*(known if isinstance(known, list) else [known]), *tokenizer.stop_token_ids]
+        return [end for end in dict.fromkeys(ends) if end is not None]
 
     def check_checkpoint(self, folder: Path) -> None:
         """Refuse one that holds other tensors than this run trains."""
@@ -98,8 +102,11 @@ def _reference_origin(settings: Settings) -> Origin | None:
 def locate_model(settings: Settings) -> tuple[Path, ModelConfig]:
     """Downloads no weights but an adapter's."""
     origin = _policy_origin(settings)
-    config = _for_task(origin.describe()[1], settings.task, _KEY)
-    if settings.model.lora:  # so that a misspelt module stops the run before the data is read
+    _, stored_config, adapter = origin.describe()
+    config = _for_task(stored_config, settings.task, _KEY)
+    if settings.model.lora:  # so that these faults stop the run before the data is read
+        if adapter:
+            adapter.refuse_variants("trained further", "give the merged model as model_name_or_path")
         choose_lora(settings.model, config, None, new_tokens=False)
     return origin.folders[0], config
 
@@ -118,6 +125,9 @@ def open_source(settings: Settings, folder: Path, datasets: Datasets, ranks: Ran
     if config.vocab_size > stored_config.vocab_size:
         sizes = (stored_config.vocab_size, config.vocab_size)
         logger.info("The embedding grows from %d to %d rows for the added tokens.", *sizes)
+    model = None if settings.data.autotuner_benchmark else ranks.each(lambda: origin.open(verify=ranks.leads))
+    if model:
+        raw, config = (model.base or model).raw_config, _tied_as_stored(config, model)
     lora = choose_lora(options, config, adapter.lora if adapter else None, bool(added)) if options.lora else None
     new_head = config.reward_head and not stored_config.reward_head
     pad_token = choose_pad_token(datasets.tokenizer, config.vocab_size) if config.reward_head else None
@@ -131,10 +141,9 @@ def open_source(settings: Settings, folder: Path, datasets: Datasets, ranks: Ran
     elif adapter:
         logger.info("The adapter %s is merged into its base, and all weights train, as lora is false.", folder)
 
-    if settings.data.autotuner_benchmark:
+    if model is None:
         tensors, digest = random_weights(config, seed), "random"
     else:
-        model = ranks.each(lambda: origin.open(verify=ranks.leads))
         tensors = model.adapter.beside(model.base.tensors) if lora and model.adapter and model.base else model.tensors
         tensors = with_vocabulary(tensors, config.vocab_size)
         if new_head:
@@ -145,7 +154,11 @@ def open_source(settings: Settings, folder: Path, datasets: Datasets, ranks: Ran
     if lora:
         tensors = {**fresh_adapter(lora, config, seed), **tensors}
     generation = ranks.each(origin.generation_config)
-    return Source(raw, generation, config, tensors, digest, lora, origin.lasting_base, pad_token, new_head)
+    source = Source(raw, generation, config, tensors, digest, lora, origin.lasting_base, pad_token, new_head)
+    if model and lora and settings.training.do_train:
+        ends = source.end_ids(datasets.tokenizer)
+        ranks.leader(lambda: warn_of_frozen_end_token(lora, config, tensors, datasets.tokenizer, ends))
+    return source
 
 
 def open_reference(settings: Settings, datasets: Datasets, ranks: Ranks) -> Source:
@@ -158,8 +171,13 @@ def open_reference(settings: Settings, datasets: Datasets, ranks: Ranks) -> Sour
     if settings.data.autotuner_benchmark:
         return Source(raw, {}, config, random_weights(config, settings.training.seed), "random")
     model = ranks.each(lambda: origin.open(verify=ranks.leads))
-    tensors = with_vocabulary(model.tensors, config.vocab_size)
+    config, tensors = _tied_as_stored(config, model), with_vocabulary(model.tensors, config.vocab_size)
     return Source(raw, {}, config, tensors, _digest(model, config, [], settings, ranks))
+
+
+def _tied_as_stored(config: ModelConfig, model: ModelFolder) -> ModelConfig:
+    """Only the weights tell whether a head that is said to be tied is one of its own."""
+    return replace(config, tied=config.tied and model.config.tied)
 
 
 def _for_task(config: ModelConfig, task: str, key: str) -> ModelConfig:
@@ -229,4 +247,6 @@ def _digest(model: ModelFolder, config: ModelConfig, more: list[Any], settings: 
     # Without the fields at their defaults, so that a new field leaves stored digests as they are.
     values = {field.name: (getattr(config, field.name), field.default) for field in fields(config)}
     described = {name: value for name, (value, default) in values.items() if default is MISSING or value != default}
-    return value_digest([described, contents, *([model.adapter.lora.scaling] if model.adapter else []), *more])
+    adapter = model.adapter
+    scalings = [adapter.scalings if adapter.variants else adapter.lora.scaling] if adapter else []
+    return value_digest([described, contents, *scalings, *more])

@@ -22,6 +22,12 @@ FETCHED = []
 class Files(SimpleHTTPRequestHandler):
     """Stands in for PaddleNLP's server, and for a Hugging Face that has no model."""
 
+    def send_head(self):
+        if self.path.endswith("org/failing/chat_template.jinja"):
+            return self.send_error(500)
+        self.path = self.path.replace("org/failing", "org/tiny")
+        return super().send_head()
+
     def log_request(self, code="-", size="-"):
         if self.command == "GET" and code == 200:
             FETCHED.append(self.path.rpartition("/")[2])
@@ -139,7 +145,8 @@ def model_names():
         dpo(f"named-{n}", model=name).train()["loss"] for n, name in enumerate(["org/tiny", "paddlenlp:org/tiny"])
     ]
     unknown = [refusal(partial(dpo, "unknown", model=name)) for name in ("org/absent", "paddlenlp:org/absent")]
-    return {"losses": losses, "local": dpo("local").train()["loss"], "fetched": FETCHED, "unknown": unknown}
+    found = {"losses": losses, "local": dpo("local").train()["loss"], "fetched": list(FETCHED), "unknown": unknown}
+    return found | {"failing": refusal(partial(dpo, "failing", model="paddlenlp:org/failing"))}
 
 
 def manual():

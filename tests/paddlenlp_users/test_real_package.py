@@ -78,3 +78,4 @@ def test_its_model_names_resolve_through_it(folder):
     shards = [name for name in result["fetched"] if name.endswith(".safetensors")]
     assert len(shards) == len(set(shards)) > 1 and (folder / "home/models/org/tiny" / shards[0]).exists()
     assert "Hugging Face did not give" in result["unknown"][0] and "PaddleNLP has no model" in result["unknown"][1]
+    assert "could not fetch 'org/failing' (chat_template.jinja: 500" in result["failing"]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paddle_post.checkpoint.comparing import are_equal
 from paddle_post.checkpoint.format import read_tensors
 from paddle_post.checkpoint.paddlenlp.pickle_reader import PickledArray, read_pickle
 from paddle_post.checkpoint.paddlenlp.views import Transposed
@@ -36,7 +37,9 @@ class StoredWeights:
     def with_masters(self, masters: Tensors, tied: bool) -> "StoredWeights":
         """PaddleNLP's float32 master weights stand in for their rounded copies."""
         tensors = dict(self.tensors)
-        if tied and any(map(_is_tied_copy, masters)):  # the two copies have one master, under either name
+        copies = [tensor for name, tensor in tensors.items() if _is_tied_copy(name)]
+        # The two copies have one master, under either name. Where they differ, both stay, to be refused.
+        if tied and any(map(_is_tied_copy, masters)) and (len(copies) != 2 or are_equal(*copies)):
             tensors = {name: tensor for name, tensor in tensors.items() if not _is_tied_copy(name)}
         return StoredWeights({**tensors, **masters})
 
