@@ -60,6 +60,12 @@ class DataArgument:
     train_datasets: list[dict[str, Any]] | None = setting(
         None, "A mixture: sources with a `path`, and any of `name`, `weight` and the keys that a source can override."
     )
+    mix_strategy: Literal["concat", "random", "interleave_under", "interleave_over"] | None = setting(
+        None,
+        "An epoch: every example once, num_samples_each_epoch draws, or draws until a source or every source is used "
+        "up. Default: as many draws as there are examples.",
+    )
+    num_samples_each_epoch: int | None = setting(None, "Draws an epoch, when mix_strategy is random.")
     dev_datasets: list[dict[str, Any]] | None = setting(None, "Several dev sets, written like train_datasets.")
     dev_fraction: float = setting(0.0, "Hold out this share of the training prompts as a dev set.")
 
@@ -127,6 +133,9 @@ class TrainingArguments:
         "linear", "How the rate falls after warm-up."
     )
     min_lr: float = setting(0.0, "Where the linear and cosine schedules end.")
+    layerwise_lr_decay_bound: float = setting(
+        1.0, "The embedding's share of the rate. The share rises with depth, to 1 at the head."
+    )
     warmup_steps: int = setting(0, "Steps over which the rate rises from zero.")
     warmup_ratio: float = setting(0.0, "Warm-up as a share of all steps, when warmup_steps is 0.")
     weight_decay: float = setting(0.0, "AdamW's decay. Norm weights and biases get none.")

@@ -11,7 +11,8 @@ from paddle_post.common.log import logger
 _CHECKPOINT_KEYS = "save_strategy save_steps save_total_limit save_minutes keep_checkpoint_steps"
 _OPTIMIZER_KEYS = """
     num_train_epochs max_steps learning_rate lr_scheduler_type min_lr warmup_steps warmup_ratio weight_decay
-    adam_beta1 adam_beta2 adam_epsilon max_grad_norm recompute recompute_granularity logging_steps eval_steps"""
+    adam_beta1 adam_beta2 adam_epsilon max_grad_norm recompute recompute_granularity logging_steps eval_steps
+    layerwise_lr_decay_bound"""
 _BEST_KEYS = """
     load_best_model_at_end metric_for_best_model greater_is_better early_stopping_patience early_stopping_threshold"""
 _LORA_KEYS = """
@@ -51,6 +52,8 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "zero_padding", "global_batch_size sets the step"
     if not data.zero_padding:
         yield "buffer_size", "zero_padding is false, so steps count examples"
+    if data.mix_strategy != "random":
+        yield "num_samples_each_epoch", "mix_strategy is not random"
     if not training.bf16 and not training.fp16:
         yield "fp32_embeddings_and_head emulate_precision scale_loss", "the run is all fp32"
     if not training.fp16:

@@ -12,21 +12,23 @@ class LossType:
     couples: bool = False  # a pair's loss depends on the step's other pairs
     reads: tuple[str, ...] = ("dpo_beta",)  # of `LOSS_KEYS`
     likelihood: bool = False  # it includes the chosen replies' negative log-likelihood
+    per_token: bool = False  # it divides log-probs by their lengths
 
 
 LOSS_KEYS = ("dpo_beta", "dpo_label_smoothing", "simpo_gamma", "dpop_lambda", "discopop_tau")
 _SMOOTHED = ("dpo_beta", "dpo_label_smoothing")
-_PLAIN = ("hinge", "ipo", "sppo_hard", "nca_pair", "bco_pair", "apo_zero", "apo_down", "sigmoid_norm")
+_PLAIN = ("hinge", "sppo_hard", "nca_pair", "bco_pair", "apo_zero", "apo_down")
 
 LOSS_TYPES: dict[str, LossType] = {
     **dict.fromkeys(("sigmoid", "robust", "exo_pair"), LossType(reads=_SMOOTHED)),
     **dict.fromkeys(_PLAIN, LossType()),
     **dict.fromkeys(("aot", "aot_unpaired"), LossType(couples=True, reads=_SMOOTHED)),
+    **dict.fromkeys(("ipo", "sigmoid_norm"), LossType(per_token=True)),
     "kto_pair": LossType(couples=True),
     "dpop": LossType(reads=("dpo_beta", "dpop_lambda")),
     "discopop": LossType(reads=("dpo_beta", "discopop_tau")),
-    "simpo": LossType(needs_reference=False, reads=(*_SMOOTHED, "simpo_gamma")),
-    "orpo": LossType(needs_reference=False, likelihood=True),
+    "simpo": LossType(needs_reference=False, reads=(*_SMOOTHED, "simpo_gamma"), per_token=True),
+    "orpo": LossType(needs_reference=False, likelihood=True, per_token=True),
     "cpo": LossType(needs_reference=False, reads=_SMOOTHED, likelihood=True),
     "sft": LossType(needs_reference=False, reads=(), likelihood=True),
 }

@@ -75,6 +75,11 @@ def _loss_contradictions(options: DPOOptions) -> Iterator[tuple[list[str], str]]
             ["list_loss", "dpo_label_smoothing", "ld_alpha"],
             "list_loss plackett_luce forms no pairs, which dpo_label_smoothing and ld_alpha need. Use all_pairs.",
         )
+    if options.list_loss == "plackett_luce" and options.normalize_logps:
+        yield (
+            ["list_loss", "normalize_logps"],
+            "list_loss plackett_luce forms no pairs, which normalize_logps needs. Use all_pairs.",
+        )
     if not (options.pref_loss_ratio or options.sft_loss_ratio or any(LOSS_TYPES[name].likelihood for name in mix)):
         yield (
             ["pref_loss_ratio", "sft_loss_ratio", *keys],
@@ -95,5 +100,7 @@ def idle_objective_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     yield " ".join(key for key in LOSS_KEYS if key not in read), the_loss
     if mix.keys() == {"sft"}:
         yield "pref_loss_ratio ld_alpha", the_loss
+    if all(name == "sft" or LOSS_TYPES[name].per_token for name in mix):
+        yield "normalize_logps", the_loss
     if not needs_reference(training):
         yield "ref_model_name_or_path ref_model_update_steps", "the loss uses no reference"

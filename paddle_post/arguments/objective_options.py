@@ -57,6 +57,7 @@ class DPOOptions(_ReferenceOptions, _ListOptions):
     )
     reference_free: bool = setting(False, "Score no reference: take its log-probs as 0.")
     ld_alpha: float | None = setting(None, "Weight of the tokens by which one reply of a pair outruns the other.")
+    normalize_logps: bool = setting(False, "Scale each reply's log-prob to the mean length of its pair.")
     simpo_gamma: float = setting(0.5, "The margin that simpo aims for.")
     dpop_lambda: float = setting(50.0, "dpop's penalty on a chosen reply that falls below the reference.")
     discopop_tau: float = setting(0.05, "The temperature of discopop's blend.")

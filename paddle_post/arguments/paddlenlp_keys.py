@@ -55,7 +55,7 @@ _HINTS_BY_REASON = {
 NO_EFFECT = {key: reason for reason, keys in _HINTS_BY_REASON.items() for key in keys.split()}
 
 _SWITCHES = """
-    pissa normalize_score_during_training normalize_logps ignore_eos_token do_predict
+    pissa normalize_score_during_training ignore_eos_token do_predict
     do_export eval_with_do_generation bf16_full_eval fp16_full_eval no_cuda dataloader_drop_last
     ignore_data_skip ignore_save_lr_and_optim use_async_save save_sharded_model load_sharded_model
     save_sharding_stage1_model_include_freeze_params offload_recompute_inputs use_expert_parallel
@@ -81,14 +81,13 @@ OFF_VALUES: dict[str, tuple[Any, ...]] = {
 # What to use here for the same end.
 REPLACEMENTS = {
     "no_cuda": "device",
-    "normalize_logps": "dpo_loss_type sigmoid_norm",
     "ignore_data_skip": "ignore_load_lr_and_optim",
     "logging_strategy": "logging_steps",
 }
 
 # The keys above that belong to some tasks only.
 _TASKS_OF = {
-    **dict.fromkeys(("normalize_logps", "offset_alpha"), ("dpo",)),
+    "offset_alpha": ("dpo",),
     **dict.fromkeys(("normalize_score_during_training", "normalizer_type", "normalizer_momentum"), ("rm",)),
     "ignore_eos_token": ("dpo", "kto"),
 }

@@ -20,7 +20,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: value >= 1,
         """max_seq_len max_prompt_len buffer_size global_batch_size per_device_train_batch_size eval_steps
         gradient_accumulation_steps logging_steps save_steps save_total_limit virtual_pp_degree
-        keep_checkpoint_steps max_rows lora_rank scale_loss early_stopping_patience""",
+        keep_checkpoint_steps max_rows lora_rank scale_loss early_stopping_patience num_samples_each_epoch""",
     ),
     (
         "at least 0",
@@ -28,6 +28,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "learning_rate min_lr warmup_steps weight_decay max_grad_norm early_stopping_threshold",
     ),
     ("above 0", lambda value: value > 0, "adam_epsilon save_minutes weight lora_alpha lora_plus_scale"),
+    ("above 0 and at most 1", lambda value: 0 < value <= 1, "layerwise_lr_decay_bound"),
     ("from 0 to 1", lambda value: 0 <= value <= 1, "warmup_ratio"),
     ("at least 0 and below 1", lambda value: 0 <= value < 1, "adam_beta1 adam_beta2 dev_fraction lora_dropout"),
     ("from 0 to 4294967295", lambda value: 0 <= value < 2**32, "seed"),
@@ -183,6 +184,8 @@ def _data_contradictions(data: DataArgument, evaluates: bool) -> Iterator[tuple[
         yield train, f"{train[0]} and {train[1]} both name the training data. Keep one, or set the other to ''."
     if not train and not data.train_dataset_path.strip():
         yield ["train_dataset_path", "train_datasets"], "train_dataset_path is empty. Give the training data."
+    if data.mix_strategy == "concat" and any("weight" in source for source in data.train_datasets or ()):
+        yield ["mix_strategy", "train_datasets"], "mix_strategy concat takes every example once. Remove the weights."
     dev = given("dev_dataset_path", "dev_datasets", "dev_fraction")
     if len(dev) > 1 and "dev_dataset_path" in dev:
         yield dev, f"dev_dataset_path and {dev[1]} both name the dev set. List every dev set under dev_datasets."

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_post.arguments import ModelArgument, Settings
+from paddle_post.arguments import DataArgument, ModelArgument, Settings
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import atomic_file, write_json
 from paddle_post.common.log import logger
@@ -43,7 +43,7 @@ class Datasets:
     def source_names(self) -> list[str]:
         """Of the sources that are mixed in any split."""
         mixtures = [split for split in self._splits().values() if isinstance(split, Mixture)]
-        return list(dict.fromkeys(name for mixture in mixtures for name in mixture.names))
+        return list(dict.fromkeys(name for mixture in mixtures for name in mixture.names if name))
 
     def report(self) -> dict[str, Any]:
         """The content of data_report.json."""
@@ -112,19 +112,21 @@ def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: 
                 named = {source.name: part for source, part in zip(sources, held, strict=True) if len(part)}
                 dev_sets[""] = Mixture(named) if data.train_datasets else held[0]
         if train:
-            training = _mixture(sources, parts) if data.train_datasets else parts[0]
+            is_drawn = data.train_datasets or (data.mix_strategy == "random" and data.num_samples_each_epoch)
+            training = _mixture(sources, parts, data) if is_drawn else parts[0]
     if dev:
         dev_sets |= {source.name: prepared(source) for source in dev_sources(data, settings.task)}
     overlaps = {name: _overlap(training, examples, name) for name, examples in dev_sets.items() if training is not None}
     return Datasets(tokenizer, training, dev_sets, stores, overlaps)
 
 
-def _mixture(sources: Sequence[Source], parts: Sequence[PreparedData | Part]) -> Mixture:
+def _mixture(sources: Sequence[Source], parts: Sequence[PreparedData | Part], data: DataArgument) -> Mixture:
     named = {source.name: part for source, part in zip(sources, parts, strict=True)}
     if empty := [name for name, part in named.items() if not len(part)]:
         raise InputError(f"dev_fraction holds out every example of the source {empty[0]}. Lower it, or add rows.")
-    mixture = Mixture(named, [source.weight for source in sources if source.weight])
-    for name, report in mixture.report["sources"].items():
+    weights = [source.weight for source in sources if source.weight]
+    mixture = Mixture(named, weights, data.mix_strategy, data.num_samples_each_epoch)
+    for name, report in mixture.report.get("sources", {}).items():
         logger.info(
             "%s is %.1f%% of the mix: %.3g passes over it an epoch", name, 100 * report["share"], report["epochs"]
         )

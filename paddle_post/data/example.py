@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_post.data.shuffling import Order
+
 
 @dataclass(frozen=True, eq=False)
 class TokenPath:
@@ -59,5 +61,5 @@ class Examples(Protocol):
 
     def __getitem__(self, index: int, /) -> Example: ...
 
-    def epoch_order(self, epoch: int, seed: int | None) -> np.ndarray:
+    def epoch_order(self, epoch: int, seed: int | None) -> Order:
         """Indices, equally many in every epoch. They may repeat."""

@@ -1,6 +1,16 @@
 """Seeded orders that stay the same from one release to the next."""
 
+from typing import Protocol
+
 import numpy as np
+
+
+class Order(Protocol):
+    """An epoch's indices: an array, or something that works out the stretch that it is asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, stretch: slice, /) -> np.ndarray: ...
 
 
 def permutation(count: int, seed: int | None, *key: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A Hugging Face config.json, read strictly: a field that changes the mathematics works or is refused."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -119,6 +120,12 @@ class ModelConfig:
         """Each linear module of the layers by its whole name, with its outputs and inputs."""
         shapes = self.tensor_shapes().items()
         return {name.removesuffix(".weight"): (s[0], s[1]) for name, s in shapes if name.endswith("_proj.weight")}
+
+    def depth_of(self, tensor: str) -> float:
+        """From 0 to 1. As in ERNIEKit, the first layer ties with the embedding, and the head stands apart."""
+        if layer := re.search(r"layers\.(\d+)\.", tensor):
+            return int(layer[1]) / (self.layers + 2)
+        return 0.0 if tensor == EMBEDDING else 1.0
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor of the model, as Hugging Face names and shapes it. A tied head is not one."""

@@ -1,6 +1,7 @@
 """DPO and its relatives: a weighted mix of losses on pairs, and the likelihood of the chosen replies."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -53,6 +54,8 @@ class Preference(Objective):
     def metrics(self, scores: Scores) -> dict[str, Tensor]:
         rankings = Rankings(scores.examples)
         pairs = self._pairs(scores, rankings)
+        if any(map(self._normalizes, self._terms)):
+            pairs = _at_mean_length(pairs)
         chosen, rejected = pairs.chosen_rewards, pairs.rejected_rewards
         if self._ranks_per_token:
             chosen, rejected = chosen / pairs.chosen_lengths, rejected / pairs.rejected_lengths
@@ -79,8 +82,13 @@ class Preference(Objective):
     def _term(self, name: str, pairs: Pairs, scores: Scores, rankings: Rankings) -> Tensor:
         if name == "sigmoid" and self._options.list_loss == "plackett_luce":
             return rankings.plackett_luce(self._rewards(scores))
+        if self._normalizes(name):
+            pairs = _at_mean_length(pairs)
         # A mean over the step, as a coupling loss may give, counts for every pair.
         return ((LOSSES.get(name) or REGISTERED[name])(pairs) * pairs.weights).sum()
+
+    def _normalizes(self, name: str) -> bool:
+        return self._options.normalize_logps and not LOSS_TYPES[name].per_token
 
     def _likelihood(self, scores: Scores, rankings: Rankings) -> Tensor:
         """Once divided by the step's weight, the mean over the step's chosen tokens."""
@@ -109,6 +117,18 @@ class Preference(Objective):
             weights=floats(rankings.weights),
             options=self._options,
         )
+
+
+def _at_mean_length(pairs: Pairs) -> Pairs:
+    mean = (pairs.chosen_lengths + pairs.rejected_lengths) / 2
+    chosen, rejected = mean / pairs.chosen_lengths, mean / pairs.rejected_lengths
+    return replace(
+        pairs,
+        chosen_logps=pairs.chosen_logps * chosen,
+        rejected_logps=pairs.rejected_logps * rejected,
+        reference_chosen_logps=pairs.reference_chosen_logps * chosen,
+        reference_rejected_logps=pairs.reference_rejected_logps * rejected,
+    )
 
 
 def _reference(scores: Scores) -> Tensor:

@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 
 from paddle_post.data.example import Example, Examples
-from paddle_post.data.shuffling import permutation
+from paddle_post.data.shuffling import Order, permutation
 from paddle_post.packing.packer import Costs, Packer
 from paddle_post.packing.team import ALONE, Pack, Team, pack_groups
 
@@ -39,7 +39,7 @@ class StepPlan:
         self, data: Examples, batching: Batching, epochs: float = 1.0, max_steps: int = -1, team: Team = ALONE
     ) -> None:
         self._data, self._batching = data, batching
-        self._cached_order = (-1, np.zeros(0, np.int64))
+        self._cached_order: tuple[int, Order] = (-1, np.zeros(0, np.int64))
         self._packed_steps: list[list[Pack]] = []
         self._epoch_starts = [0]  # steps before each epoch; the last entry may lie beyond the run
         self.total_steps = 0
@@ -77,7 +77,7 @@ class StepPlan:
     def _epoch_of(self, step: int) -> int:
         return bisect_right(self._epoch_starts, step - 1) - 1
 
-    def _order(self, epoch: int) -> np.ndarray:
+    def _order(self, epoch: int) -> Order:
         if self._cached_order[0] != epoch:
             self._cached_order = (epoch, self._data.epoch_order(epoch, self._batching.seed))
         return self._cached_order[1]

@@ -86,8 +86,9 @@ class ParallelModel:
         for param in self._trained:
             if self._owners.get(param.name, self._sharding_rank) == self._sharding_rank:
                 size, is_matrix = int(sharding.stored(param).size), len(self._shapes[param.name]) > 1
-                is_b = param.pieces[0].name.endswith(LORA_B)
-                self._adamw.slots[param.name] = Slot(size, is_matrix, self._is_primary(param), is_b)
+                name = param.pieces[0].name
+                is_b, depth = name.endswith(LORA_B), self.config.depth_of(name)
+                self._adamw.slots[param.name] = Slot(size, is_matrix, self._is_primary(param), is_b, depth)
 
     def _wrap(self, device: str) -> tuple[Any, Any, dict[str, int]]:
         """The wrapped model and optimizer, and the sharding rank of each parameter that only one updates."""

@@ -20,6 +20,7 @@ class Slot:
     decays: bool
     primary: bool  # of all ranks that hold these numbers, this one counts them in the norm and saves them
     is_lora_b: bool
+    depth: float = 1.0  # from 0 at the embedding to 1 at the head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,11 @@ class Update:
     max_norm: float
     loss_scale: float = 1.0  # what the gradients have been multiplied by
     lora_b_factor: float = 1.0  # on the learning rate
+    embedding_factor: float = 1.0  # likewise; the factor rises with depth, to 1
+
+    def learning_rate(self, slot: Slot) -> float:
+        by_depth = self.embedding_factor + slot.depth * (1 - self.embedding_factor)
+        return self.adamw.learning_rate * by_depth * (self.lora_b_factor if slot.is_lora_b else 1.0)
 
 
 class AdamW(paddle.optimizer.Optimizer):
@@ -66,7 +72,7 @@ class AdamW(paddle.optimizer.Optimizer):
             own = replace(
                 update.adamw,
                 grad_scale=clipping / update.loss_scale,
-                learning_rate=update.adamw.learning_rate * (update.lora_b_factor if slot.is_lora_b else 1.0),
+                learning_rate=update.learning_rate(slot),
                 weight_decay=update.adamw.weight_decay * slot.decays,
             )
             first, second = self.moments(name)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from paddle_post.data.example import Example, Examples
+from paddle_post.data.shuffling import Order
 from paddle_post.objectives import Objective
 
 
@@ -23,5 +22,5 @@ class Prepared:
     def __getitem__(self, index: int, /) -> Example:
         return self._objective.prepare(self.original[index])
 
-    def epoch_order(self, epoch: int, seed: int | None) -> np.ndarray:
+    def epoch_order(self, epoch: int, seed: int | None) -> Order:
         return self.original.epoch_order(epoch, seed)

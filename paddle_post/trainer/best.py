@@ -42,7 +42,10 @@ class Goal:
                 f"it cannot tell the best step. Use one of: {', '.join(steady)}."
             )
         dev = {name: data.fingerprint for name, data in job.datasets.dev.items()}
-        basis = value_digest([dev, {key: values[key] for key in objective_keys(settings.task)}])
+        loss = {key: values[key] for key in objective_keys(settings.task)}
+        if not loss.get("normalize_logps"):  # stored digests were made without this key
+            loss.pop("normalize_logps", None)
+        basis = value_digest([dev, loss])
         return cls(metric, not metric.endswith("loss") if greater is None else greater, basis)
 
     def as_keys(self) -> dict[str, Any]:

@@ -173,6 +173,7 @@ class Learner:
             max_norm=args.max_grad_norm,
             loss_scale=self._loss_scale.scale if self._loss_scale else 1.0,
             lora_b_factor=_RSLORA_PLUS_FACTOR if options.rslora_plus else options.lora_plus_scale,
+            embedding_factor=args.layerwise_lr_decay_bound,
         )
 
     def _judge(self, step: int, scored: Scored, loss: float, grad_norm: float) -> None:

@@ -28,7 +28,7 @@ _SHOWN_WHEN_SET = """
     global_batch_size per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps warmup_steps
     warmup_ratio min_lr weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 long_samples
     train_on_inputs last_turn_only lora lora_rank lora_alpha lora_dropout lora_target_modules lora_modules_to_save
-    rslora rslora_plus lora_plus_scale"""
+    rslora rslora_plus lora_plus_scale layerwise_lr_decay_bound mix_strategy num_samples_each_epoch"""
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 

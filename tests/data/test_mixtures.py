@@ -143,3 +143,29 @@ def test_inspect_works_on_a_terminal_that_knows_only_ascii(configure, write, mon
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     inspect(configure(train_dataset_path=write("a.jsonl", exchanges(1, "é"))), DAY, None, 1)
     assert rb"\xe90" in sys.stdout.buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "used_up", "about"), [("interleave_under", "small", 10), ("interleave_over", "big", 315)]
+)
+def test_an_interleaved_epoch_ends_on_the_draw_that_uses_a_source_up(mix, strategy, used_up, about):
+    data = mix(2, 3, 2, mix_strategy=strategy).train
+    names = [data[index].source_name for index in data.epoch_order(0, 1)[:]]
+    assert names.count(used_up) == SIZES[used_up] and used_up in names[-2:] and abs(len(names) - about) <= 2
+    assert data.fingerprint != mix(2, 3, 2).train.fingerprint
+
+
+def test_concat_takes_the_sources_in_turn_unless_it_shuffles(mix):
+    data = mix(mix_strategy="concat").train
+    assert list(data.epoch_order(1, None)) == sorted(data.epoch_order(1, 5)) == list(range(120))
+
+
+def test_a_random_epoch_of_any_size_is_a_stretch_of_the_same_mix(mix, load, write):
+    plain = np.concatenate([mix(2, 3, 2).train.epoch_order(epoch, 3) for epoch in range(3)])
+    short, vast = (mix(2, 3, 2, mix_strategy="random", num_samples_each_epoch=n).train for n in (50, 10**12))
+    assert np.array_equal(short.epoch_order(2, 3), plain[100:150])
+    assert len(vast.epoch_order(0, 3)) == 10**12 and np.array_equal(vast.epoch_order(0, 3)[95:333], plain[95:333])
+    one = load(
+        train_dataset_path=write("one.jsonl", exchanges(4, "a")), mix_strategy="random", num_samples_each_epoch=12
+    )
+    assert sorted(one.train.epoch_order(0, 3)[:]) == sorted([0, 1, 2, 3] * 3) and one.train.report["rows_used"] == 4

@@ -271,3 +271,12 @@ def test_a_faulty_registration_is_refused(register, name, function, message):
 def test_registering_does_not_load_paddle():
     code = "import sys, paddle_post.objectives as o; o.register_loss('x', abs); sys.exit('paddle' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_normalize_logps_scales_each_reply_to_its_pairs_mean_length():
+    def expected(policy):
+        ratios, lengths = np.reshape(np.subtract(policy, REFERENCE), (-1, 2)), np.reshape(LENGTHS, (-1, 2))
+        margins = B * (ratios / lengths @ [1, -1]) * lengths.mean(axis=1)
+        return sum(logistic(margin, S) for margin in margins) + 4 * formula("ipo", policy)
+
+    assert_is_formula(preference("sigmoid,ipo", normalize_logps=True), scores(PAIRS, POLICY, REFERENCE), expected)
