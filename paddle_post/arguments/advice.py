@@ -1,18 +1,22 @@
 """What to say of an unknown key. A wrong hint gets followed, so a key is named only for a slip or a known name."""
 
+from collections.abc import Collection
+
 from paddle_post.arguments.config_files import Entry
 from paddle_post.arguments.groups import TASKS
 from paddle_post.arguments.other_trainers import NO_KEY, OUR_KEY
+from paddle_post.arguments.paddleformers.keys import THEIR_KEYS
 from paddle_post.arguments.paddlenlp_keys import ALIASES, known_keys
 from paddle_post.arguments.spelling import misspelt
 
 
-def advice(unknown: Entry, task: str) -> str:
-    known = known_keys(task)
+def advice(unknown: Entry, task: str, known: Collection[str]) -> str:
     if owners := _owners(unknown.key):
         return f"It is a key of {owners}, not of {task}. Remove it."
     if unknown.key.lower() in NO_KEY:
         return NO_KEY[unknown.key.lower()]
+    if unknown.key in THEIR_KEYS and unknown.key not in OUR_KEY:
+        return "It is a key of PaddleFormers or ERNIEKit, read only where the config's stage is SFT or DPO. Remove it."
     name, note = OUR_KEY.get(unknown.key.lower()) or (misspelt(unknown.key, known), "")
     if name is None and isinstance(unknown.value, dict):
         return f"Keys are not nested; if this is a section of a file in configs/, use `--configs {unknown.key}`."

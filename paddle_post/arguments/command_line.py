@@ -1,8 +1,11 @@
-"""From `CONFIG... [--configs NAME...] [--key value]...` to layers, the weakest first."""
+"""From `CONFIG... [key=value]... [--configs NAME...] [--key value]...` to layers, the weakest first."""
 
+import os
+import re
 from collections.abc import Sequence
+from typing import Any
 
-from paddle_post.arguments.config_files import YAML_SUFFIXES, Entry, Layer, read_file, read_section
+from paddle_post.arguments.config_files import YAML_SUFFIXES, Entry, Layer, read_file, read_override, read_section
 from paddle_post.common.errors import InputError
 
 COMMAND_LINE = "command line"
@@ -31,14 +34,17 @@ def read_layers(argv: Sequence[str]) -> list[Layer]:
     return layers + flags
 
 
-def _split(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
+def _split(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, list[Any]]]]:
     """The words before the first option, and each option with the words after it."""
     files: list[str] = []
-    options: list[tuple[str, list[str]]] = []
+    options: list[tuple[str, list[Any]]] = []
     for word in argv:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             options.append((name.replace("-", "_"), [value] if equals else []))
+        elif _is_override(word) and (not options or options[-1][1]):
+            name, _, value = word.partition("=")
+            options.append((name, [value if name == "configs" else read_override(name, value)]))
         elif options:
             options[-1][1].append(word)
         elif word.startswith("-"):
@@ -46,3 +52,7 @@ def _split(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, list[str]]]]
         else:
             files.append(word)
     return files, options
+
+
+def _is_override(word: str) -> bool:
+    return bool(re.match(r"\w+=", word)) and not os.path.exists(word)

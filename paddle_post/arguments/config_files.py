@@ -30,6 +30,7 @@ class Entry:
     key: str
     value: Any
     source: str
+    layer: int = 0  # later ones override earlier ones
 
 
 # Entries given together, so that none overrides another. Repeated keys are kept, to be reported.
@@ -61,6 +62,15 @@ def read_section(name: str) -> list[Layer]:
         seen.update(title for title, _, _ in sections)
     remedy = f"Choose from {', '.join(sorted(seen))}." if seen else f"There are no sections in {Path.cwd()}/configs."
     raise InputError(f"--configs: no YAML file in configs/ has a section {name!r}. {remedy}")
+
+
+def read_override(key: str, text: str) -> Any:
+    """The value of `key=value`, where lists and tables are YAML."""
+    if not text.startswith(("[", "{")):
+        return text
+    with _reading(Path(f"{key}=")):
+        node = yaml.compose(text, LimitedLoader)
+        return node and _yaml_value(node, Path(f"{key}="))
 
 
 @contextmanager

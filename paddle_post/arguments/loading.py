@@ -1,6 +1,7 @@
 """From a command line to checked settings."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from paddle_post.arguments.advice import advice
@@ -9,33 +10,53 @@ from paddle_post.arguments.config_files import Entry, Layer
 from paddle_post.arguments.groups import TASKS
 from paddle_post.arguments.hints import report_no_effect
 from paddle_post.arguments.keys import KEYS, Key
-from paddle_post.arguments.paddlenlp_keys import (
-    ALIASES,
-    NO_EFFECT,
-    OFF_VALUES,
-    is_off,
-    known_keys,
-    refusal,
-)
+from paddle_post.arguments.paddleformers.config import Config
+from paddle_post.arguments.paddleformers.keys import THEIR_KEYS
+from paddle_post.arguments.paddleformers.programs import MARKS, THEIR_TASKS, program_of, stage_of
+from paddle_post.arguments.paddleformers.translation import translate
+from paddle_post.arguments.paddlenlp_keys import ALIASES, NO_EFFECT, OFF_VALUES, is_off, known_keys, refusal
 from paddle_post.arguments.settings import Settings
 from paddle_post.arguments.validation import check, raise_faults
 from paddle_post.arguments.values import shown
+from paddle_post.common.errors import InputError
 
 _MOST_ADVISED = 200  # past this many faults the file is no config, and advice would only take long
 
 
 def load_settings(argv: Sequence[str], task: str = "dpo") -> Settings:
-    """Validated settings from `CONFIG... [--configs NAME...] [--key value | --key=value | --flag]...`.
+    """Validated settings from `CONFIG... [key=value]... [--configs NAME...] [--key value | --key=value | --flag]...`.
 
-    PaddleNLP keys that have no effect are logged here, because the settings keep no trace of them.
+    Other programs' keys that have no effect are logged here, because the settings keep no trace of them.
     """
-    keys, groups = KEYS[task], TASKS[task]
+    layers = read_layers(argv)
+    if (stage := stage_of(layers)) and stage.value != task:
+        raise InputError(
+            f"{stage.source}: stage is {stage.value.upper()}, but the command is for {task}. "
+            f"Give the command {stage.value}, or change the stage."
+        )
+    program = program_of(layers) if task in THEIR_TASKS else None
+    known = dict.fromkeys([*known_keys(task), "stage", *(THEIR_KEYS if program else ())])
     faults: list[str] = []
     entries: dict[str, Entry] = {}
-    for layer in read_layers(argv):
-        entries |= _by_field_name(layer, task, faults)
+    for number, layer in enumerate(layers):
+        entries |= _by_field_name([replace(entry, layer=number) for entry in layer], task, known, faults)
 
-    # Only the value that wins is judged, so that a flag can turn off what a file asks for.
+    theirs = None
+    if program:
+        first = next(number for number, layer in enumerate(layers) if any(entry.key in MARKS for entry in layer))
+        translate(theirs := Config(entries, program, task, first, faults))
+    settings = _checked(entries, task, faults)
+    idle = {name: NO_EFFECT[name] for name in entries if name in NO_EFFECT}
+    if theirs:
+        theirs.report()
+        idle = theirs.idle | idle
+    report_no_effect(idle)
+    return settings
+
+
+def _checked(entries: dict[str, Entry], task: str, faults: list[str]) -> Settings:
+    """Only the value that wins is judged, so that a flag can turn off what a file asks for."""
+    keys, groups = KEYS[task], TASKS[task]
     values: dict[str, dict[str, Any]] = {group: {} for group in groups}
     sources = {}
     for name, entry in entries.items():
@@ -50,20 +71,19 @@ def load_settings(argv: Sequence[str], task: str = "dpo") -> Settings:
     given = Settings(**{group: group_class(**values[group]) for group, group_class in groups.items()})
     settings, value_faults = check(given, sources)
     raise_faults(faults + value_faults)
-    report_no_effect({name: NO_EFFECT[name] for name in entries if name in NO_EFFECT})
     return settings
 
 
-def _by_field_name(layer: Layer, task: str, faults: list[str]) -> dict[str, Entry]:
+def _by_field_name(layer: Layer, task: str, known: Collection[str], faults: list[str]) -> dict[str, Entry]:
     """A layer's known entries under our spellings. What is wrong with its keys is added to `faults`."""
     entries: dict[str, Entry] = {}
-    keys, known, spellings = KEYS[task], known_keys(task), set()
+    keys, spellings = KEYS[task], set()
     for entry in layer:
         name = ALIASES[task].get(entry.key, entry.key)
         if entry.key in spellings:
             faults.append(f"{entry.source}: {entry.key} is repeated. Keep one.")
         elif name not in known:
-            remedy = advice(entry, task) if len(faults) < _MOST_ADVISED else ""
+            remedy = advice(entry, task, known) if len(faults) < _MOST_ADVISED else ""
             faults.append(f"{entry.source}: unknown key {entry.key!r}. {remedy}")
         elif (first := entries.setdefault(name, entry)) is not entry and not _agree(keys[name], first, entry):
             faults.append(

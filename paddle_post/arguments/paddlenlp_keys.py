@@ -1,5 +1,6 @@
 """The keys of PaddleNLP's configs that are not fields here: other spellings, hints, and features we lack."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from paddle_post.arguments.keys import KEYS
@@ -15,6 +16,7 @@ _COMMON_ALIASES = {
     "tensor_model_parallel_size": "tensor_parallel_degree",
     "pipeline_model_parallel_size": "pipeline_parallel_degree",
     "virtual_pipeline_model_parallel_size": "virtual_pp_degree",
+    "sharding_parallel_size": "sharding_parallel_degree",
     "sharding_degree": "sharding_parallel_degree",
     "eval_datasets": "dev_datasets",
 }
@@ -99,16 +101,21 @@ def known_keys(task: str) -> list[str]:
     return [*KEYS[task], *ALIASES[task], *foreign]
 
 
-def refusal(key: str, value: Any) -> str:
-    remedy = f"Remove it, or set it to {shown(OFF_VALUES[key][0])}."
-    instead = f" Use {REPLACEMENTS[key]} instead." if key in REPLACEMENTS else ""
+def refusal(
+    key: str,
+    value: Any,
+    table: Mapping[str, tuple[Any, ...]] = OFF_VALUES,
+    replacements: Mapping[str, str] = REPLACEMENTS,
+) -> str:
+    remedy = f"Remove it, or set it to {shown(table[key][0])}."
+    instead = f" Use {replacements[key]} instead." if key in replacements else ""
     return f"{key}: {shown(value)} is not supported yet. {remedy}{instead}"
 
 
-def is_off(key: str, value: Any) -> bool:
+def is_off(key: str, value: Any, table: Mapping[str, tuple[Any, ...]] = OFF_VALUES) -> bool:
     if is_null(value) or value == []:
         return True
-    off_values = OFF_VALUES[key]
+    off_values = table[key]
     converter = CONVERTERS.get(type(off_values[0]))
     try:
         return converter is not None and converter(value) in off_values

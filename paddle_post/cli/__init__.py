@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from paddle_post.arguments import TASKS
-from paddle_post.cli import task_commands
+from paddle_post.cli import task_commands, train_command
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.log import show_messages
 
@@ -17,6 +17,7 @@ _TASK_COMMANDS = {
     "sft": "Train on conversations or text.",
     "kto": "Train on replies labelled good or bad.",
     "rm": "Train a reward model.",
+    "train": "Train the task that a config's stage names, with a rank for each visible GPU.",
     "preprocess": "Tokenise and store the data and write data_report.json. Loads no weights.",
     "inspect": "Show examples as the model will see them, with the scored tokens marked.",
     "score": "Write the model's log-probs, or its rewards, for each example of the training file.",
@@ -63,6 +64,8 @@ def _dispatch(argv: list[str]) -> None:
     command = top.parse_args(argv[:1] or ["--help"]).command
     if command in TASKS:
         task_commands.run("train", argv, _COMMANDS[command])
+    elif command == "train":
+        train_command.run(argv[1:], _COMMANDS[command])
     elif command in _TASK_COMMANDS:
         task_commands.run(command, argv[1:], _COMMANDS[command])
     else:

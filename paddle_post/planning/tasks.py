@@ -7,12 +7,16 @@ from pathlib import Path
 
 from paddle_post.arguments import TASKS
 from paddle_post.arguments.command_line import COMMAND_LINE, read_layers
+from paddle_post.arguments.paddleformers.programs import named_task
 from paddle_post.arguments.paddlenlp_keys import known_keys
 
 
 def infer_task(argv: Sequence[str]) -> str:
-    """The one that knows most of the keys. Among equals, one that a config is named after, or else the first."""
-    entries = [entry for layer in read_layers(argv) for entry in layer]
+    """The stage, or the task that knows most keys. Among equals, one that a config is named after, or the first."""
+    layers = read_layers(argv)
+    if task := named_task(layers):
+        return task
+    entries = [entry for layer in layers for entry in layer]
     sections = takewhile(
         lambda word: word[:2] != "--", argv[argv.index("--configs") + 1 :] if "--configs" in argv else ()
     )

@@ -1,0 +1,1 @@
+"""The configs of PaddleFormers and ERNIEKit, read as those programs read them."""

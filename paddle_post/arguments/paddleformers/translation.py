@@ -1,0 +1,185 @@
+"""From a config of theirs to our keys. A rule for each thing that it says otherwise, or leaves to another default."""
+
+from dataclasses import replace
+
+from paddle_post.arguments.paddleformers.config import Config
+from paddle_post.arguments.paddleformers.datasets import translate_datasets
+from paddle_post.arguments.paddleformers.keys import DPO_KEYS, NO_EFFECT, OFF_VALUES, REPLACEMENTS
+from paddle_post.arguments.paddleformers.programs import ERNIEKIT, PADDLEFORMERS
+from paddle_post.arguments.paddlenlp_keys import is_off, refusal
+from paddle_post.arguments.values import is_null
+
+_SPELLINGS = {"random_shuffle": "shuffle", "use_attn_mask_startend_row_indices": "use_attn_mask_start_row_indices"}
+_PRECISIONS = ("bf16", "fp16", "float32")
+_RSLORA_ALPHA = 4
+_LOGGING_STEPS = 500
+_TEMPLATES = {"qwen3_nothink": "chatml", "llama3": "llama3", "empty": "plain"}
+# Their rewritings of a family's own template.
+_FAMILY_TEMPLATES = "qwen qwen3 ernie ernie_nothink glm4_moe glm_moe_dsa deepseek3 deepseek_v32 kimi_k2 gpt gemma phi4"
+
+
+def translate(config: Config) -> None:
+    """Afterwards `config.entries` has only keys that any config may have."""
+    _hints_and_missing_features(config)
+    _other_spellings(config)
+    _tuning(config)
+    _lora_alpha(config)
+    _precision(config)
+    _batch_size(config)
+    _attention(config)
+    _recompute(config)
+    _template(config)
+    _intervals(config)
+    _minimum_rate(config)
+    translate_datasets(config)
+    for key, value in config.program.defaults.items():
+        config.default(key, value)
+    _attention_dropout(config)
+    if config.task == "dpo":
+        _preference_loss(config)
+
+
+def _hints_and_missing_features(config: Config) -> None:
+    for key in list(config.entries):
+        if key in NO_EFFECT:
+            config.drop(key, NO_EFFECT[key])
+        elif config.task == "sft" and key in DPO_KEYS.split():
+            config.drop(key, "the stage is SFT")
+        elif key in OFF_VALUES:
+            entry = config.entries.pop(key)
+            if not is_off(key, entry.value, OFF_VALUES):
+                config.faults.append(f"{entry.source}: {refusal(key, entry.value, OFF_VALUES, REPLACEMENTS)}")
+
+
+def _other_spellings(config: Config) -> None:
+    for theirs, ours in _SPELLINGS.items():
+        if entry := config.take(theirs):
+            config.decide(entry, ours, entry.value)
+    config.drop("dpo_benchmark" if config.task == "sft" else "sft_benchmark", f"the stage is {config.task.upper()}")
+    for theirs, ours in (("tensorwise_offload_optimizer", "offload_optim"), (f"{config.task}_benchmark", "benchmark")):
+        if (entry := config.take(theirs)) and entry.value:
+            config.decide(entry, ours, True)
+    if entry := config.take("save_checkpoint_format"):
+        config.decide(entry, "unified_checkpoint", entry.value != "sharding_io")
+
+
+def _tuning(config: Config) -> None:
+    if config.entries.keys() & {"stage", "fine_tuning"}:
+        if entry := config.take("fine_tuning", "lora"):
+            config.decide(entry, "lora", entry.value == "lora")
+    elif "lora" not in config.entries:
+        config.warnings.append(
+            "With neither stage nor fine_tuning, all weights are trained, as by the scripts that came before "
+            f"{config.program.name}'s train command. That command would train LoRA: set fine_tuning to choose."
+        )
+
+
+def _lora_alpha(config: Config) -> None:
+    if config.value("lora_alpha") == -1:
+        del config.entries["lora_alpha"]
+    if not config.value("lora") or config.value("lora_path") or config.value("rslora_plus"):
+        return
+    usual = _RSLORA_ALPHA if config.value("rslora") else 2 * config.value("lora_rank")
+    if config.value("rslora"):
+        config.default("lora_alpha", usual)
+    if config.program is PADDLEFORMERS and config.value("lora_alpha") not in (None, usual):
+        config.warnings.append(f"lora_alpha is used here, though PaddleFormers 1.2 passes it over and uses {usual}.")
+
+
+def _precision(config: Config) -> None:
+    entry = config.take("compute_type", "bf16")
+    if entry is None:
+        return
+    if entry.value.lower() not in _PRECISIONS:
+        config.refuse(entry, f"Weights are not quantized here. Use one of {', '.join(_PRECISIONS)}.")
+        return
+    later = [key for key in ("bf16", "fp16") if config.value(key) and config.entries[key].layer > entry.layer]
+    for key in ("bf16", "fp16"):
+        config.decide(entry, key, key == (later[0] if later else entry.value.lower()))
+
+
+def _batch_size(config: Config) -> None:
+    counts = ("batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
+    layers = [config.entries[key].layer for key in counts if key in config.entries]
+    total = config.entries.get("global_batch_size")
+    if total and (config.value("global_batch_size") == -1 or max(layers, default=-1) >= total.layer):
+        config.drop("global_batch_size", f"{config.program.name} works it out from the batch size and the ranks")
+    if entry := config.take("batch_size"):
+        config.decide(entry, "per_device_train_batch_size", entry.value)
+
+
+def _attention(config: Config) -> None:
+    for key in ("attn_impl", "_attn_implementation"):
+        if entry := config.take(key):
+            config.decide(entry, "use_flash_attention", entry.value != "eager")
+
+
+def _attention_dropout(config: Config) -> None:
+    entry = config.take("attention_probs_dropout_prob")
+    if entry and entry.value and config.program is ERNIEKIT and not config.value("use_flash_attention"):
+        config.refuse(entry, "Remove it, or set it to 0.")
+    elif entry and entry.value:
+        config.idle[entry.key] = f"attention has no dropout here, as it has none in {config.program.name}'s kernels"
+
+
+def _recompute(config: Config) -> None:
+    """In PaddleFormers 1 a granularity turns it on. Before that, and in ERNIEKit, `recompute` does."""
+    entry = config.entries.get("recompute_granularity")
+    if entry and is_null(entry.value):
+        del config.entries["recompute_granularity"]
+    elif entry and config.program is PADDLEFORMERS:
+        config.entries.setdefault("recompute", replace(entry, value=True))
+
+
+def _template(config: Config) -> None:
+    backend, entry = config.take("template_backend"), config.take("template")
+    if entry is None:
+        return
+    if config.value("chat_template"):
+        config.idle["template"] = "chat_template names the template"
+    elif backend and backend.value == "jinja":
+        config.idle["template"] = "template_backend jinja takes the model's own template"
+    elif entry.value in _TEMPLATES:
+        config.entries["chat_template"] = replace(entry, value=_TEMPLATES[entry.value])
+    elif entry.value in _FAMILY_TEMPLATES.split():
+        config.warnings.append(
+            f"template {entry.value} is taken to be the model's own template. For a model of another family, give "
+            "chat_template a Jinja file."
+        )
+    else:
+        config.refuse(entry, "Remove it to use the model's own template, or give chat_template a Jinja file.")
+
+
+def _intervals(config: Config) -> None:
+    strategy = config.value("evaluation_strategy")
+    if config.value("do_eval") or strategy in ("steps", "epoch"):
+        config.default("do_train", False)  # with neither, there would be no job at all
+        if strategy != "epoch" and config.value("do_train"):
+            logs = config.value("logging_steps") if "logging_steps" in config.entries else _LOGGING_STEPS
+            config.default("eval_steps", logs)
+    steps, epochs = config.value("max_steps"), config.value("num_train_epochs")
+    # With max_steps, their epoch is a share of the steps, whatever the data's size.
+    for key, interval in (("evaluation_strategy", "eval_steps"), ("save_strategy", "save_steps")):
+        if steps > 0 and epochs > 0 and config.value(key) == "epoch":
+            entry = config.entries[key]
+            config.decide(entry, interval, max(int(steps / max(epochs, 1)), 1))
+            config.entries[key] = replace(entry, value="steps")
+
+
+def _minimum_rate(config: Config) -> None:
+    if config.value("min_lr") and config.value("lr_scheduler_type") == "linear":
+        config.drop("min_lr", f"{config.program.name}'s linear schedule ends at 0")
+
+
+def _preference_loss(config: Config) -> None:
+    loss = str(config.value("dpo_loss_type")).lower()
+    if loss == "orpo" and config.value("sft_loss_ratio") not in (0, 1):
+        config.drop("sft_loss_ratio", "orpo fixes it at 1; loss_type or leaves it free")
+    if loss == "or" and not config.value("sft_loss_ratio"):
+        config.refuse(config.entries["dpo_loss_type"], "Ours has a likelihood term: set sft_loss_ratio, or use orpo.")
+    if loss == "dpop" and config.program is ERNIEKIT:
+        config.refuse(config.entries["dpo_loss_type"], "ERNIEKit adds its penalty outside the sigmoid, and we inside.")
+    if config.value("lora") and config.value("ref_model_update_steps") > 0:
+        config.drop("ref_model_update_steps", f"{config.program.name} never updates the reference of a LoRA run")
+    if config.program is ERNIEKIT:
+        config.warnings.append("A reply's end token is scored here, though ERNIEKit's DPO leaves it out by default.")
