@@ -68,8 +68,9 @@ def micro_batch_count(packs: int, layout: Layout) -> int:
 
 
 def run_schedule(wrapper: Any, states: Sequence[State], backward: bool) -> None:
-    # Fleet fixes both of these at construction, but steps differ in how many packs they have and how long.
+    # Fleet fixes these at construction, but steps differ in how many packs they have and how long.
     wrapper.accumulate_steps = len(states)
+    wrapper._init_user_hooks()
     wrapper._p2p_helper.clear_meta_cache()
     batches = iter([(state, None) for state in states])
     if backward:
