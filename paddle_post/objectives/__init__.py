@@ -6,14 +6,14 @@ Importing this does not import Paddle, so that a script can register a loss befo
 from typing import TYPE_CHECKING
 
 from paddle_post.arguments import DPOTrainingArguments, KTOTrainingArguments, RMTrainingArguments, Settings
-from paddle_post.objectives.base import Objective, Ratio, Scores
+from paddle_post.objectives.base import Counts, Objective, Ratio, Scores
 from paddle_post.objectives.pairs import Pairs
 from paddle_post.objectives.registration import register_loss
 
 if TYPE_CHECKING:
     from paddle_post.data import Datasets
 
-__all__ = ["Objective", "Pairs", "Ratio", "Scores", "objective_for", "register_loss"]
+__all__ = ["Counts", "Objective", "Pairs", "Ratio", "Scores", "objective_for", "register_loss"]
 
 
 def objective_for(settings: Settings, datasets: "Datasets | None" = None) -> Objective:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
     from paddle_post.data import Example
 
+Counts = Mapping[str, float]
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -21,7 +23,7 @@ class Scores:
     policy: Tensor
     reference: Tensor | None
     probes: Scores | None = None  # of the whole step's `Objective.probes`, without gradient
-    step: Sequence[Example] | None = None  # the whole step, where `examples` are only a part of it
+    counts: Counts | None = None  # of the whole step or dev set, where `examples` are only a part of it
 
 
 class Ratio(NamedTuple):
@@ -48,6 +50,10 @@ class Objective(ABC):
     def rewards(self, scores: Scores) -> list[list[float]] | None:
         """For each example, a number for each reply that it had before `prepare`; the higher, the more preferred."""
         return None
+
+    def counts(self, examples: Sequence[Example]) -> dict[str, float]:
+        """What the loss and the metrics divide by. The counts of a step's parts add up to the step's."""
+        return {"weight": self.weight(examples)}
 
     @abstractmethod
     def weight(self, examples: Sequence[Example]) -> float: ...

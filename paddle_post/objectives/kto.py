@@ -36,6 +36,9 @@ class KTO(Objective):
     def weight(self, examples: Sequence[Example]) -> float:
         return len(examples)
 
+    def counts(self, examples: Sequence[Example]) -> dict[str, float]:
+        return super().counts(examples) | {"desirable": float(_labels(examples).sum())}
+
     def loss(self, scores: Scores) -> Tensor:
         options, labels = self._options, _labels(scores.examples)
         gains = (_log_ratios(scores) - _baseline(scores)) * floats(np.where(labels, 1, -1) * options.kto_beta)
@@ -50,10 +53,11 @@ class KTO(Objective):
         }
         metrics["rewards/accuracies"] = (rewards * floats(np.where(labels, 1, -1)) > 0).astype("float64").sum()
         # The margin is between a step's two means, so a step with one label has none.
-        step = labels if scores.step is None else _labels(scores.step)
-        shares = np.where(labels, step.mean(), step.mean() - 1)
+        counts = scores.counts or self.counts(scores.examples)
+        desirable = counts["desirable"] / counts["weight"]
+        shares = np.where(labels, desirable, desirable - 1)
         metrics["rewards/margins"] = (
-            Ratio((rewards / floats(shares)).sum(), float(len(labels))) if 0 < step.mean() < 1 else Ratio(0.0, 0.0)
+            Ratio((rewards / floats(shares)).sum(), float(len(labels))) if 0 < desirable < 1 else Ratio(0.0, 0.0)
         )
         if self._options.kto_loss_type == "kto":
             metrics["kl"] = _baseline(scores) * len(labels)

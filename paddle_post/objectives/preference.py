@@ -31,7 +31,6 @@ class Preference(Objective):
         built_in = sum(mix[name] for name in self._terms if LOSS_TYPES[name].likelihood)
         self._likelihood_weight = mix.get("sft", 0.0) + (options.sft_loss_ratio or built_in)
         self._ranks_per_token = bool(self._terms) and self._terms.keys() <= _PER_TOKEN
-        self._last_step: tuple[Sequence[Example], float] | None = None
         self.needs_reference = needs_reference(options)
         self.couples = any(LOSS_TYPES[name].couples for name in mix)
         for name in self._terms.keys() & REGISTERED.keys():
@@ -42,6 +41,12 @@ class Preference(Objective):
 
     def weight(self, examples: Sequence[Example]) -> float:
         return sum(example.weight for example in examples)
+
+    def counts(self, examples: Sequence[Example]) -> dict[str, float]:
+        if not self._likelihood_weight:
+            return super().counts(examples)
+        rankings = Rankings(examples)
+        return super().counts(examples) | {"chosen_tokens": _lengths(examples)[rankings.winners] @ rankings.weights}
 
     def loss(self, scores: Scores) -> Tensor:
         rankings = Rankings(scores.examples)
@@ -92,11 +97,9 @@ class Preference(Objective):
 
     def _likelihood(self, scores: Scores, rankings: Rankings) -> Tensor:
         """Once divided by the step's weight, the mean over the step's chosen tokens."""
-        step = scores.examples if scores.step is None else scores.step
-        if self._last_step is None or self._last_step[0] is not step:
-            whole = Rankings(step)
-            self._last_step = step, float(np.average(_lengths(step)[whole.winners], weights=whole.weights))
-        return -(pick(scores.policy, rankings.winners) * floats(rankings.weights)).sum() / self._last_step[1]
+        counts = scores.counts or self.counts(scores.examples)
+        mean_length = float(counts["chosen_tokens"] / counts["weight"])
+        return -(pick(scores.policy, rankings.winners) * floats(rankings.weights)).sum() / mean_length
 
     def _pairs(self, scores: Scores, rankings: Rankings) -> Pairs:
         sides, alpha = (rankings.winners, rankings.losers), self._options.ld_alpha

@@ -90,8 +90,9 @@ def _evaluate(
 ) -> tuple[Metrics, Rewarded]:
     totals: Metrics = {}
     rewarded: Rewarded = []
+    counts = measure.counts(measure.batches(data))  # of the whole set, as its batches differ from layout to layout
     for batch in measure.batches(data):
-        scored = measure.score(batch, policy)
+        scored = measure.score(batch, policy, counts)
         add_to(totals, measure.sums(scored) | ({"accuracy": batch.hits} if _counts_hits(job) else {}))
         if job.ranks.leads and (rewards := job.objective.rewards(scored.as_scores())):
             rewarded += [(data.original[i], np.array(own)) for i, own in zip(batch.indices, rewards, strict=True)]

@@ -1,6 +1,6 @@
 """An objective applied to batches: the gradient that trains, and the sums that are logged."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_post.data.example import Example, Examples
-from paddle_post.objectives import Objective, Ratio, Scores
+from paddle_post.objectives import Counts, Objective, Ratio, Scores
 from paddle_post.ops import to_device
 from paddle_post.packing import ALONE, Batching
 from paddle_post.parallel.model import ParallelModel
@@ -28,13 +28,14 @@ class Scored:
     policy: np.ndarray
     reference: np.ndarray | None
     probes: "Scored | None" = None
+    counts: Counts | None = None  # of the step or the dev set that the batch belongs to
 
     def as_scores(self, part: range | None = None) -> Scores:
         batch, probes = self.batch, self.probes.as_scores() if self.probes else None
         part = part or range(len(batch.examples))
         replies = batch.replies_of(part)
         reference = None if self.reference is None else to_device(self.reference[replies])
-        return Scores(batch.examples_at(part), to_device(self.policy[replies]), reference, probes, batch.examples)
+        return Scores(batch.examples_at(part), to_device(self.policy[replies]), reference, probes, self.counts)
 
 
 @dataclass(frozen=True)
@@ -51,21 +52,29 @@ class Measure:
         examples = self.objective.probes(batch.examples)
         return Batch.packed(examples, range(len(examples)), self.batching) if examples else None
 
-    def score(self, batch: Batch, policy: Policy) -> Scored:
-        return self._scored(batch, policy(batch), self._score_probes(batch, policy))
+    def counts(self, batches: Iterable[Batch]) -> Counts:
+        totals: dict[str, float] = {}
+        for batch in batches:
+            own = self.objective.counts(batch.examples_at(batch.part))
+            summed = batch.team.sum(np.array(list(own.values()), np.float64))
+            add_to(totals, dict(zip(own, summed.tolist(), strict=True)))
+        return totals
+
+    def score(self, batch: Batch, policy: Policy, counts: Counts) -> Scored:
+        return self._scored(batch, policy(batch), self._score_probes(batch, policy), counts)
 
     def backpropagate(
         self, batch: Batch, model: ParallelModel, loss_scale: float, meanwhile: Callable[[], None]
     ) -> Scored:
         """The divisor is the whole step's, so neither packs nor ranks can change the gradient."""
-        weight = batch.team.sum(np.array([self.objective.weight(batch.examples_at(batch.part))], np.float64))
-        factor = to_device(loss_scale / weight.item(), "float64")
+        counts = self.counts([batch])
+        factor = to_device(loss_scale / counts["weight"], "float64")
         probes = self._score_probes(batch, lambda each: each.run(model))
         if self.objective.couples:
-            loss = self._linearised(self._scored(batch, batch.run(model), probes), factor)
+            loss = self._linearised(self._scored(batch, batch.run(model), probes, counts), factor)
         else:
-            loss = self._separable(batch, probes, factor)
-        return self._scored(batch, batch.run(model, loss, meanwhile=meanwhile), probes)
+            loss = self._separable(batch, probes, counts, factor)
+        return self._scored(batch, batch.run(model, loss, meanwhile=meanwhile), probes, counts)
 
     def sums(self, scored: Scored) -> dict[str, float]:
         """Add these over batches, then take their `means`."""
@@ -83,16 +92,18 @@ class Measure:
         totals = team.sum(np.array(list(values.values()), np.float64)).tolist()
         return dict(zip(values, totals, strict=True)) | {"examples": len(scored.batch.examples)}
 
-    def _scored(self, batch: Batch, policy: np.ndarray, probes: Scored | None = None) -> Scored:
+    def _scored(
+        self, batch: Batch, policy: np.ndarray, probes: Scored | None = None, counts: Counts | None = None
+    ) -> Scored:
         if not self.objective.needs_reference:
-            return Scored(batch, policy, None, probes)
-        return Scored(batch, policy, self.reference.of(batch.keys) if self.reference else policy, probes)
+            return Scored(batch, policy, None, probes, counts)
+        return Scored(batch, policy, self.reference.of(batch.keys) if self.reference else policy, probes, counts)
 
     def _score_probes(self, batch: Batch, policy: Policy) -> Scored | None:
         probes = self.probes(batch)
         return self._scored(probes, policy(probes)) if probes else None
 
-    def _separable(self, batch: Batch, probes: Scored | None, factor: Tensor) -> Loss:
+    def _separable(self, batch: Batch, probes: Scored | None, counts: Counts, factor: Tensor) -> Loss:
         known = self.reference.of(batch.keys) if self.reference else None
         probe_scores = probes.as_scores() if probes else None
 
@@ -100,7 +111,7 @@ class Measure:
             reference = policy.detach() if self.objective.needs_reference else None
             if known is not None:
                 reference = to_device(known[places])
-            scores = Scores(examples, policy, reference, probes=probe_scores, step=batch.examples)
+            scores = Scores(examples, policy, reference, probe_scores, counts)
             return self.objective.loss(scores) * factor
 
         return of_pack

@@ -34,7 +34,7 @@ def test_the_baseline_is_the_steps_mean_detached_and_at_least_zero(probe_ratios,
 def test_one_example_a_pack_gives_the_same_loss_and_metrics():
     probes = scores(STEP, [-1, -2, -3], [-4] * 3)
     whole = scores(STEP, POLICY, REFERENCE, probes=probes)
-    packs = [scores([STEP[i]], [POLICY[i]], [REFERENCE[i]], probes=probes, step=STEP) for i in range(3)]
+    packs = [scores([STEP[i]], [POLICY[i]], [REFERENCE[i]], probes=probes, counts=kto().counts(STEP)) for i in range(3)]
     assert sum(float(kto().loss(pack)) for pack in packs) == pytest.approx(float(kto().loss(whole)), rel=1e-12)
     rewards = {"chosen": 0.225, "rejected": -0.45, "margins": 0.675, "accuracies": 2 / 3}
     expected = {f"rewards/{name}": value for name, value in rewards.items()}

@@ -103,7 +103,8 @@ def test_a_loss_that_does_not_couple_is_the_same_however_the_step_is_split(name)
     objective = preference(name, sft_loss_ratio=0.4)
     whole = scores(PAIRS, POLICY, REFERENCE)
     parts = [
-        scores(PAIRS[i:j], POLICY[2 * i : 2 * j], REFERENCE[2 * i : 2 * j], step=PAIRS) for i, j in [(0, 3), (3, 4)]
+        scores(PAIRS[i:j], POLICY[2 * i : 2 * j], REFERENCE[2 * i : 2 * j], counts=objective.counts(PAIRS))
+        for i, j in [(0, 3), (3, 4)]
     ]
     is_a_sum = sum(float(objective.loss(part)) for part in parts) == pytest.approx(float(objective.loss(whole)))
     assert is_a_sum != objective.couples
