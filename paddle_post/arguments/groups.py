@@ -32,7 +32,7 @@ class ModelArgument:
     add_tokens: list[str] | None = setting(None, "Texts that become one token each, in messages too.")
     add_special_tokens: list[str] | None = setting(None, "New tokens that only the template may write.")
     fp32_embeddings_and_head: bool = setting(False, "Under mixed precision, keep these two in fp32.")
-    use_flash_attention: bool = setting(False, "Use the tiled attention kernel.")
+    use_flash_attention: bool = setting(False, "Use the tiled attention kernel. A CPU does for long packs anyway.")
     use_attn_mask_start_row_indices: bool = setting(False, "Keep the mask as one number a token, not a square.")
     recompute_granularity: Literal["full", "full_attn", "core_attn"] = setting(
         "full", "What `recompute` runs again: each layer, its attention block, or the attention op alone."

@@ -7,6 +7,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_post import ops
+from paddle_post.common.limits import SQUARE_TOKENS
 from paddle_post.models.blueprint import Blueprint
 from paddle_post.models.config import FINAL_NORM
 from paddle_post.models.heads import Embedding, head_class
@@ -82,7 +83,7 @@ class LayerRun(nn.Layer):
         """The last run is given `predictors`, and returns their states alone."""
         hidden, positions, start_rows = state
         plan = self.plan
-        mask = start_rows if plan.compact_mask else ops.dense_mask(start_rows)
+        mask = start_rows if plan.compact_mask or start_rows.shape[0] > SQUARE_TOKENS else ops.dense_mask(start_rows)
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return ops.attention(q, k, v, mask, plan.tiled_attention)

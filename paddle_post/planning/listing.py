@@ -92,8 +92,8 @@ def _notes(planner: Planner) -> list[str]:
         "Without global_batch_size, a step grows with the data and sharding ranks. Time is for each token.": (
             not training.global_batch_size
         ),
-        "--use_flash_attention true would save attention's square matrices.": not model.use_flash_attention,
-        "--bf16 true would save memory. In fp32 a GPU also keeps attention's square matrices.": (
+        "--use_flash_attention true would make attention faster.": not model.use_flash_attention,
+        "--bf16 true would save memory. In fp32 a GPU also has no fast attention.": (
             on_gpu and not (training.bf16 or training.fp16)
         ),
         "The reference model is not counted. It is scored and freed first, and matters only if it is the larger.": bool(

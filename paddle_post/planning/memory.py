@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from paddle_post.common.limits import SQUARE_TOKENS
 from paddle_post.planning.stages import Setup, Stage
 from paddle_post.planning.steps import Step
 
@@ -71,14 +72,15 @@ def _activations(setup: Setup, stage: Stage, step: Step) -> float:
     # For each token of each layer.
     residual = 4 * config.width / setup.token_split
     is_tiled = setup.settings.model.use_flash_attention and (setup.device == "cpu" or low == 2)
-    square = 0 if is_tiled else 4 * config.heads / layout.tensor * tokens
+    is_blocked = not is_tiled and tokens > SQUARE_TOKENS  # then no more than one block's weights are ever held
+    square = 0 if is_tiled else 4 * config.heads / layout.tensor * min(tokens, SQUARE_TOKENS**2 / tokens)
     attention = matmul_input(config.width, "q_proj", "k_proj", "v_proj") + 2 * low * (queries + keys)
     attention += 4 * (queries + keys) * config.qk_norm
     feed_forward = matmul_input(config.width, "gate_proj", "up_proj") + 2 * low * ffn + matmul_input(ffn, "down_proj")
-    whole = 2 * residual + attention + square + feed_forward
+    whole = 2 * residual + attention + square * (not is_blocked) + feed_forward
     kept = {
         None: whole,
-        "core_attn": whole - square,
+        "core_attn": whole - square * (not is_blocked),
         "full_attn": 3 * residual + feed_forward,
         "full": residual,
     }[setup.recompute]

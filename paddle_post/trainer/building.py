@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from paddle_post import ops
 from paddle_post.checkpoint.loading import load_weights
 from paddle_post.common import machine
+from paddle_post.common.limits import SQUARE_TOKENS
 from paddle_post.common.log import logger
 from paddle_post.models.blueprint import Blueprint
 from paddle_post.models.config import ModelConfig
@@ -87,8 +88,9 @@ class Builder:
             self._job.ranks.each(lambda: gpu.check_attention(*sizes, self.precision, options.use_flash_attention))
         elif not options.use_flash_attention:
             logger.warning(
-                "Attention builds a square matrix for each pack. Set use_flash_attention and "
-                "use_attn_mask_start_row_indices for the same numbers in less time and memory."
+                "Attention builds a square matrix for each pack of up to %d tokens. Set use_flash_attention and "
+                "use_attn_mask_start_row_indices for the same numbers in less time and memory.",
+                SQUARE_TOKENS,
             )
         if options.use_flash_attention and not options.use_attn_mask_start_row_indices:
             logger.warning(

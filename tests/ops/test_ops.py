@@ -245,3 +245,18 @@ def test_instruction_set_follows_the_cpus_flags(monkeypatch):
     for flags, expected in {"sse2 avx": "baseline", "avx2 fma avx512f": "avx2", avx512: "avx512"}.items():
         monkeypatch.setattr(machine, "cpu_facts", lambda flags=flags: {"flags": flags})
         assert machine.instruction_set() == expected
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_a_long_pack_never_builds_its_square_matrix(monkeypatch, tiled):
+    tokens, largest, softmax = 1300, [0], paddle.nn.functional.softmax
+    mask = paddle.to_tensor(random_start_rows(tokens, 0, 0.01))
+
+    def watched(x, *arguments):
+        largest[0] = max(largest[0], int(x.size) * (x.dtype == paddle.float32))
+        return softmax(x, *arguments)
+
+    monkeypatch.setattr(paddle.nn.functional, "softmax", watched)
+    arrays = normal(tokens, 2, 4), normal(tokens, 1, 4, seed=1), normal(tokens, 1, 4, seed=2)
+    assert_matches(partial(ops.attention, mask=mask, tiled=tiled), partial(reference_attention, mask=mask), *arrays)
+    assert largest[0] <= 2 * 1024**2

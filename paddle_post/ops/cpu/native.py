@@ -25,8 +25,8 @@ def library() -> ctypes.CDLL | None:
         return load(next(filter(Path.exists, built), None) or build.compile_library(flags, cache_folder))
     except OSError as error:
         logger.warning(
-            "The CPU kernels could not be built (%s). Paddle's stock ops give the same numbers, more slowly and "
-            "with a square attention mask. Install a C++ compiler, such as g++, and run again.",
+            "The CPU kernels could not be built (%s). Paddle's stock ops give the same numbers, more slowly. "
+            "Install a C++ compiler, such as g++, and run again.",
             error,
         )
         return None

@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.log import logger
 from paddle_post.ops import parity
-from paddle_post.ops.attention import reference_attention
+from paddle_post.ops.attention import reference_attention, stock_attention
 from paddle_post.ops.gpu import hardware
 from paddle_post.ops.precision import Precision
 
@@ -19,7 +19,7 @@ _CHECKED_TOKENS = (256, 1280)
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, tiled: bool) -> Tensor:
     if not tiled or mask.ndim != 1 or _obstacle(q.dtype != paddle.float32, q.shape[2]):
-        return reference_attention(q.astype("float32"), k.astype("float32"), v.astype("float32"), mask).astype(q.dtype)
+        return stock_attention(q.astype("float32"), k.astype("float32"), v.astype("float32"), mask).astype(q.dtype)
     # `training` stays true: it only switches dropout, and version 3 of the kernel refuses false.
     out = paddle.nn.functional.flashmask_attention(
         *(x.unsqueeze(0) for x in (q, k, v)), mask.reshape([1, 1, -1, 1]), causal=True
@@ -45,7 +45,7 @@ def check_attention(heads: int, kv_heads: int, head_dim: int, precision: Precisi
     if not hardware.supports(precision):
         raise InputError(f"bf16 needs compute capability 8.0, which the {hardware.name()} lacks. Use fp16.")
     if obstacle := _obstacle(precision.is_mixed, head_dim) or (None if tiled else "use_flash_attention is false"):
-        logger.warning("Attention builds a square matrix for each pack, which costs time and memory: %s.", obstacle)
+        logger.warning("Attention runs on Paddle's plain ops, which is slower: %s.", obstacle)
         return False
     remedy = "Run `paddle-post doctor`, or set use_flash_attention to false."
     groups = min(kv_heads, 2)  # more would only make the reference larger
