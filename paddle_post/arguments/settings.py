@@ -47,6 +47,10 @@ class Settings:
         return self.data.benchmark or self.data.autotuner_benchmark
 
     @property
+    def saves_model(self) -> bool:
+        return self.training.do_train and not self.timing_only
+
+    @property
     def saves_checkpoints(self) -> bool:
         """On a schedule. A signal gets one even so."""
         return self.training.save_strategy != "no" and not self.timing_only

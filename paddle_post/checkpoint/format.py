@@ -86,6 +86,11 @@ def checkpoints(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in found if match and path.is_dir()))
 
 
+def is_checkpoint(path: Path) -> bool:
+    """One of ours, whole or not. Other trainers name theirs alike."""
+    return (path / MANIFEST).is_file() or (path / STATE).is_file()
+
+
 def model_files(folder: Path) -> list[Path]:
     """The config and weights of a model or an adapter that lies in the folder itself."""
     patterns = ("config.json", "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")

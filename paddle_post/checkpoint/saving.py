@@ -1,5 +1,6 @@
 """Save into a hidden folder, and give it its name only once every rank's files are on disk."""
 
+import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -10,11 +11,11 @@ from functools import partial
 from pathlib import Path
 
 from paddle_post.checkpoint.adapter import PEFT_WEIGHTS, peft_names
-from paddle_post.checkpoint.format import MOMENTS, checkpoints, discard, model_files, seal, sync
+from paddle_post.checkpoint.format import MOMENTS, checkpoints, discard, is_checkpoint, seal, sync
 from paddle_post.checkpoint.options import SaveOptions
+from paddle_post.checkpoint.own_files import set_aside
 from paddle_post.checkpoint.writing import Files, adapter_file, per_rank_files, unified_files
 from paddle_post.common.errors import RunError
-from paddle_post.common.hub import PEFT_CONFIG
 from paddle_post.common.log import logger
 from paddle_post.parallel.model import ParallelModel
 
@@ -76,14 +77,14 @@ class Saver:
             (save, written), self._pending = self._pending, None
             self._commit(save, written.result)
 
-    def save_model(self, small_files: SmallFiles) -> None:
-        """The final model, in output_dir itself."""
+    def save_model(self, small_files: SmallFiles, publish: Callable[[Path, Digests], None]) -> None:
+        """The final model. `publish` moves its files from a hidden folder to output_dir itself."""
         self.finish()
         with self._cleaning_up():
             self._begin(small_files)
             files = self._weight_files(unified=True, dtype="F32")
             digests = self._written(lambda: self._write([files]))
-            self._ranks.leader(lambda: self._publish_model(digests))
+            self._ranks.leader(lambda: self._publish_model(publish, digests))
 
     def _weight_files(self, unified: bool, dtype: str) -> Files:
         model, ranks = self._model, self._ranks
@@ -128,7 +129,9 @@ class Saver:
     def _publish_checkpoint(self, save: _Save, target: Path, digests: Digests) -> None:
         with self._naming_faults():
             seal(self._partial, digests)
-            discard(target)
+            if is_checkpoint(target):
+                discard(target)
+            set_aside(self._output_dir, filter(os.path.lexists, [target]))
             self._partial.rename(target)
             sync(self._output_dir)
             logger.info("Saved %s", target)
@@ -136,26 +139,17 @@ class Saver:
                 path
                 for number, path in checkpoints(self._output_dir).items()
                 if number <= save.step
+                and is_checkpoint(path)
                 and number != save.keep
                 and not (self._keep_every and number % self._keep_every == 0)
             ]
             for path in rotating[: -self._limit] if self._limit else ():
                 discard(path)
 
-    def _publish_model(self, digests: Digests) -> None:
+    def _publish_model(self, publish: Callable[[Path, Digests], None], digests: Digests) -> None:
         with self._naming_faults():
-            paths = {*self._partial.iterdir(), *(self._partial / file for file in digests)}
-            for path in paths:
-                sync(path)  # which also fails on a rank's file that can't be seen from here
-            for stale in model_files(self._output_dir):
-                stale.unlink()
-            # The file that a loader looks for first goes last.
-            for path in sorted(paths, key=lambda path: path.name in ("config.json", PEFT_CONFIG)):
-                if path.is_dir():
-                    discard(self._output_dir / path.name)
-                path.replace(self._output_dir / path.name)
-            self._partial.rmdir()
-            sync(self._output_dir)
+            publish(self._partial, digests)
+            shutil.rmtree(self._partial)
 
     @contextmanager
     def _naming_faults(self) -> Iterator[None]:

@@ -20,10 +20,6 @@ def preprocess(settings: Settings, date: datetime.date) -> Datasets:
     return datasets
 
 
-def write_reports(datasets: Datasets, folder: Path) -> None:
-    datasets.write_reports(folder)
-
-
 def inspect(settings: Settings, date: datetime.date, json_path: Path | None, rows: int) -> None:
     """Print the first `rows` training examples and the lengths. `json_path` gets every example."""
     datasets = load_datasets(settings, date, train=True, dev=False)

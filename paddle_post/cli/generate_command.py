@@ -7,6 +7,8 @@ from paddle_post.cli.model_flags import add_model_flags, at_least, from_flags, s
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import make_folder, refuse_foreign_output
 
+_LINE_KEYS = {"row", "sample", "model", "prompt", "reply", "finish", "token_ids"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "With neither --prompt nor --prompts, it chats. Several models are shown side by side."
@@ -59,9 +61,7 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
     for flag in ("raw", "output", "num_samples"):
         if getattr(args, flag) and not (args.prompt or args.prompts):
             raise InputError(f"--{flag} is not for a chat. Give --prompt or --prompts.")
-    if args.output and args.output.exists() and not args.output.is_file():
-        raise InputError(f"--output: {args.output} is a folder or a device. Give a file.")
     if args.output and args.prompts and args.output.resolve() == args.prompts.expanduser().resolve():
         raise InputError(f"--output: {args.output} is the file of prompts. Give another file.")
     if args.output:
-        refuse_foreign_output(args.output, "--output", "finish")
+        refuse_foreign_output(args.output, "--output", lambda keys: keys == _LINE_KEYS)

@@ -3,12 +3,15 @@
 import argparse
 import datetime
 import os
-from glob import glob
 from pathlib import Path
 
 from paddle_post.arguments import TASKS, Settings, load_settings, settings_help
 from paddle_post.common.errors import InputError
-from paddle_post.common.files import make_folder, refuse_foreign_output
+from paddle_post.common.files import refuse_foreign_output
+
+# Of the lines that each command writes.
+_SCORE_KEYS = {"row", "logps", "rewards", "tokens", "replies"}
+_INSPECT_KEYS = {"row", "paths", "source", "ranks", "weight", "margin", "label"}
 
 
 def run(command: str, argv: list[str], description: str) -> None:
@@ -31,47 +34,51 @@ def run(command: str, argv: list[str], description: str) -> None:
     if task is None:
         raise InputError(f"`paddle-post {command}` needs a task first, one of: {', '.join(TASKS)}.")
     settings = load_settings(rest, task)
+    config_files = list(map(Path, filter(os.path.isfile, rest)))
 
     if command == "train":
         from paddle_post.trainer.launch import train
 
-        train(settings)
+        train(settings, config_files=config_files)
     elif command == "score":
         from paddle_post.trainer.score import score
 
-        _refuse_overwriting(options.output, "--output", settings, rest)
+        _refuse_overwriting(options.output, "--output", _SCORE_KEYS, settings, config_files)
         score(settings, options.output)
     elif command == "inspect":
         from paddle_post.cli.data_commands import inspect
 
-        _refuse_overwriting(options.json, "--json", settings, rest)
+        _refuse_overwriting(options.json, "--json", _INSPECT_KEYS, settings, config_files)
         inspect(settings, datetime.date.today(), options.json, options.rows)
     else:
-        _preprocess(settings)
+        _preprocess(settings, config_files)
 
 
-def _preprocess(settings: Settings) -> None:
+def _preprocess(settings: Settings, config_files: list[Path]) -> None:
     from paddle_post.cli.data_commands import preprocess
+    from paddle_post.trainer.inputs import Inputs
     from paddle_post.trainer.run_folder import RunFolder
 
     folder = RunFolder(settings.output_dir)
-    folder.refuse_as_input(Path(settings.model.model_name_or_path).expanduser(), "model")
+    model_folder = Path(settings.model.model_name_or_path).expanduser()
+    folder.refuse_inputs(Inputs(settings, config_files, [model_folder]), folder.report_paths())
+    if not folder.holds_run and not settings.training.overwrite_output_dir:
+        folder.refuse_foreign(folder.report_paths())
     held = folder.identity
     datasets = preprocess(settings, datetime.date.fromisoformat(held.date) if held else datetime.date.today())
     same_data = held and datasets.train and held.steps["data"] == datasets.train.fingerprint
     if folder.holds_run and not same_data and not settings.training.overwrite_output_dir:
         raise folder.refusal(["the training examples"] if held else [])
-    datasets.write_reports(make_folder(folder.path, "output_dir"))
+    folder.write_reports(datasets)
 
 
-def _refuse_overwriting(target: Path | None, flag: str, settings: Settings, argv: list[str]) -> None:
-    from paddle_post.data.sources import dev_sources, train_sources
+def _refuse_overwriting(
+    target: Path | None, flag: str, keys: set[str], settings: Settings, config_files: list[Path]
+) -> None:
+    from paddle_post.trainer.inputs import Inputs
 
     if target is None or not target.exists():
         return
-    sources = [*train_sources(settings.data, settings.task), *dev_sources(settings.data, settings.task)]
-    names = [os.path.expanduser(source.path) for source in sources]
-    data = {Path(match).resolve() for name in names for match in (name, *glob(name, recursive=True))}
-    if data & {target.resolve(), *target.resolve().parents} or target.resolve() in (Path(w).resolve() for w in argv):
+    if Inputs(settings, config_files, []).name_of(target):
         raise InputError(f"{flag}: {target} is one of this command's inputs. Give another file.")
-    refuse_foreign_output(target, flag)
+    refuse_foreign_output(target, flag, lambda found: {"row"} < found <= keys)

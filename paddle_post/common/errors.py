@@ -7,3 +7,7 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A run that started well cannot go on, as with a full disk or a loss that is not finite. Status 1."""
+
+
+class Diverged(RunError):
+    """The loss, the gradient or the weights are no longer finite."""

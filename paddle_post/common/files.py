@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from paddle_post.common.errors import InputError
 
 _READ_BYTES = 1 << 22
+_LONGEST_LINE = 1 << 26
 
 
 @contextmanager
@@ -69,12 +70,13 @@ def value_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def refuse_foreign_output(path: Path, flag: str, key: str = "row") -> None:
-    """A command may replace the JSON Lines that it wrote before, which have `key`, and no other file."""
-    if not path.is_file() or not path.stat().st_size:
+def refuse_foreign_output(path: Path, flag: str, is_ours: Callable[[Set[str]], bool]) -> None:
+    """A command may replace the JSON Lines that it wrote before, known by each line's keys, and no other file."""
+    if not path.exists():
         return
-    with suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
-        first = json.loads(file.readline(1 << 26))
-        if isinstance(first, dict) and key in first:
+    if not path.is_file():
+        raise InputError(f"{flag}: {path} is a folder or a device. Give a file.")
+    with suppress(OSError, ValueError, RecursionError, AttributeError), path.open("rb") as file:
+        if all(is_ours(json.loads(line).keys()) for line in iter(lambda: file.readline(_LONGEST_LINE), b"")):
             return
     raise InputError(f"{flag}: {path} exists, and is not an earlier output of this command. Give another file.")

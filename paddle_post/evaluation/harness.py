@@ -93,10 +93,8 @@ def _earlier_results(folder: Path) -> dict[str, Any]:
         )
 
     results, samples = folder / "results.json", folder / "samples.jsonl"
-    if samples.exists() and not samples.is_file():
-        raise refusal(samples)
     try:
-        refuse_foreign_output(samples, "--output", "filtered_resps")
+        refuse_foreign_output(samples, "--output", lambda keys: keys >= {"model", "task", "filtered_resps"})
     except InputError:
         raise refusal(samples) from None
     if not results.exists():

@@ -38,16 +38,18 @@ class ReferenceScores:
         self._keys = np.unique(keys)
         self._awaited = np.ones(len(self._keys), bool)
         if later is not None:
-            self._awaited[np.searchsorted(self._keys, later)] = False
+            self._awaited[self._places(later)] = False
         self._logps = np.full(len(self._keys), np.nan)
         self.missing = int(self._awaited.sum())
 
     def of(self, keys: np.ndarray) -> np.ndarray:
-        """NaN where a score is missing."""
-        return self._logps[np.searchsorted(self._keys, keys)]
+        logps = self._logps[self._places(keys)]
+        if np.isnan(logps).any():
+            raise LookupError("a reply's reference score is read before it is known")
+        return logps
 
     def lacks(self, keys: np.ndarray) -> bool:
-        return bool(self._awaited[np.searchsorted(self._keys, keys)].any())
+        return bool(self._awaited[self._places(keys)].any())
 
     def fill(self, entries: np.ndarray) -> np.ndarray:
         """Take the scores that are wanted and not known, and return those entries."""
@@ -60,6 +62,12 @@ class ReferenceScores:
         self.missing -= int(self._awaited[places[taken]].sum())
         self._awaited[places[taken]] = False
         return entries[firsts[taken]]
+
+    def _places(self, keys: np.ndarray) -> np.ndarray:
+        places = np.searchsorted(self._keys, keys)
+        if (places == len(self._keys)).any() or (self._keys[places] != keys).any():
+            raise LookupError("a reply was not among those that the reference was asked to score")
+        return places
 
     def entries(self) -> np.ndarray:
         known = ~np.isnan(self._logps)

@@ -32,10 +32,12 @@ class Site:
     commits: dict[str, str]  # of the hub's models and data sets
 
     @classmethod
-    def of(cls, settings: Settings, recorded_commits: dict[str, str] | None = None) -> "Site":
+    def of(
+        cls, settings: Settings, recorded_commits: dict[str, str] | None = None, ranks: Ranks | None = None
+    ) -> "Site":
         require_paddle()
         show_messages(logging.INFO if launched_rank() == 0 else logging.ERROR)
-        ranks = connect(start_paddle(settings.training.device)) if launched_ranks() > 1 else Ranks()
+        ranks = ranks or (connect(start_paddle(settings.training.device)) if launched_ranks() > 1 else Ranks())
         commits = agree_on_commits(settings, recorded_commits or {}, ranks)
         folder, config = ranks.each(lambda: locate_model(settings))
         return cls(ranks, choose_layout(settings, config, ranks.count), folder, commits)

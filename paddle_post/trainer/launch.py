@@ -4,12 +4,14 @@ import datetime
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from paddle_post.arguments import Settings, report_hints
-from paddle_post.checkpoint.format import MANIFEST, METRICS, discard
+from paddle_post.checkpoint.format import MANIFEST, METRICS, checkpoints
 from paddle_post.checkpoint.options import save_options
-from paddle_post.common.errors import InputError, RunError
+from paddle_post.checkpoint.own_files import set_aside
+from paddle_post.common.errors import Diverged, InputError, RunError
 from paddle_post.common.files import atomic_file, file_digest, value_digest
 from paddle_post.common.log import logger
 from paddle_post.common.runtime import start_paddle
@@ -18,6 +20,7 @@ from paddle_post.parallel.ranks import Ranks
 from paddle_post.trainer.best import Goal
 from paddle_post.trainer.callbacks import Callback
 from paddle_post.trainer.identity import Identity, identity_in
+from paddle_post.trainer.inputs import Inputs
 from paddle_post.trainer.job import Job, Site
 from paddle_post.trainer.metrics import MetricsFile
 from paddle_post.trainer.model_card import write_model_card
@@ -33,18 +36,26 @@ _AUTOTUNER_STEPS = 5
 _QUICKLY_PACKED = 50_000
 
 
-def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> dict[str, float]:
-    site = Site.of(settings, recorded_commits(settings))
+def train(
+    settings: Settings,
+    callbacks: Sequence[Callback] = (),
+    ranks: Ranks | None = None,
+    config_files: Sequence[Path] = (),
+) -> dict[str, float]:
+    """On `ranks`, or else on all that were launched. `config_files` are where the settings came from."""
+    site = Site.of(settings, recorded_commits(settings), ranks)
     with site.ranks.together(), explaining_out_of_memory(settings, site.layout):
-        return _train(settings, site, callbacks)
+        return _train(settings, site, callbacks, config_files)
 
 
-def _train(settings: Settings, site: Site, callbacks: Sequence[Callback]) -> dict[str, float]:
+def _train(
+    settings: Settings, site: Site, callbacks: Sequence[Callback], config_files: Sequence[Path]
+) -> dict[str, float]:
     ranks, writes = site.ranks, not settings.data.autotuner_benchmark
     report_hints(settings)
     options, trackers = save_options(settings), ranks.leader(lambda: tracker_names(settings))
     today = ranks.leader(datetime.date.today)
-    named, date = _look_ahead(settings, ranks, today)
+    named, date = _look_ahead(settings, ranks, today, config_files)
     job, identity = _prepare(settings, site, date, named)
     device = start_paddle(settings.training.device)
     goal = _goal(job, device)
@@ -54,9 +65,11 @@ def _train(settings: Settings, site: Site, callbacks: Sequence[Callback]) -> dic
         if folder and start.finished:
             logger.info("This run has finished already: nothing was trained or evaluated. See %s", folder.path)
             return ranks.leader(MetricsFile(folder.metrics_path).latest) | folder.result
+        if folder and not folder.holds_run and not settings.training.overwrite_output_dir:
+            ranks.leader(lambda: folder.refuse_foreign(folder.run_paths(settings)))
         commits = site.commits
         if start.replaces_run and commits and not named:  # the run that is replaced has no say in them
-            site = Site.of(settings)
+            site = Site.of(settings, ranks=ranks)
         if start.replaces_run and (date != today or site.commits != commits):
             job, identity = _prepare(settings, site, today, named)
             start = replace(start, identity=identity) if not start.restores_optimizer else start
@@ -70,21 +83,30 @@ def _train(settings: Settings, site: Site, callbacks: Sequence[Callback]) -> dic
 
         launch = Launch(job=job, start=start, plan=plan, goal=goal, device=device, options=options, callbacks=callbacks)
         with _reporting(settings, ranks, folder, trackers) as metrics, StopRequest() as stop:
-            result = Training(launch, metrics, stop).complete()
+            try:
+                result = Training(launch, metrics, stop).complete()
+            except Diverged as error:
+                raise ranks.leader(partial(_record_divergence, folder, job, start, error)) from None
             if folder:
                 ranks.leader(lambda: _finish_folder(folder, job, start, plan, result))
         return ranks.leader(metrics.latest) | result
 
 
-def _look_ahead(settings: Settings, ranks: Ranks, today: datetime.date) -> tuple[Path | None, datetime.date]:
+def _look_ahead(
+    settings: Settings, ranks: Ranks, today: datetime.date, config_files: Sequence[Path]
+) -> tuple[Path | None, datetime.date]:
     """The named checkpoint and the run's date. Reading the data needs these, and may fail, so no folder is made yet."""
     folder = ranks.leader(lambda: RunFolder(settings.output_dir))
-    if not settings.data.autotuner_benchmark:
-        for model_folder in ranks.each(lambda: input_folders(settings)):
-            folder.refuse_as_input(model_folder, "model")
-        if settings.model.tokenizer_name_or_path:
-            folder.refuse_as_input(Path(settings.model.tokenizer_name_or_path).expanduser(), "tokenizer")
     named = named_checkpoint(settings.training, folder, ranks)
+
+    def refuse_inputs() -> None:
+        inputs = Inputs(settings, config_files, input_folders(settings))
+        if named and named.resolve() not in map(Path.resolve, checkpoints(folder.path).values()):
+            inputs.add_folder("checkpoint", named)
+        folder.refuse_inputs(inputs, folder.run_paths(settings))
+
+    if not settings.data.autotuner_benchmark:
+        ranks.each(refuse_inputs)
     # A run keeps its first day's date, or a template that writes the date would change its examples.
     earlier = (named and identity_in(named)) or folder.identity
     return named, datetime.date.fromisoformat(earlier.date) if earlier else today
@@ -156,18 +178,31 @@ def _reporting(settings: Settings, ranks: Ranks, folder: RunFolder | None, names
 def _take_folder(folder: RunFolder, job: Job, start: Start) -> None:
     with _writing_to(folder):
         if start.replaces_run:
-            folder.clear()
-        for leftover in folder.path.glob(".*.partial"):
-            if leftover.is_dir():
-                discard(leftover)
-        folder.write_settings(job.settings)
-        folder.record(start.identity, job.settings)
+            folder.clear(job.settings, keep=start.after_divergence)
+        elif start.after_divergence:
+            later = [path for step, path in checkpoints(folder.path).items() if step > start.state.step]
+            set_aside(folder.path, later, "from a diverged run")
+        folder.take(start.identity, job.settings, job.datasets)
         saved_lines = start.checkpoint / METRICS if start.checkpoint else None
         if saved_lines and saved_lines.exists() and saved_lines.resolve().parents[1] == folder.path.resolve():
             with atomic_file(folder.metrics_path) as file:  # ours may have gone back to an earlier checkpoint
                 file.write(saved_lines.read_bytes())
         MetricsFile(folder.metrics_path).rewind(start.state.step if start.restores_optimizer else -1)
-        job.datasets.write_reports(folder.path)
+
+
+def _record_divergence(folder: RunFolder | None, job: Job, start: Start, error: Diverged) -> RunError:
+    """Returns the error with the ways on from here."""
+    if folder is None:
+        return error
+    with _writing_to(folder):
+        folder.record(start.identity, job.settings, diverged=True)
+    advice = " After such a change, the same command starts again, and moves this run's files aside."
+    if saved := checkpoints(folder.path):
+        advice += (
+            " To go back only to a checkpoint from before the loss rose, also give its path as resume_from_checkpoint: "
+            f"{folder.path} has those of steps {', '.join(map(str, saved))}."
+        )
+    return RunError(f"{error}{advice}")
 
 
 def _finish_folder(folder: RunFolder, job: Job, start: Start, plan: StepPlan | None, result: dict[str, float]) -> None:

@@ -13,10 +13,10 @@ import numpy as np
 from paddle_post.checkpoint.format import REFERENCE_SCORES, RunState
 from paddle_post.checkpoint.loading import load_checkpoint, load_moments, load_weights
 from paddle_post.checkpoint.paddlenlp.training_state import StepScalars
-from paddle_post.common.errors import RunError
+from paddle_post.common.errors import Diverged
 from paddle_post.common.log import logger
 from paddle_post.models.flops import training_flops
-from paddle_post.ops import AdamWStep
+from paddle_post.ops import AdamWStep, sum_squares
 from paddle_post.packing import StepPlan
 from paddle_post.parallel.model import ParallelModel
 from paddle_post.parallel.optimizer import Update
@@ -54,6 +54,7 @@ class Learner:
         if job.objective.needs_reference:
             self._reference = Reference(job, start, plan, self._measure, builder.arithmetic, is_watched)
         self.model = self._load(builder)
+        self._not_finite_at_start = self._count_not_finite()  # a published model may have such rows for unused tokens
         self._evaluator = Evaluator(job, self._measure, self._reference, self.model, check_stop)
 
         self._loss_scale = None
@@ -110,6 +111,17 @@ class Learner:
         """Of the latest evaluation; empty without one. Any one rank may ask."""
         return self._evaluator.summary()
 
+    def check_weights(self, on_an_example: bool = False) -> None:
+        """Before a save, as no loss has yet seen the last update. Finite weights can still overflow in a pass."""
+        is_finite = self._count_not_finite() <= self._not_finite_at_start
+        if is_finite and on_an_example and self._plan and self._job.train:
+            batch = Batch.packed(self._job.train, self._plan.examples(self._step)[:1], self._measure.batching)
+            is_finite = np.isfinite(batch.run(self.model)).all()
+        if not is_finite:
+            raise Diverged(
+                f"After step {self._step} the model's numbers are not finite, so it was not saved. Lower learning_rate."
+            )
+
     def run_state(self) -> RunState:
         return RunState(
             step=self._step,
@@ -129,6 +141,11 @@ class Learner:
         ).write(folder)
         if self._reference:
             np.save(folder / REFERENCE_SCORES, self._reference.scores.entries())
+
+    def _count_not_finite(self) -> int:
+        squares = (sum_squares(held.tensor) for held in self.model.weights(trained_only=True))
+        own = sum(not math.isfinite(value) for value in squares)
+        return int(self._job.ranks.sum(np.array([float(own)]))[0])
 
     def _load(self, builder: Builder) -> ParallelModel:
         """The reference is scored first, by weights that then give way to the policy's."""
@@ -188,7 +205,7 @@ class Learner:
                 )
         elif overflowed or not math.isfinite(loss):
             rows = scored.batch.rows_not_finite(scored.policy) or describe_rows(scored.batch.examples)
-            raise RunError(
+            raise Diverged(
                 f"The loss or gradient of step {step} is not finite, on {rows}. Nothing from that step was saved. "
                 f"Check those rows, or lower learning_rate{', or use bf16' if scale else ''}."
             )

@@ -156,6 +156,7 @@ class Training:
             self.ranks.each(lambda: load_checkpoint(self.learner.model, checkpoint))
             model_step = best.step
         if not self.settings.timing_only:
+            self.learner.check_weights(on_an_example=True)
             self.outputs.save_model()
         if model_step != self.run.step:
             with suppress(Stopped):  # the model is saved, so the run may as well finish

@@ -14,6 +14,7 @@ from paddle_post.common.log import logger
 from paddle_post.trainer.callbacks import Callbacks
 from paddle_post.trainer.job import Job
 from paddle_post.trainer.learning import Learner
+from paddle_post.trainer.run_folder import RunFolder
 
 
 class Outputs:
@@ -33,6 +34,7 @@ class Outputs:
     def save_checkpoint(self, callbacks: Callbacks, best_step: int | None, owes_evaluation: bool) -> None:
         began = time.monotonic()
         self.saver.finish()  # first, so that the callbacks' state has seen the last save
+        self._learner.check_weights()
         state = replace(self._learner.run_state(), owes_evaluation=owes_evaluation, observers=callbacks.state())
         announce = partial(callbacks.notify, "on_save")
         self.saver.save_checkpoint(state.step, partial(self._write_state, state), keep=best_step, published=announce)
@@ -40,7 +42,7 @@ class Outputs:
         logger.info("Saving paused training for %.1f s.", self._saved_at - began)
 
     def save_model(self) -> None:
-        self.saver.save_model(self._write_configs)
+        self.saver.save_model(self._write_configs, lambda *staged: RunFolder(self._folder).publish_model(*staged))
         logger.info("The trained model is in %s", self._folder)
 
     def _write_configs(self, folder: Path) -> None:

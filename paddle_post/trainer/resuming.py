@@ -20,6 +20,7 @@ class Start:
     restores_optimizer: bool = False
     changes: list[str] = field(default_factory=list)  # to the schedule, since the checkpoint
     replaces_run: bool = False
+    after_divergence: bool = False  # what the folder holds from beyond this start is moved aside
     finished: bool = False
 
 
@@ -66,6 +67,11 @@ def choose_start(
     requeued = same_run and asked == folder.resumed_from
     if named and named.resolve() in map(Path.resolve, saved.values()) and not requeued:
         return _going_back(training, identity, folder, named, changes)
+    if folder.diverged and changes and not training.overwrite_output_dir:
+        logger.warning("The run in %s diverged, so this one does not go on from its checkpoints.", folder.path)
+    if folder.diverged and changes:
+        start = _from_named(training, identity, named)
+        return replace(start, replaces_run=True, after_divergence=not training.overwrite_output_dir)
     if held and same_run and asked is not False and not benchmark:
         return _going_on(training, identity, held, folder, named, ranks)
 
@@ -83,6 +89,8 @@ def _going_back(
     if training.ignore_load_lr_and_optim:
         raise InputError(f"output_dir {folder.path} holds the run that {named} is from. Choose another output_dir.")
     start = _resume(named, identity)
+    if changes and folder.diverged:
+        return replace(start, after_divergence=True)
     if changes and start.state.step < max(checkpoints(folder.path)):
         raise InputError(
             f"{named} is resumed with a change of {'; '.join(changes)}, but output_dir has later checkpoints "
@@ -94,10 +102,18 @@ def _going_back(
 def _going_on(
     training: TrainingArguments, identity: Identity, held: Identity, folder: RunFolder, named: Path | None, ranks: Ranks
 ) -> Start:
-    if folder.finished:
+    damage = ranks.leader(folder.model_damage) if folder.finished and training.do_train else None
+    if folder.finished and not damage:
         return Start(identity=held, finished=True)
     if saved := checkpoints(folder.path):
+        if damage:
+            logger.warning("The run has finished, but %s. The model is made again from a checkpoint.", damage)
         return _resume(_newest_whole(saved, ranks), identity)
+    if damage and not training.overwrite_output_dir:
+        raise InputError(
+            f"The run in {folder.path} has finished, but {damage}, and there is no checkpoint to make the model from. "
+            "Restore it, or set overwrite_output_dir to train again."
+        )
     return _from_named(training, replace(identity, batch_per_step=held.batch_per_step), named)
 
 

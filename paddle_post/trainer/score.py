@@ -57,8 +57,6 @@ def _score(settings: Settings, site: Site, output: Path) -> None:
     with ExitStack() as stack:
 
         def open_output() -> BinaryIO | None:
-            if output.is_dir():
-                raise InputError(f"--output: {output} is a folder. Give a file.")
             try:
                 return stack.enter_context(atomic_file(output)) if ranks.leads else None
             except OSError as error:

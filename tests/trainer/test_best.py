@@ -159,7 +159,7 @@ class Steer(Callback):
         run.should_save = run.should_stop = run.step == 4
 
 train = launch.train
-launch.train = lambda settings: train(settings, [Steer()] if os.environ["PADDLE_TRAINER_ID"] == "1" else [])
+launch.train = lambda settings, **_: train(settings, [Steer()] if os.environ["PADDLE_TRAINER_ID"] == "1" else [])
 """
 
 

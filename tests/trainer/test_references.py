@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from paddle_post import InputError
 from paddle_post.checkpoint import format as checkpoint_format
 from paddle_post.scoring.batch import Batch
-from paddle_post.scoring.reference import ReferenceCache, ReferenceScores, make_entries
+from paddle_post.scoring.reference import ENTRY, ReferenceCache, ReferenceScores, make_entries
 from tests.oracles import reply_tokens, sequence_logp
 from tests.tiny import assert_identical_run, metrics
 
@@ -104,6 +104,7 @@ def test_passes_without_gradient_in_two_steps(tiny, tmp_path, monkeypatch, chang
 
     monkeypatch.setattr(Batch, "run", counting)
     tiny.train(tmp_path / "out", max_steps=2, num_train_epochs=None, **changes)
+    assert losses.pop() is None  # the final weights are tried on one example
     assert (len(losses), losses.count(None)) == (2 + passes, passes)
 
 
@@ -132,11 +133,11 @@ def test_jobs_that_fill_one_cache_together_lose_and_mix_up_nothing(tmp_path):
         for start in range(first, first + 250, 10):
             cache.add(make_entries(keys[start : start + 10], logps[start : start + 10]))
             cache.read_into(seen)
-        return seen.of(keys)
+        return seen.entries()
 
     with ThreadPoolExecutor(2) as pool:
         for seen in pool.map(job, (0, 150)):
-            assert ((seen == logps) | np.isnan(seen)).all()
+            assert len(seen) >= 250 and (seen["logp"] == -seen["key"].astype(float)).all()
     ReferenceCache(tmp_path).read_into(final := ReferenceScores(keys))
     assert (final.of(keys) == logps).all()
 
@@ -158,3 +159,13 @@ def test_a_version_1_checkpoint_resumes_and_had_no_other_reference(tiny, tmp_pat
     for change in ({"ref_model_name_or_path": whole}, {"ref_model_update_steps": 2}):
         with pytest.raises(InputError, match=r"differs in (the reference model|ref_model_update_steps)"):
             tiny.train(tmp_path / "changed", resume_from_checkpoint=old, **change)
+
+
+def test_a_reply_without_a_score_never_gets_its_neighbours():
+    keys = np.array([b"a", b"c", b"e"], ENTRY["key"])
+    scores = ReferenceScores(keys)
+    scores.fill(make_entries(keys[:2], np.array([-1.0, -3.0])))
+    assert scores.of(keys[1::-1]).tolist() == [-3, -1]
+    for key in (b"b", b"e", b"z"):
+        with pytest.raises(LookupError):
+            scores.of(np.array([key], ENTRY["key"]))

@@ -97,7 +97,7 @@ def test_reference_scores_are_cached_by_reply_and_by_weights(tiny, tmp_path, sco
         scored_batches.clear()
         output = tiny.train(tmp_path / name, **common, **changes)
         assert metrics(output)[1] == pytest.approx(math.log(2), abs=1e-5)
-        return sum(scored_batches)
+        return sum(scored_batches[:-1])  # the last tries the final weights
 
     assert scored("one step", max_steps=1) == 0  # step 1 gives its own scores
     assert scored("the rest") == ROWS - 8
@@ -155,3 +155,17 @@ def test_ranked_lists_train(tiny, tmp_path):
     trees = shared_file("data/oasst_trees.jsonl")
     output = tiny.train(tmp_path / "out", train_dataset_path=trees, max_seq_len=1500, max_steps=2)
     assert metrics(output)[1] == pytest.approx(math.log(2)) != metrics(output)[2]
+
+
+@pytest.mark.parametrize(
+    "loss", [{"dpo_loss_type": "orpo"}, {"dpo_loss_type": ["aot", "sft"]}, {"sft_loss_ratio": 0.5}], ids=str
+)
+def test_a_likelihood_term_is_evaluated_over_the_whole_dev_sets_tokens(tiny, tmp_path, loss):
+    """A mean for each batch would depend on the layout, which sizes the batches."""
+    rows = [{"prompt": f"{n}", "chosen": "a" if n < 64 else "bcd" * 9, "rejected": "no"} for n in range(70)]
+    dev = write_rows(tmp_path / "dev.jsonl", rows)
+    output = tiny.train(tmp_path / "out", dev_dataset_path=dev, do_train=False, do_eval=True, **loss)
+    config = tiny.config(tmp_path / "scored", train_dataset_path=dev)
+    assert main(["score", "dpo", str(config), "--output", str(tmp_path / "scores.jsonl")]) == 0
+    logps, tokens = np.sum([(line["logps"][0], line["tokens"][0]) for line in read_lines(tmp_path / "scores.jsonl")], 0)
+    assert metrics(output, "eval_nll_loss")[0] == pytest.approx(-logps / tokens, rel=1e-6)

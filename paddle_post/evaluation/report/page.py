@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,13 +38,14 @@ _METRICS = {
     "learning_rate": _Metric("Learning rate", from_zero=True),
 }
 _MAIN_SETTINGS = ("model_name_or_path", "train_dataset_path", "dpo_loss_type", "learning_rate", "global_batch_size")
+_OPENING = b'initial-scale=1">\n<title>Training report: '
 _SUMMARY_SHARE = 0.1  # of the training lines: one step's loss depends on its examples
 
 
 def write_report(folders: Sequence[Path], output: Path) -> list[tuple[str, Finding]]:
     """Returns the trouble that the page points out, with each run's name."""
-    if output.exists() and output.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--output: {output} exists, and is not an HTML file. Give a name such as report.html.")
+    if output.exists() and not _is_report(output):
+        raise InputError(f"--output: {output} exists, and is not an earlier report. Give another name.")
     runs = read_runs(folders)
     found = [(run.name, finding) for run in runs for finding in findings(run)]
     page = _render(runs, found)
@@ -54,6 +56,14 @@ def write_report(folders: Sequence[Path], output: Path) -> list[tuple[str, Findi
     except OSError as error:
         raise InputError(f"--output: cannot write {output}: {error.strerror}. Give a writable place.") from None
     return found
+
+
+def _is_report(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return _OPENING in file.read(1024) or not path.stat().st_size
+    return False
 
 
 def _render(runs: Sequence[Run], found: Sequence[tuple[str, Finding]]) -> str:
