@@ -15,6 +15,7 @@ start_paddle("cpu")  # before a test module imports Paddle untuned
 
 # Workers take a file at a time. These go first, so that none is left running alone at the end.
 SLOW_FILES = [
+    "tests/parallel/test_real_proportions.py",
     "tests/parallel/test_layouts.py",
     "tests/parallel/test_tasks.py",
     "tests/checkpoint/test_failures.py",

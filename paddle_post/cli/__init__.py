@@ -25,7 +25,7 @@ _TASK_COMMANDS = {
 # Each of these has a module, `<name>_command`, with `add_arguments` and `run`.
 _OTHER_COMMANDS = {
     "plan": "List the parallel layouts that fit a job into memory.",
-    "doctor": "Check this machine: the installation, every op, and the ranks' collectives.",
+    "doctor": "Check this machine: the installation, every op, the ranks' collectives, and a job in miniature.",
     "convert": "Convert a model or a checkpoint.",
     "merge-lora": "Write an adapter and its base as one plain model.",
     "generate": "Sample replies from a model, or from two side by side.",
@@ -81,7 +81,7 @@ def _version() -> str:
 
 def _run_other(command: str, argv: list[str]) -> None:
     module = import_module(f"paddle_post.cli.{command.replace('-', '_')}_command")
-    takes_settings = command == "plan"
+    takes_settings = command in ("plan", "doctor")
     parser = argparse.ArgumentParser(
         prog=f"paddle-post {command}", description=_COMMANDS[command], allow_abbrev=not takes_settings
     )

@@ -7,32 +7,45 @@ from functools import partial
 import numpy as np
 
 from paddle_post import ops
+from paddle_post.arguments import Settings
 from paddle_post.common.errors import RunError
 from paddle_post.common.log import show_messages
 from paddle_post.doctor import collectives, install, op_cases, step
 from paddle_post.doctor.findings import Checks, Finding, Verdict
+from paddle_post.doctor.rehearsal import Rehearsal
 from paddle_post.ops.parity import tolerance
 from paddle_post.parallel.layout import launched_rank, launched_ranks
 from paddle_post.parallel.ranks import Ranks, connect
 
 
-def examine(device: str) -> None:
+def examine(device: str, job: Settings | None = None) -> None:
+    """Given a `job`, it also rehearses that."""
     show_messages(logging.INFO if launched_rank() == 0 else logging.ERROR)
     ranks = connect(device) if launched_ranks() > 1 else Ranks()
-    precisions = op_cases.precisions()
-    checks = install.checks(device)
-    for precision in precisions:
-        checks |= _op_checks(precision, device)
-    checks |= collectives.checks(ranks, device)
-    checks[f"{precisions[-1].name} training step"] = partial(step.check, ranks, device, precisions[-1])
+    rehearsal = Rehearsal(job, ranks) if job else None
+    checks = _machine_checks(ranks, device)
 
     with ranks.together():
         faults = [name for name, check in checks.items() if _report(name, check, ranks) == Verdict.FAULT]
+        if rehearsal:
+            # A rank that fails in there must end the job, as the others may be waiting for it in any collective.
+            name = f"the job on {rehearsal.layout}"
+            checks[name] = rehearsal.run
+            faults += [name] * (_print(name, rehearsal.run(), ranks) == Verdict.FAULT)
         if ranks.leads and not faults:
             print(f"No fault in {len(checks)} checks on {ranks.count} {device.upper()} rank{'s' * (ranks.count > 1)}.")
         ranks.each(lambda: None)  # the launcher ends all ranks when one fails, so none leaves before that is printed
     if faults:
         raise RunError(f"{len(faults)} of {len(checks)} checks failed: {'; '.join(faults)}.")
+
+
+def _machine_checks(ranks: Ranks, device: str) -> Checks:
+    precisions = op_cases.precisions()
+    checks = install.checks(device)
+    for precision in precisions:
+        checks |= _op_checks(precision, device)
+    checks |= collectives.checks(ranks, device)
+    return checks | {f"{precisions[-1].name} training step": partial(step.check, ranks, device, precisions[-1])}
 
 
 def _op_checks(precision: ops.Precision, device: str) -> Checks:
@@ -48,10 +61,14 @@ def _report(name: str, check: Callable[[], Finding], ranks: Ranks) -> Verdict:
         own = check()
     except Exception as error:  # whatever it is, it is the finding, and the other checks still have things to say
         own = Finding(Verdict.FAULT, f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}")
+    return _print(name, own, ranks)
+
+
+def _print(name: str, own: Finding, ranks: Ranks) -> Verdict:
     findings = ranks.gather(own)
     worst = max(findings, key=lambda finding: finding.verdict)
     where = [str(rank) for rank, finding in enumerate(findings) if finding.verdict == worst.verdict]
     if ranks.leads:
         on = f"on rank {', '.join(where)}: " if len(where) < ranks.count else ""
-        print(f"{worst.verdict.name:<6}{name:<48}{on}{worst.text}", flush=True)
+        print(f"{worst.verdict.name:<6}{name:<47} {on}{worst.text}", flush=True)
     return worst.verdict

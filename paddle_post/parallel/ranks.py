@@ -82,6 +82,7 @@ class FleetRanks(Ranks):
         self._store = paddle.base.core.create_or_get_global_tcp_store()
         self.rank, self.count = self._dist.get_rank(), self._dist.get_world_size()
         self._lifeline = Lifeline(self._store, self.rank, self.count)
+        self._depth = 0  # of `together`
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         tensor = self._paddle.to_tensor(values)
@@ -127,9 +128,10 @@ class FleetRanks(Ranks):
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        self._lifeline.needed = True
+        self._lifeline.needed, self._depth = True, self._depth + 1
         yield
-        self._lifeline.needed = False
+        self._depth -= 1
+        self._lifeline.needed = self._depth > 0
 
 
 @cache

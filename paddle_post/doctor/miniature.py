@@ -1,0 +1,132 @@
+"""A job in miniature: its layout, batch keys, loss and precision, on a small random model and made-up rows."""
+
+import json
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from paddle_post.arguments import Settings
+from paddle_post.checkpoint.starting_weights import random_weights
+from paddle_post.checkpoint.tensor_files import TensorWriter
+from paddle_post.common.files import write_json
+from paddle_post.models.config import ModelConfig
+from paddle_post.parallel.layout import Layout
+
+STEPS, SAVED_STEP = 4, 2
+WIDTH, LEARNING_RATE = 64, 1e-3
+
+_PACK_TOKENS = 96
+_DEV_ROWS = 70  # more than one process evaluates at once
+_END = "<|end|>"
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role[0] }}:{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+# The other keys of these two groups name files, or say how to read them.
+_DATA_KEYS = ("greedy_intokens", "buffer_size", "zero_padding", "max_replies")
+_MODEL_KEYS = """use_flash_attention use_attn_mask_start_row_indices recompute_granularity virtual_pp_degree
+    sequence_parallel fp32_embeddings_and_head lora lora_dropout rslora rslora_plus lora_plus_scale
+    lora_target_modules lora_modules_to_save"""
+_SHORT_RUN: dict[str, Any] = {
+    "do_train": True,
+    "max_steps": STEPS,
+    "learning_rate": LEARNING_RATE,
+    "min_lr": 0.0,
+    "warmup_steps": 0,
+    "warmup_ratio": 0.0,
+    "adam_epsilon": 1e-5,  # a smaller one turns the rounding of a gradient near zero into a whole step
+    "scale_loss": 128.0,  # too low to overflow, which one layout might and another not
+    "do_eval": True,
+    "evaluation_strategy": "steps",
+    "eval_steps": SAVED_STEP,
+    "logging_steps": 1,
+    "report_to": None,
+    "save_strategy": "steps",
+    "save_steps": SAVED_STEP,
+    "save_total_limit": None,
+    "save_minutes": None,
+    "load_best_model_at_end": False,
+    "metric_for_best_model": None,
+    "early_stopping_patience": None,
+    "resume_from_checkpoint": None,
+    "ignore_load_lr_and_optim": False,
+}
+
+
+def miniature_settings(settings: Settings, folder: Path) -> Settings:
+    """Of the job whose files `write_miniature` puts in `folder`."""
+    model = _keeping(settings.model, _MODEL_KEYS.split(), model_name_or_path=str(folder / "model"))
+    if getattr(settings.model, "ref_model_name_or_path", None):
+        model.ref_model_name_or_path = str(folder / "reference")
+    paths = {f"{split}_dataset_path": str(folder / f"{split}.jsonl") for split in ("train", "dev")}
+    data = _keeping(settings.data, _DATA_KEYS, max_seq_len=_PACK_TOKENS, shuffle=False, **paths)
+    follows: dict[str, Any] = (
+        {"ref_model_update_steps": SAVED_STEP} if vars(settings.training).get("ref_model_update_steps", 0) > 0 else {}
+    )
+    return Settings(model, data, replace(settings.training, **_SHORT_RUN | follows))
+
+
+def _keeping(group: Any, keys: Sequence[str], **others: Any) -> Any:
+    return type(group)(**{key: value for key, value in vars(group).items() if key in keys}, **others)
+
+
+def write_miniature(
+    settings: Settings, model_config: dict[str, Any], layout: Layout, folder: Path, long_shares: Sequence[float]
+) -> None:
+    """`long_shares` has, for each of an epoch's steps, its share of rows that fill a pack alone. The last is short."""
+    small = _small_config(model_config, layout)
+    for seed, name in enumerate(("model", "reference")):
+        _write_model(folder / name, small, seed)
+    training, rng = settings.training, random.Random(settings.training.seed)
+    packs = training.per_device_train_batch_size * training.gradient_accumulation_steps * layout.replicas
+    size = training.global_batch_size or packs
+    shares = [share for share in long_shares[:-1] for _ in range(size)] + [long_shares[-1]] * -(-size // 3)
+    for split, own in (("train", shares), ("dev", [0.1] * _DEV_ROWS)):
+        rows = (_row(rng, settings.task, rng.random() < share) for share in own)
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _small_config(raw: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    """More layers than stages, and a vocabulary that the ranks can't share evenly."""
+    config = ModelConfig.parse(raw, "model_name_or_path")
+    sizes = {
+        "vocab_size": 259,
+        "hidden_size": WIDTH,
+        "intermediate_size": 48 * layout.tensor,
+        "num_hidden_layers": layout.pipeline * layout.virtual + 1,
+        "num_attention_heads": layout.tensor * min(config.heads // config.kv_heads, 2),
+        "num_key_value_heads": layout.tensor,
+        "head_dim": config.head_dim,
+        "sliding_window": None,
+    }
+    return {key: value for key, value in raw.items() if key != "layer_types" and not key.endswith("token_id")} | sizes
+
+
+def _write_model(folder: Path, raw: dict[str, Any], seed: int) -> None:
+    folder.mkdir()
+    write_json(folder / "config.json", raw)
+    config = ModelConfig.parse(raw, str(folder))
+    writer = TensorWriter(folder / "model.safetensors", config.tensor_shapes())
+    for name, tensor in random_weights(config, seed).items():
+        writer.write(name, tensor.read())
+
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens([_END, "<pad>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", {"eos_token": _END, "pad_token": "<pad>", "chat_template": _TEMPLATE})
+
+
+def _row(rng: random.Random, task: str, is_long: bool) -> dict[str, Any]:
+    def text(shortest: int, longest: int) -> str:
+        return "".join(rng.choices("abcdefgh", k=rng.randint(shortest, longest)))
+
+    prompt, reply = text(48, 56) if is_long else text(2, 6), text(2, 10)
+    if task in ("dpo", "rm"):
+        return {"prompt": prompt, "chosen": reply, "rejected": "x" + text(1, 9)}
+    return {"prompt": prompt, "completion": reply} | ({"label": rng.random() < 0.6} if task == "kto" else {})

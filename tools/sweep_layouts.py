@@ -1,0 +1,187 @@
+"""Seeded draws of a task, a layout and a batch shape, each held to one process.
+
+    python tools/sweep_layouts.py --draws 200     # seeds 0 to 199
+    python tools/sweep_layouts.py --seeds 17 42   # only these
+
+Draws on equally many ranks share a launch. One that crashes or hangs is reported, and the rest go on. Paddle's ranks
+listen on every interface, so they get a network of their own, for which this needs Linux with `unshare` and `ip`.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_SECONDS_A_DRAW = 400
+_IN_OWN_NETWORK = ["unshare", "-rn", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
+# Data, sharding, tensor, pipeline and virtual degrees.
+_DEGREES = [
+    *[(2, 1, 1, 1, 1), (1, 2, 1, 1, 1), (1, 1, 2, 1, 1), (1, 1, 1, 2, 1)] * 2,
+    *[(3, 1, 1, 1, 1), (1, 3, 1, 1, 1), (1, 1, 3, 1, 1), (1, 1, 1, 3, 1), (1, 1, 1, 3, 2), (1, 1, 1, 3, 3)],
+    *[(2, 2, 1, 1, 1), (2, 1, 2, 1, 1), (1, 2, 2, 1, 1), (2, 1, 1, 2, 1), (1, 2, 1, 2, 1), (1, 1, 2, 2, 1)],
+    *[(1, 4, 1, 1, 1), (1, 1, 1, 4, 1), (1, 1, 1, 4, 2)],
+    *[(2, 1, 1, 3, 2), (1, 2, 1, 3, 2), (1, 1, 2, 3, 2)],
+]
+_LOSSES = ["sigmoid", "sigmoid", "ipo", "orpo", "cpo", "simpo", "aot", "kto_pair", ["sigmoid", "sft"]]
+
+
+class Draw(NamedTuple):
+    ranks: int
+    task: str
+    keys: dict[str, Any]
+    model: dict[str, Any]
+    long_shares: list[float]  # of each step's rows, which decides its packs
+    resume: Any
+
+
+def draw(seed: int) -> Draw:
+    rng = random.Random(seed)
+    data, sharding, tensor, pipeline, virtual = rng.choice(_DEGREES)
+    task = rng.choice(["dpo", "dpo", "sft", "kto", "rm"])
+    keys: dict[str, Any] = {
+        "seed": seed,
+        "tensor_parallel_degree": tensor,
+        "sequence_parallel": tensor > 1 and rng.random() < 0.5,
+        "pipeline_parallel_degree": pipeline,
+        "virtual_pp_degree": virtual,
+        "sharding_parallel_degree": sharding,
+        "sharding": f"stage{1 if pipeline > 1 else rng.randint(1, 3)}" if sharding > 1 else "",
+        "recompute": rng.random() < 0.5,
+        "recompute_granularity": rng.choice(["full", "full", "full_attn", "core_attn"]),
+        "use_flash_attention": rng.random() < 0.8,
+        "greedy_intokens": rng.random() < 0.8,
+        "unified_checkpoint_config": rng.choice(["", "", "async_save", "ignore_merge_optimizer"]),
+        "weight_decay": 0.1,
+    }
+    keys |= _batch_keys(rng, data * sharding) | _lora_keys(rng) | _task_keys(rng, task)
+    model = {
+        "model_type": rng.choice(["llama", "qwen2", "qwen3"]),
+        "tie_word_embeddings": rng.random() < 0.5,
+        **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"), 96),
+        "num_attention_heads": 12,
+        "num_key_value_heads": 6,
+        "head_dim": 8,
+    }
+    shares = [rng.choice([0, 1, 1, rng.random()]) for _ in range(3)]
+    resume = rng.choice(["on the layout", "in one process", "from one process"])
+    return Draw(data * sharding * tensor * pipeline, task, keys, model, shares, resume)
+
+
+def _batch_keys(rng: random.Random, replicas: int) -> dict[str, Any]:
+    """From 1 to 64 packs a step."""
+    size = rng.choice([rng.randint(1, 8), rng.randint(9, 32), rng.randint(33, 64)])
+    if rng.random() < 0.7:
+        return {"global_batch_size": size}
+    return {"gradient_accumulation_steps": max(size // replicas, 1), "buffer_size": rng.choice([7, 500])}
+
+
+def _lora_keys(rng: random.Random) -> dict[str, Any]:
+    if rng.random() < 0.5:
+        return {}
+    return {
+        "lora": True,
+        "lora_dropout": rng.choice([0, 0, 0.2]),
+        "lora_target_modules": rng.choice([None, ["q_proj", "v_proj"], ["down_proj"]]),
+        "lora_modules_to_save": rng.choice([None, None, ["embed_tokens"], ["norm"]]),
+    }
+
+
+def _task_keys(rng: random.Random, task: str) -> dict[str, Any]:
+    references: list[dict[str, Any]] = [{}, {}, {"ref_model_update_steps": 2}, {"ref_model_name_or_path": "another"}]
+    if task == "dpo":
+        return {"dpo_loss_type": rng.choice(_LOSSES)} | rng.choice(references)
+    if task == "kto":
+        return {"kto_loss_type": rng.choice(["kto", "kto", "apo_zero_unpaired"])} | rng.choice(references)
+    return {"zero_padding": rng.random() < 0.7} if task == "sft" else {}
+
+
+def run_on_ranks(folder: Path, seeds: list[int]) -> None:
+    """What each launched rank does. The first appends each draw's finding to a file."""
+    from paddle_post.arguments import load_settings
+    from paddle_post.common.runtime import start_paddle
+    from paddle_post.parallel.ranks import connect
+
+    ranks = connect(start_paddle("cpu"))
+
+    from paddle_post.doctor.findings import Verdict
+    from paddle_post.doctor.rehearsal import Rehearsal
+
+    for seed in seeds:
+        own, place = draw(seed), folder / str(seed)
+        if ranks.leads:
+            place.mkdir()
+            (place / "config.json").write_text(json.dumps(own.model))
+            paths = {"model_name_or_path": str(place), "output_dir": str(place)}
+            (place / "args.json").write_text(json.dumps(own.keys | paths))
+        ranks.each(lambda: None)
+        finding = Rehearsal(load_settings([str(place / "args.json")], own.task), ranks).run(own.long_shares, own.resume)
+        if ranks.leads:
+            with (folder / "findings.jsonl").open("a") as file:
+                print(json.dumps([seed, finding.verdict == Verdict.ok, finding.text]), file=file)
+
+
+def launch(ranks: int, seeds: list[int]) -> dict[int, tuple[bool, str]]:
+    """The findings up to and with the first draw that ends the ranks."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (findings := folder / "findings.jsonl").touch()
+        launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--log_dir", name]
+        command = [
+            *_IN_OWN_NETWORK,
+            *launcher,
+            "--nproc_per_node",
+            ranks,
+            __file__,
+            "--on_ranks",
+            name,
+            "--seeds",
+            *seeds,
+        ]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_WAIT_POLICY": "passive"}
+        quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(list(map(str, command)), env=environment, **quiet) as process:
+            while process.poll() is None:
+                if time.time() - findings.stat().st_mtime > _SECONDS_A_DRAW:
+                    process.terminate()
+                    process.wait()
+                time.sleep(0.2)
+        found = {seed: (agrees, text) for seed, agrees, text in map(json.loads, findings.read_text().splitlines())}
+        if len(found) < len(seeds):
+            logs = "\n".join(path.read_text()[-2500:] for path in sorted(folder.glob("workerlog.*")))
+            found[seeds[len(found)]] = (False, f"the ranks ended with status {process.returncode}:\n{logs}")
+        return found
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--draws", type=int, default=200)
+    parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--on_ranks", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    seeds = args.seeds or list(range(args.draws))
+    if args.on_ranks:
+        run_on_ranks(args.on_ranks, seeds)
+        return 0
+
+    by_ranks, failures = defaultdict(list), 0
+    for seed in seeds:
+        by_ranks[draw(seed).ranks].append(seed)
+    for ranks, waiting in sorted(by_ranks.items()):
+        while waiting:
+            for seed, (agrees, text) in launch(ranks, waiting[:20]).items():
+                waiting.remove(seed)
+                failures += not agrees
+                print(f"ok    {seed}: {text}" if agrees else f"FAULT {seed}: {draw(seed)}\n{text}", flush=True)
+    print(f"{len(seeds) - failures} of {len(seeds)} draws agree with one process.")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
