@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from paddle_post.cli.data_commands import inspect, preprocess, write_reports
+from paddle_post.cli.data_commands import inspect, preprocess
 from paddle_post.common.errors import InputError
 from tests.data.helpers import chat, exchanges, scored_replies
 from tests.shared_data import shared_file
@@ -113,7 +113,7 @@ def test_named_dev_sets_and_their_overlap_with_training(load, write, log):
 def test_preprocess_lists_skipped_rows_with_line_and_reason(configure, write, log):
     path = write("a.jsonl", '{"prompt": "q", "completion": "a"}\n\n{"prompt": "q", "completion": ""}\n{"prompt"\n')
     datasets = preprocess(configure(train_datasets=[path], skip_invalid=True), DAY)
-    write_reports(datasets, Path("out"))
+    datasets.write_reports(Path("out"))
     listed = [json.loads(line) for line in Path("out/skipped_rows.jsonl").read_text().splitlines()]
     assert listed[0] == {"split": "train", "source": "a", "file": path, "line": 3, "row": 2} | {
         "reason": "empty_reply",
@@ -121,7 +121,7 @@ def test_preprocess_lists_skipped_rows_with_line_and_reason(configure, write, lo
     }
     assert [(entry["line"], entry["reason"]) for entry in listed[1:]] == [(4, "invalid_json")]
     assert f"is prepared in {datasets.train.parts[0].folder}" in log.text
-    write_reports(preprocess(configure(train_dataset_path=write("b.jsonl", exchanges(1))), DAY), Path("out"))
+    preprocess(configure(train_dataset_path=write("b.jsonl", exchanges(1))), DAY).write_reports(Path("out"))
     assert [file.name for file in Path("out").iterdir()] == ["data_report.json"]
 
 
