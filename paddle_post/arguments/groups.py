@@ -70,6 +70,10 @@ class DataArgument:
     dev_fraction: float = setting(0.0, "Hold out this share of the training prompts as a dev set.")
 
     dataset_format: str = source_setting("auto", "The layout of the rows.")
+    dataset_encoding: str | None = source_setting(None, "The encoding of text files that are not UTF-8, such as gbk.")
+    dataset_quoting: bool | None = source_setting(
+        None, "Whether double quotes enclose a table's cells. Default: true; in a TSV file, as its cells suggest."
+    )
     dataset_subset: str | None = source_setting(None, "The subset (configuration) of a hub data set.")
     dataset_split: str | None = source_setting(None, "The split to train on, or several joined by +. Default: train.")
     dev_dataset_split: str | None = setting(None, "The split to evaluate on. Default: dev, validation or test.")
@@ -84,6 +88,8 @@ class DataArgument:
 
     field_human: str | None = source_setting(None, "The field with the prompt. Dots lead into nested fields.")
     field_model: str | None = source_setting(None, "The field with the reply.")
+    field_input: str | None = source_setting(None, "A field whose text follows field_human's, after a blank line.")
+    field_history: str | None = source_setting(None, "The field with the turns before the prompt.")
     field_system: str | None = source_setting(None, "The field with the system message.")
     field_reasoning: str | None = source_setting(None, "The field with the reasoning before the last reply.")
     field_tools: str | None = source_setting(None, "The field with the tool schemas.")
@@ -100,6 +106,9 @@ class DataArgument:
     field_score: str | None = source_setting(None, "The replies' scores; the highest wins.")
     field_rank: str | None = source_setting(None, "The replies' ranks; the lowest wins.")
     field_label: str | None = source_setting(None, "The field that says whether a single reply is desirable.")
+    field_winner: str | None = source_setting(None, "The field that says which of two replies won.")
+    winner_names: dict[str, str] | None = source_setting(None, "That field's values, each with first, second or tie.")
+    ignored_fields: list[str] | None = source_setting(None, "Fields of rows and of messages to leave out on purpose.")
 
     max_seq_len: int = setting(4096, "Most tokens in an example (its prompt once, plus its replies) and in a pack.")
     max_prompt_len: int = setting(2048, "What `long_samples: truncate` cuts a prompt to.")

@@ -50,6 +50,11 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "role_names",
     ),
     (
+        "a table whose values are first, second or tie",
+        lambda value: set(value.values()) <= {"first", "second", "tie"},
+        "winner_names",
+    ),
+    (
         "a table of variables other than messages and add_generation_prompt",
         lambda value: not {"messages", "add_generation_prompt"} & value.keys(),
         "chat_template_kwargs",

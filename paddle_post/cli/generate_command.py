@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from paddle_post.cli.model_flags import add_model_flags, at_least, from_flags, some_text
+from paddle_post.cli.row_flags import add_row_flags, given_row_flags, row_options
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import make_folder, refuse_foreign_output
 
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repetition_penalty", type=float, metavar="R", help="Above 1, it lowers the tokens that have occurred.")
     add("--num_samples", type=at_least(1), metavar="N", help="Replies to each prompt. Default: 1.")
     add("--seed", type=at_least(0), metavar="N", help="Default: a new one each time.")
+    add_row_flags(parser)
     add_model_flags(parser)
 
 
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     from paddle_post.evaluation.sampling import SAMPLING_KEYS
 
     _refuse_conflicts(args)
-    questions = read_questions(args.prompts.expanduser(), args.raw) if args.prompts else []
+    questions = read_questions(args.prompts.expanduser(), args.raw, row_options(args)) if args.prompts else []
     for number, text in enumerate(args.prompt or (), 1):
         questions.append(Question((console.typed_turn(text, "--prompt"),), "--prompt", number))
     settings = from_flags(Writing, args, sampling={key: getattr(args, key) for key in SAMPLING_KEYS})
@@ -58,6 +60,8 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
     for flag in ("system", "chat_template", "chat_template_kwargs"):
         if args.raw and getattr(args, flag):
             raise InputError(f"--{flag} needs the chat template, which --raw leaves out. Remove one of them.")
+    if not args.prompts and (given := given_row_flags(args)):
+        raise InputError(f"--{next(iter(given))} is for the rows of --prompts. Give that file, or remove it.")
     for flag in ("raw", "output", "num_samples"):
         if getattr(args, flag) and not (args.prompt or args.prompts):
             raise InputError(f"--{flag} is not for a chat. Give --prompt or --prompts.")

@@ -23,7 +23,8 @@ class Message(NamedTuple):
     tool_calls: tuple[ToolCall, ...] = ()
     name: str = ""
     call_id: str = ""  # the call that a tool's result answers
-    trained: bool = True  # false for an assistant turn that is only context
+    trained: bool = True  # false for a turn that is only context
+    is_data: bool = False  # a tool's result that the row gave as an object, a list or a number; `content` is its JSON
 
 
 Turns = tuple[Message, ...]
@@ -58,6 +59,7 @@ class Sample:
     text: str | None = None
     tokens: TokenPath | None = None
     row: int = 0
+    uncounted_tokens: int = 0  # about how many were taken from the middle of huge texts, before tokenising
     notes: set[str] = field(default_factory=set)  # for the report
     left_out: list[tuple[Candidate, str]] = field(default_factory=list)  # with the reason
 

@@ -23,6 +23,7 @@ INVALID_REASONS = {
 REASONS = INVALID_REASONS | {
     "too_long": "longer than max_seq_len",
     "tie": "the replies are ranked equal",
+    "no_verdict": "the column that says which reply won is empty",
     "empty_reply": "a reply is empty",
     "identical_replies": "the replies are identical",
     "empty_reply_after_cut": "cutting to max_prompt_len and max_seq_len leaves no room for the question or a reply",
@@ -67,7 +68,25 @@ _NOTES = {
     ),
     "reasoning_as_text": "the chat template has no place for reasoning, so it is written in a <think> block",
     "variables_not_read": "the row sets a variable that the chat template never reads",
+    "rendered": "the text is a conversation that the chat template has written, and is read as that conversation",
+    "looks_rendered": (
+        "the text has the chat template's own role markers, but the template does not give it back exactly, so it is "
+        "kept as plain text. Give the row as messages"
+    ),
     "replaced": "",  # as asked, so no warning
+}
+# Of how a file was read, counted over files.
+FILE_NOTES = {
+    "quotes_removed": (
+        "double quotes around a cell are taken for quoting, and removed. The file also reads without quoting; to keep "
+        "them as text, set dataset_quoting to false"
+    ),
+    "quotes_kept": (
+        "double quotes around a cell are kept as text. The file also reads with quoting; to remove them, set "
+        "dataset_quoting to true"
+    ),
+    "encoding_not_used": "dataset_encoding has no effect on Parquet and Arrow",
+    "quoting_not_used": "dataset_quoting has no effect on a file that is not CSV or TSV",
 }
 _TOTALS = ("examples", "tokens", "scored_tokens", "duplicates", "pairs", "longer_wins", "desirable", "undesirable")
 _TURN_SETTINGS = ("train_on_inputs", "last_turn_only", "role_names", "field_role", "field_content")
@@ -88,7 +107,7 @@ def report_of(tally: Tally, files: Sequence[str] = ()) -> dict[str, Any]:
         "dropped": dict(+tally.dropped),
         "parts_dropped": dict(+tally.parts_dropped),
         **{name: tally.totals[name] for name in _TOTALS},
-        **{note: tally.notes[note] for note in _NOTES},
+        **{note: tally.notes[note] for note in _NOTES | FILE_NOTES},
         "first_lines": {
             name: [line if len(files) == 1 else f"{files[file]}:{line}" for file, line in kept]
             for name, kept in places.items()
@@ -163,6 +182,9 @@ def _warnings(source: Source, report: dict[str, Any]) -> list[str]:
         if report[note] and meaning:
             advice = f" {length_advice(report)}." if note == "truncated" else ""
             warnings.append(f"{_where(report, note, report[note])}: {meaning}.{advice}")
+    warnings += [
+        f"{_where(report, n, report[n], 'file')}: {meaning}." for n, meaning in FILE_NOTES.items() if report[n]
+    ]
     if report["duplicates"]:
         warnings.append(f"Kept {rows_text(report['duplicates'], 'example')} that duplicate an earlier one.")
     fewest, share = _LONGER_WINS_WARNING

@@ -8,7 +8,7 @@ from paddle_post.arguments import DataArgument
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.data.containers.json_text import RowParser
-from paddle_post.data.containers.reader import RecordReader
+from paddle_post.data.containers.reader import RecordReader, check_encoding
 from paddle_post.data.containers.records import Record
 from paddle_post.data.conversation import (
     NO_CONTEXT,
@@ -28,14 +28,12 @@ from paddle_post.data.formats.instructions import ALPACA
 from paddle_post.data.formats.paddlenlp import PADDLENLP
 from paddle_post.data.formats.raw import PRETOKENIZED, TEXT
 from paddle_post.data.formats.samples import SampleReader
-from paddle_post.data.formats.shared_fields import apply_shared_fields, check_unread
 from paddle_post.data.formats.turns import as_turns
+from paddle_post.data.report import FILE_NOTES
 from paddle_post.data.sources import Source
 from paddle_post.data.store.batches import units_of
 
-_PROMPT_KEYS = ("prompt", "question", "instruction", "input", "src")  # of a row that has no reply
-_CONTEXT_KEYS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs")
-_LOSS_KEYS = ("weight", "margin")
+_PROMPT_KEYS = ("prompt", "question", "instruction", "input", "query", "src")  # of a row that has no reply
 
 
 class Question(NamedTuple):
@@ -45,32 +43,39 @@ class Question(NamedTuple):
     context: Context = NO_CONTEXT
 
 
-def read_questions(path: Path, is_raw: bool = False) -> list[Question]:
+def read_questions(path: Path, is_raw: bool = False, options: DataArgument | None = None) -> list[Question]:
+    """`options` has the keys that map rows."""
     if not path.is_file():
         raise InputError(f"--prompts: there is no file {path}. Paths are relative to {Path.cwd()}.")
-    questions = list(_lines(path) if path.suffix.lower() == ".txt" else _rows(path, is_raw))
+    options = options or DataArgument()
+    questions = list(_lines(path, options) if path.suffix.lower() == ".txt" else _rows(path, is_raw, options))
     if not questions:
         raise InputError(f"--prompts: {path} holds no prompt. Give one a line.")
     return questions
 
 
-def _lines(path: Path) -> Iterator[Question]:
+def _lines(path: Path, options: DataArgument) -> Iterator[Question]:
+    for key, value in vars(options).items():
+        if key != "dataset_encoding" and value != getattr(DataArgument, key):
+            raise InputError(f"--{key} is for rows, and {path} has a prompt a line. Remove it, or rename the file.")
+    check_encoding(options.dataset_encoding)
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        lines = path.read_text(encoding=options.dataset_encoding or "utf-8").removeprefix("\ufeff").split("\n")
     except (OSError, UnicodeError) as error:
-        raise InputError(f"--prompts: cannot read {path} ({error}). Give a UTF-8 text file.") from None
+        raise InputError(
+            f"--prompts: cannot read {path} ({error}). Give a UTF-8 text file, or name its --dataset_encoding."
+        ) from None
     for number, line in enumerate(lines, 1):
         if line.strip():
             yield Question((Message("user", line),), f"{path}, line {number}", number)
 
 
-def _rows(path: Path, is_raw: bool) -> Iterator[Question]:
+def _rows(path: Path, is_raw: bool, options: DataArgument) -> Iterator[Question]:
     # Formats are found as for DPO, which prefers a row's text to its tokens. Trees are read as for SFT, ranked or not.
-    reader, parser = SampleReader(Source(str(path), "--prompts", "dpo", DataArgument()), False), RowParser()
-    reader.reading.task = "sft"
-    records = (item for item in RecordReader([path], reader.expected()) if item[0].row)
+    reader, parser = SampleReader(Source(str(path), "--prompts", "dpo", options), False), RowParser()
+    reader.reading.task, reader.reading.trains = "sft", False
     promptless = 0
-    for unit, _ in units_of(records, reader):
+    for unit, _ in units_of(_records(path, reader), reader):
         lines = {record.row: f"{path}, line {record.line}" for record in unit}
         try:
             samples = _samples({record.row: _row(record, reader, parser) for record in unit}, reader, is_raw)
@@ -81,10 +86,20 @@ def _rows(path: Path, is_raw: bool) -> Iterator[Question]:
         except RowError as error:
             hint = " For a prompt a line, name the file .txt." if error.reason == "invalid_json" else ""
             raise InputError(f"{lines[getattr(error, 'row', None) or unit[0].row]}: {error}.{hint}") from None
+    if unseen := reader.unseen_settings():
+        raise InputError(f"--prompts: no row of {path} has the field that {unseen[0]} names. Correct it, or remove it.")
     if promptless:
         logger.warning("%s: %d rows are left out, as their threads have no usable reply.", path, promptless)
     if unused := sorted(reader.reading.unused_fields):
         logger.info("%s: not part of the prompts: %s.", path, ", ".join(key[:40] for key in unused[:12]))
+
+
+def _records(path: Path, reader: SampleReader) -> Iterator[tuple[Record, int]]:
+    for record, size in RecordReader([path], reader.expected()):
+        if record.row:
+            yield record, size
+        elif record.value.is_note:
+            logger.warning("%s, line %d: %s.", path, record.line, FILE_NOTES[record.value.reason])
 
 
 def _row(record: Record, reader: SampleReader, parser: RowParser) -> Row:
@@ -110,16 +125,7 @@ def _samples(rows: dict[int, Row], reader: SampleReader, is_raw: bool) -> Sequen
             single(transcript_turns(row[key]) if is_transcript else as_turns(row[key], repr(key), "user", reading))
         ]
         read = (key,)
-
-    unread = [key for key in row if key not in (*read, *_CONTEXT_KEYS, *_LOSS_KEYS) and not is_blank(row[key])]
-    reading.unused_fields.update(unread)
-    for sample in samples:
-        apply_shared_fields(sample, {name: row[name] for name in _CONTEXT_KEYS if name in row}, reading, False)
-        for key in unread:
-            try:
-                check_unread(sample, row, [key], False)
-            except InvalidRow:
-                raise InvalidRow(f"the prompt would lack the field {key!r}. Join them, or remove it") from None
+    reader.complete(samples, row, read)
     return samples
 
 
@@ -133,7 +139,10 @@ def _format_of(row: Row, reader: SampleReader) -> Format | None:
             raise
     key = first_key(row, _PROMPT_KEYS)
     if is_blank(row.get(key)):
-        raise InvalidRow(f"the row has no prompt. Give it one of messages, {', '.join(_PROMPT_KEYS)}")
+        raise InvalidRow(
+            f"the row has no prompt. Give it one of messages, {', '.join(_PROMPT_KEYS)}, or name its field with "
+            "--field_human or --field_messages"
+        )
     return {"instruction": ALPACA, "src": PADDLENLP}.get(key)
 
 

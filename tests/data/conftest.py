@@ -1,4 +1,5 @@
 import datetime
+import functools
 import itertools
 import json
 import logging
@@ -12,7 +13,7 @@ from paddle_post.common.log import logger
 from paddle_post.data import ChatTokenizer, load_datasets
 from paddle_post.data.sources import Source
 from paddle_post.data.store.preparation import prepare
-from tests.data.helpers import jsonl, write_tokenizer
+from tests.data.helpers import jsonl, real_template, write_tokenizer
 from tests.shared_data import SMOLLM2
 
 
@@ -34,6 +35,19 @@ def chatml_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def chatml(chatml_folder):
     return ChatTokenizer.load(chatml_folder)
+
+
+@pytest.fixture(scope="session")
+def shipped(tmp_path_factory):
+    """A tokenizer with one of TRL's templates, and its folder."""
+
+    @functools.cache
+    def shipped(name):
+        template = real_template(name)
+        folder = write_tokenizer(tmp_path_factory.mktemp(name), template, plain_tokens=["<think>", "</think>"])
+        return ChatTokenizer.load(folder), folder
+
+    return shipped
 
 
 @pytest.fixture

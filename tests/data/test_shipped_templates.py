@@ -11,9 +11,8 @@ from tests.data.helpers import chat, oracle, real_template, scored_replies, text
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-# These lose reasoning (row 2), or refuse a row with tools (row 3).
-DEEPSEEK = ("_r1_distill", "_r1_distill_v2", "v3", "v3_v2", "v3_v5", "v3_v6")
-REFUSED_ROWS = {f"deepseek{version}": {2} for version in DEEPSEEK}
+# These refuse reasoning until their thinking is turned on (row 2), or a row with tools (row 3).
+REFUSED_ROWS = {name: {2} for name in ("deepseekv3_v5", "deepseekv3_v6")}
 REFUSED_ROWS |= {name: {3} for name in ("gemma", "gemma_training", "mistral_v3", "mistral_v3_training")}
 
 REPLIES = ["First réply.", "Second,\n\nin two parts.", "Third."]

@@ -227,3 +227,14 @@ def test_the_layer_imports_nothing_heavy():
     heavy = ["paddle", "torch", "transformers", "datasets", "pyarrow", "huggingface_hub"]
     code = f"import sys, paddle_post.data; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).strip() == "[]"
+
+
+def test_a_store_of_an_earlier_reading_opens_as_a_path_but_is_not_served_from_the_cache(run, monkeypatch):
+    rows = [{"prompt": "Name a colour.", "chosen": "Blue.", "rejected": "Seven."}]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("paddle_post.data.store.preparation.READING_VERSION", 1)
+        old = run(rows)
+    assert run(rows).folder != old.folder
+    assert (
+        run(old.folder).fingerprint == run(rows).fingerprint == "5c1bd0ca36c4ce527c2222ad1bc48b23"
+    )  # so old runs resume

@@ -65,7 +65,8 @@ def test_turns_rendered_differently_later_get_their_own_paths(run, tmp_path):
     prepared = run([{"chosen": chosen, "rejected": chat("Name a colour.", "Seven.")}], tokenizer)
     paths = [path.input_ids.tolist() for path in prepared[0].replies[0]]
     assert paths == [oracle_ids(reference, chosen[:2]), oracle_ids(reference, chosen)]
-    assert scored_replies(tokenizer, prepared[0]) == [text + "<|im_end|>" for text in (THOUGHT, "Red.", "Seven.")]
+    replies = (THOUGHT, "Red.", "<think>\n\n</think>\n\nSeven.")
+    assert scored_replies(tokenizer, prepared[0]) == [text + "<|im_end|>" for text in replies]
     assert prepared.report["earlier_turn_shortened"] == 1
 
 
@@ -87,7 +88,7 @@ def test_a_marker_of_ordinary_tokens_is_scored_with_a_warning(run, tmp_path, log
 @pytest.mark.parametrize(
     "template, change, message",
     [
-        (real_template("deepseek_r1_distill"), {"chosen": THOUGHT}, r"removes or rewrites part of turn 2 \(assistant"),
+        (real_template("deepseekv3_v5"), {"chosen": THOUGHT}, "closes the thinking block.*chat_template_kwargs"),
         (real_template("gemma"), {"system": "Be brief."}, "System role not supported.*first user turn"),
         (CHATML.replace("in messages", "in messages if m.role != 'system'"), {"system": "Hm."}, "leaves out the sys"),
         (CHATML.replace("m.content", "m.content[:20]"), {"prompt": "long " * 9}, r"part of turn 1 \(user"),

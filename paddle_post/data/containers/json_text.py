@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array, or indented objects one after another."""
+"""JSON Lines, a JSON array, indented objects one after another, or a table in one object."""
 
 import itertools
 import json
@@ -11,7 +11,9 @@ import jsonlines
 
 from paddle_post.common.errors import InputError
 from paddle_post.data import limits
-from paddle_post.data.containers.records import Expected, Item, too_deep, too_large
+from paddle_post.data.containers.blanks import Blanks
+from paddle_post.data.containers.frames import refuse_large_frame, rows_of_frame
+from paddle_post.data.containers.records import ENCODING_REMEDY, Expected, Item, is_undecoded, too_deep, too_large
 from paddle_post.data.conversation import InvalidRow
 
 _CHUNK = 1 << 16
@@ -76,6 +78,8 @@ class RowParser:
             cause = error.__cause__
             column = f" at column {cause.colno}" if isinstance(cause, json.JSONDecodeError) else ""
             problem = f"not valid JSON ({_syntax_problem(cause)}{column}). Write one whole JSON object a line"
+            if is_undecoded(text):
+                problem = f"not valid JSON, and not UTF-8. {ENCODING_REMEDY}"
             raise InvalidRow(problem, "invalid_json") from None
         if text.count("{") + text.count("[") > limits.NESTING:
             check_nesting(value)
@@ -83,39 +87,64 @@ class RowParser:
 
 
 def read_json(reopen: Callable[[], TextIO], path: Path, expected: Expected) -> Iterator[Item]:
-    scanner = _Scanner(reopen())
+    scanner = _Scanner(reopen(), path)
     opening, first_line = scanner.next_character(), scanner.line
     try:
         first = scanner.value() if opening in ("[", "{") else ""
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, _TooLarge):
+            refuse_large_frame(reopen().read(_CHUNK), path)
         # A bad first line of JSON Lines, or a long or broken file of another kind. Indented JSON opens with a lone {.
-        scanner = _Scanner(reopen())
+        scanner = _Scanner(reopen(), path)
         is_lines = opening == "{" and scanner.take("{") and (scanner.next_character(), scanner.line)[1] == first_line
     else:
-        is_lines = scanner.line == first_line
-        if is_lines and opening == "[" and not scanner.next_character():
+        is_lines, is_all = scanner.line == first_line, bool(first) and not scanner.next_character()
+        if is_all and opening == "{" and (rows := _frame_rows(first, path, expected)) is not None:
+            return ((first_line, row, False, len(first) // len(rows)) for row in rows)
+        if is_all and is_lines and opening == "[":
             is_lines = len(first) < _CHUNK and expected.is_one_row(_SKIPPER.decode(first))
     if is_lines:
-        return _read_lines(reopen())
-    return _read_values(_Scanner(reopen()), path, in_array=opening == "[")
+        return _read_lines(reopen(), path)
+    return _read_values(_Scanner(reopen(), path), path, in_array=opening == "[")
 
 
-def _read_lines(text: TextIO) -> Iterator[Item]:
-    most = limits.ROW_CHARACTERS
+def _frame_rows(text: str, path: Path, expected: Expected) -> list[Any] | None:
+    try:
+        return rows_of_frame(RowParser().parse(text), path, expected)
+    except InvalidRow:  # which reading it as a row reports
+        return None
+
+
+def _read_lines(text: TextIO, path: Path) -> Iterator[Item]:
+    most, blanks = limits.ROW_CHARACTERS, Blanks(path)
     for number, line in enumerate(iter(lambda: text.readline(most + 1), ""), 1):
-        if len(line) > most and not line.endswith("\n"):
+        size = len(line)
+        if size > most and not line.endswith("\n"):
             while line and not line.endswith("\n"):
-                line = text.readline(most)
-            yield number, too_large(), False, 0
-        elif line := line.strip():
+                size += len(line := text.readline(most))
+                if size > limits.SKIPPED_CHARACTERS:
+                    raise InputError(
+                        f"{path}, line {number}: the line has over {limits.SKIPPED_CHARACTERS:,} characters, and a "
+                        f"row may have {most:,}. Give one row a line."
+                    )
+            yield number, too_large(), False, size
+            continue
+        if line := line.strip():
+            blanks.saw_row(len(line))
             yield number, line, True, len(line)
+        if size > len(line) + 1 or not line:
+            blanks.saw_blank(number, not line, size - len(line))
+
+
+class _TooLarge(ValueError):
+    pass
 
 
 class _Scanner:
     """Reads JSON values one at a time from text that need not fit in memory."""
 
-    def __init__(self, text: TextIO) -> None:
-        self._text, self._buffer, self._position = text, "", 0
+    def __init__(self, text: TextIO, path: Path) -> None:
+        self._text, self._buffer, self._position, self._blanks = text, "", 0, Blanks(path)
         self.line = 1
 
     def _read_more(self) -> bool:
@@ -132,13 +161,18 @@ class _Scanner:
         self.line += self._buffer.count("\n", self._position, position)
         self._position = position
 
+    def _skip_to(self, position: int) -> None:
+        line, characters = self.line, position - self._position
+        self._move_to(position)
+        self._blanks.saw_blank(self.line, self.line - line, characters)
+
     def next_character(self) -> str:
         """Skip white space and show what follows it: "" at the end."""
         while not (found := _NOT_SPACE.search(self._buffer, self._position)):
-            self._move_to(len(self._buffer))
+            self._skip_to(len(self._buffer))
             if not self._read_more():
                 return ""
-        self._move_to(found.start())
+        self._skip_to(found.start())
         return found.group()
 
     def take(self, character: str) -> bool:
@@ -156,12 +190,13 @@ class _Scanner:
                     continue
                 is_full = len(self._buffer) - self._position > limits.ROW_CHARACTERS
                 if is_full and (error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 8):
-                    raise ValueError(f"a row has over {limits.ROW_CHARACTERS:,} characters") from None
+                    raise _TooLarge(f"a row has over {limits.ROW_CHARACTERS:,} characters") from None
                 self._move_to(error.pos)
                 raise
             if end < len(self._buffer) or not self._read_more():  # a number may go on in the next chunk
                 text = self._buffer[self._position : end]
                 self._move_to(end)
+                self._blanks.saw_row(len(text))
                 return text
 
 

@@ -6,12 +6,13 @@ import json
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from paddle_post.common.errors import InputError
 from paddle_post.data.containers.json_text import read_json
-from paddle_post.data.containers.records import Expected, Item, NoRow, Record
+from paddle_post.data.containers.records import ENCODING_REMEDY, Expected, Item, NoRow, Record, is_undecoded
 from paddle_post.data.containers.tables import find_header, read_table
 
 _GZIP, _ZSTD = b"\x1f\x8b", (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
@@ -19,16 +20,24 @@ _ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _OTHER_CONTAINERS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
-    b"BZh9": "compressed with bzip2",
+    **{b"BZh%d" % level: "compressed with bzip2" for level in range(1, 10)},
     b"\xfd7zXZ": "compressed with xz",
     b"version https://git-lfs": "a Git LFS pointer to data that was never fetched",
 }
 _CONTAINERS = "Give JSON Lines, JSON, CSV or TSV (plain, gzip or zstd), Parquet or Arrow."
 
 
+def check_encoding(name: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(f"dataset_encoding: {name!r} is not known. Give a name such as gbk or cp1252.") from None
+
+
 class RecordReader:
     def __init__(self, files: Sequence[Path], expected: Expected) -> None:
         self._files, self._expected = files, expected
+        check_encoding(expected.encoding)
         self._open: BinaryIO | None = None
         self._finished_bytes = 0
 
@@ -73,20 +82,28 @@ class RecordReader:
         if head.startswith(_ARROW):
             from paddle_post.data.containers.arrow import read_arrow  # slow to import
 
-            return read_arrow(self._bytes(path, stack), path, head)
+            return chain(self._idle("encoding", "quoting"), read_arrow(self._bytes(path, stack), path, head))
+        marked = json.detect_encoding(head)  # by a BOM, or the zeros of UTF-16
+        encoding = self._expected.encoding or marked if marked == "utf-8" else marked
 
         def reopen() -> TextIO:
             # Undecodable bytes become surrogates, so that only the rows holding them are refused.
-            return io.TextIOWrapper(self._bytes(path, stack), json.detect_encoding(head), "surrogateescape")
+            return io.TextIOWrapper(self._bytes(path, stack), encoding, "surrogateescape")
 
         start = reopen().read(1 << 12).lstrip()
         is_named_table = bool({".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes})
         if start and (is_named_table or not start.startswith(("{", "["))):
             if header := find_header(reopen(), self._expected.fields):
-                return read_table(reopen(), path, header)
+                return read_table(reopen, path, header, self._expected.quoting)
             if is_named_table and not start.startswith(("{", "[")):
                 raise InputError(
                     f"{path} has no header with known columns; its first line is {start.splitlines()[0][:100]!r}. "
                     "Add a header, or name its columns with field_human and field_model, or the other field_ keys."
+                    + (f" It is not UTF-8. {ENCODING_REMEDY}." if is_undecoded(start) else "")
                 )
-        return read_json(reopen, path, self._expected)
+        return chain(self._idle("quoting"), read_json(reopen, path, self._expected))
+
+    def _idle(self, *settings: str) -> list[Item]:
+        """A note for each of these that is set."""
+        given = [name for name in settings if getattr(self._expected, name) is not None]
+        return [(1, NoRow(f"{name}_not_used", is_note=True), False, 0) for name in given]

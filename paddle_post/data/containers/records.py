@@ -1,10 +1,13 @@
 """What every container's reader gives, and what it is told."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paddle_post.data import limits
 from paddle_post.data.conversation import InvalidRow
+
+ENCODING_REMEDY = "Save it as UTF-8, or name its encoding in dataset_encoding, such as gbk or cp1252"
 
 
 class Record(NamedTuple):
@@ -20,20 +23,29 @@ Item = tuple[int, Any, bool, int]
 
 
 class Expected(NamedTuple):
-    """What the formats know, for files whose syntax alone does not say where the rows are."""
+    """What the formats and the settings know, for files whose syntax alone does not say where the rows are."""
 
     fields: frozenset[str]
     is_one_row: Callable[[list[Any]], bool]
+    single_fields: frozenset[str]  # in a row, these are never a list of texts or of lists
+    encoding: str | None
+    quoting: bool | None
 
 
 class NoRow(NamedTuple):
-    """A line of a table that is not data."""
+    """A line of a table that is not data, or a note on how the file was read."""
 
     reason: str
+    is_note: bool = False
 
 
 class Cell(str):
     """A table's text, which may be a list or an object written out."""
+
+
+def is_undecoded(text: str) -> bool:
+    """Whether it holds bytes that its encoding does not have."""
+    return bool(re.search("[\udc80-\udcff]", text))
 
 
 def too_large() -> InvalidRow:

@@ -15,7 +15,8 @@ from paddle_post.data.formats.fields import (
     unpacked,
 )
 from paddle_post.data.formats.format import Format, Priority, Reading
-from paddle_post.data.formats.turns import as_messages, as_tools
+from paddle_post.data.formats.tools import as_tools
+from paddle_post.data.formats.turns import as_messages
 
 _SHAREGPT_KEYS = ("conversations", "conversation")
 

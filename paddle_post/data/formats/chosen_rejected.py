@@ -1,4 +1,4 @@
-"""`chosen` and `rejected`, as text or messages. Whole conversations need no prompt."""
+"""`chosen` and `rejected` under their various names, as text or messages. Whole conversations need no prompt."""
 
 import os
 
@@ -9,48 +9,64 @@ from paddle_post.data.formats.hh_rlhf import HH_RLHF
 from paddle_post.data.formats.instructions import ALPACA_PROMPT_FIELDS, alpaca_prompt
 from paddle_post.data.formats.turns import as_messages, as_turns
 
-_SIDES = ("chosen", "rejected")
+_CHOSEN_KEYS = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+_REJECTED_KEYS = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 _SCORES = ("score_chosen", "score_rejected")
-_PROMPT_KEYS = ("prompt", "conversations", "messages", "instruction", "question", "input")
+PROMPT_KEYS = ("prompt", "conversations", "messages", "instruction", "question", "input", "query")
+
+
+def _side_keys(row: Row) -> tuple[str, str]:
+    chosen, rejected = (
+        next((key for key in keys if has(row, key)), keys[0]) for keys in (_CHOSEN_KEYS, _REJECTED_KEYS)
+    )
+    return chosen, rejected
+
+
+def _matches(row: Row) -> bool:
+    if has(row, "chosen") or has(row, "rejected"):
+        return not HH_RLHF.matches(row)
+    chosen, rejected = _side_keys(row)
+    return has(row, chosen) and not (is_blank(row[chosen]) and is_blank(row.get(rejected)))
 
 
 def _repeats_chosen(row: Row, key: str) -> bool:
     """Sets made for several trainers repeat `chosen` as `messages`. But a plain reply may just echo its question."""
     is_question = key not in ("conversations", "messages") and isinstance(row.get(key), str)
-    return not is_question and row.get(key) == row.get("chosen")
+    return not is_question and row.get(key) == row.get(_side_keys(row)[0])
 
 
 def _prompt_key(row: Row) -> str | None:
-    return next((key for key in _PROMPT_KEYS if not is_blank(row.get(key)) and not _repeats_chosen(row, key)), None)
+    key = next((key for key in PROMPT_KEYS if not is_blank(row.get(key)) and not _repeats_chosen(row, key)), None)
+    chosen = row.get(_side_keys(row)[0])
+    is_metadata = key == "query" and isinstance(chosen, list) and len(chosen) > 1  # beside whole conversations
+    return None if is_metadata else key
 
 
-def _fields_read(row: Row) -> tuple[str, ...]:
+def prompt_fields(row: Row) -> tuple[str, ...]:
     key = _prompt_key(row)
     prompt = ALPACA_PROMPT_FIELDS if key == "instruction" else (key or "prompt",)
-    return (*prompt, *_SIDES, *_SCORES, *(name for name in _PROMPT_KEYS if _repeats_chosen(row, name)))
+    return (*prompt, *(name for name in PROMPT_KEYS if name in row and _repeats_chosen(row, name)))
+
+
+def prompt_of(row: Row, reading: Reading) -> Turns:
+    if (key := _prompt_key(row)) == "instruction":
+        return alpaca_prompt(row)
+    if key in ("conversations", "messages"):
+        return as_messages(row[key], repr(key), reading)
+    return as_turns(row[key], repr(key), "user", reading) if key else ()
 
 
 def _read(row: Row, reading: Reading) -> Sample:
-    prompt: Turns = ()
-    if (key := _prompt_key(row)) == "instruction":
-        prompt = alpaca_prompt(row)
-    elif key in ("conversations", "messages"):
-        prompt = as_messages(row[key], repr(key), reading)
-    elif key:
-        prompt = as_turns(row[key], repr(key), "user", reading)
-    sides = [as_turns(required(row, name), repr(name), "assistant", reading) for name in _SIDES]
-    are_texts = all(side and side[0].content == row[name] for side, name in zip(sides, _SIDES, strict=True))
-    if (
-        are_texts
-        and not row.keys() & _PROMPT_KEYS
-        and (implicit := _split_texts(str(row["chosen"]), str(row["rejected"])))
-    ):
+    prompt, keys = prompt_of(row, reading), _side_keys(row)
+    sides = [as_turns(required(row, key), repr(key), "assistant", reading, prompt) for key in keys]
+    texts = [side[0].content for side, key in zip(sides, keys, strict=True) if side and side[0].content == row[key]]
+    if len(texts) == 2 and not prompt and not row.keys() & PROMPT_KEYS[:-1] and (implicit := _split_texts(*texts)):
         implicit.notes.add("implicit_prompt")
         return implicit
     is_tie = False
     if not any(is_blank(row.get(name)) for name in _SCORES):
         is_tie = len({as_number(row[name], repr(name)) for name in _SCORES}) == 1
-    conversations = [_whole(prompt, side, name) for side, name in zip(sides, _SIDES, strict=True)]
+    conversations = [whole(prompt, side, key) for side, key in zip(sides, keys, strict=True)]
     return ranked(conversations, [0, 0] if is_tie else None)
 
 
@@ -64,7 +80,8 @@ def _split_texts(chosen: str, rejected: str) -> Sample | None:
     return ranked([(Message("user", prompt), Message("assistant", text[len(prompt) :])) for text in (chosen, rejected)])
 
 
-def _whole(prompt: Turns, side: Turns, name: str) -> Turns:
+def whole(prompt: Turns, side: Turns, name: str) -> Turns:
+    """The conversation of one side, which may or may not repeat the prompt."""
     if not side:
         raise InvalidRow(f"{name!r} is an empty list. Give it the reply")
     if not prompt:
@@ -94,10 +111,10 @@ def _trimmed(turns: Turns) -> list[tuple[str, str]]:
 CHOSEN_REJECTED = Format(
     name="chosen_rejected",
     aliases=("sharegpt_pairs", "ultrafeedback_binarized"),
-    fields=(*_PROMPT_KEYS, "history", *_SIDES, *_SCORES),
-    fields_read=_fields_read,
-    marks=_SIDES,
+    fields=(*PROMPT_KEYS, *_CHOSEN_KEYS, *_REJECTED_KEYS, *_SCORES),
+    fields_read=lambda row: (*prompt_fields(row), *_side_keys(row), *_SCORES),
+    marks=(*_CHOSEN_KEYS, "rejected"),
     priority=Priority.PREFERENCE,
-    matches=lambda row: (has(row, "chosen") or has(row, "rejected")) and not HH_RLHF.matches(row),
+    matches=_matches,
     read=_read,
 )

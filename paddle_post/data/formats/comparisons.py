@@ -18,6 +18,7 @@ from paddle_post.data.formats.fields import (
     text_field,
 )
 from paddle_post.data.formats.format import Format, Priority, Reading
+from paddle_post.data.formats.verdicts import VERDICT
 
 
 def _pair(prompt: str, replies: Sequence[str], scores: Sequence[float]) -> Sample:
@@ -70,7 +71,7 @@ WEBGPT = Format(
     fields=("question", "answer_0", "answer_1", "score_0", "score_1"),
     marks=("answer_0", "answer_1"),
     priority=Priority.PREFERENCE,
-    matches=lambda row: has(row, "question"),
+    matches=lambda row: has(row, "question") and not VERDICT.matches(row),
     read=_read_webgpt,
 )
 SUMMARY_COMPARISONS = Format(

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from paddle_post.data.containers.json_text import WrittenFloat, check_nesting
-from paddle_post.data.containers.records import Cell
+from paddle_post.data.containers.records import ENCODING_REMEDY, Cell
 from paddle_post.data.conversation import InvalidRow
 
 Row = dict[str, Any]
@@ -42,8 +42,13 @@ def kind_of(value: Any) -> str:
     return next((name for kind, name in kinds.items() if isinstance(value, kind)), other)
 
 
-def unsupported(name: str) -> InvalidRow:
-    cause = f"{name} would change what is learned, and is not supported. Remove it to train without it"
+def shown(value: Any) -> str:
+    return repr(str(value)[:40]) if type(value) is int or isinstance(value, str | float) else kind_of(value)
+
+
+def unsupported(name: str, key: str = "") -> InvalidRow:
+    remedy = f"Remove it, or name {key[:40]!r} in ignored_fields," if key else "Remove it"
+    cause = f"{name} would change what is learned, and is not supported. {remedy} to train without it"
     return InvalidRow(cause, "unsupported_field")
 
 
@@ -103,7 +108,7 @@ def as_text(value: Any, name: str) -> str:
         try:
             value.encode()
         except UnicodeEncodeError:
-            raise InvalidRow(f"{name} holds bytes that are not UTF-8, or half a character. Save it as UTF-8") from None
+            raise InvalidRow(f"{name} holds bytes that are not UTF-8, or half a character. {ENCODING_REMEDY}") from None
     return value
 
 
@@ -138,7 +143,7 @@ def truth_of(value: Any) -> bool | None:
 
 def as_truth(value: Any, name: str) -> bool:
     if (truth := truth_of(value)) is None:
-        raise InvalidRow(f"{name} is neither true nor false. Give true, false, 1 or 0")
+        raise InvalidRow(f"{name} is neither true nor false, but {shown(value)}. Give true, false, 1 or 0")
     return truth
 
 
@@ -148,5 +153,5 @@ def as_number(value: Any, name: str) -> float:
         if math.isfinite(number := float(value)):
             return number
     if (truth := truth_of(value)) is None:
-        raise InvalidRow(f"{name} is not a number. Give one such as 2 or 0.5")
+        raise InvalidRow(f"{name} is not a number, but {shown(value)}. Give one such as 2 or 0.5, with a point")
     return float(truth)

@@ -5,11 +5,16 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from paddle_post.data.formats.fields import Row, is_blank
+from paddle_post.data.formats.fields import Row, as_number, is_blank
 from paddle_post.data.formats.mapping import MISSING, look_up
 
 _COMPARISON = re.compile(r"(<=|>=|<|>)\s*(-?\d+(?:\.\d+)?)")
+_DECIMAL_COMMA = re.compile(r"\s*-?\d+(?:[.,]\d+)*,\d+\s*")
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+def _is_comparison(condition: str) -> bool:
+    return bool(_COMPARISON.fullmatch(condition.strip()))
 
 
 def _comparable(value: Any) -> float | str:
@@ -44,12 +49,15 @@ def _test(conditions: list[str]) -> Callable[[Any], bool]:
 class RowFilter:
     def __init__(self, conditions: dict[str, list[str]]) -> None:
         self._tests = {column: _test(values) for column, values in conditions.items()}
+        self._compared = {column for column, values in conditions.items() if any(map(_is_comparison, values))}
         self.unseen = set(conditions)  # columns that no row has had so far
 
     def keeps(self, row: Row) -> bool:
         kept = True
         for column, passes in self._tests.items():
             value = look_up(row, column)
+            if isinstance(value, str) and column in self._compared and _DECIMAL_COMMA.fullmatch(value):
+                as_number(value, f"{column!r}, which row_filter compares,")  # or it would just fail the test
             if value is not MISSING:
                 self.unseen.discard(column)
             kept = kept and passes(value)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 
 from paddle_post.arguments import DataArgument
 from paddle_post.data.conversation import Sample
@@ -15,8 +16,13 @@ class Reading:
 
     task: str
     options: DataArgument
+    trains: bool = True  # false where only the prompts are wanted, so that masks and verdicts don't matter
     unused_fields: set[str] = field(default_factory=set)
     skipped: list[tuple[int, str]] = field(default_factory=list)  # parts of the rows at hand, by row, with the reason
+
+    @cached_property
+    def ignored_fields(self) -> frozenset[str]:
+        return frozenset(name.strip().lower() for name in self.options.ignored_fields or ())
 
 
 class Priority(IntEnum):

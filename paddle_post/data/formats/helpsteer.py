@@ -6,6 +6,7 @@ from typing import Any
 from paddle_post.data.conversation import Candidate, InvalidRow, Message, Sample, Turns, ranked
 from paddle_post.data.formats.fields import Row, as_number, as_text, first_key, has, required, text_field
 from paddle_post.data.formats.format import Format, Priority, Reading
+from paddle_post.data.formats.shared_fields import CONTEXT_FIELDS
 from paddle_post.data.formats.turns import as_turns
 
 MAPPED_SCORE = "reply_score"
@@ -33,7 +34,7 @@ def _read_rated(rows: dict[int, Row], reading: Reading) -> list[Sample]:
                 first_key(row, _SCORE_KEYS) or "helpfulness",
             )
             turns = _prompt(required(row, "prompt"), reading)
-            turns += as_turns(required(row, reply_key), repr(reply_key), "assistant", reading)
+            turns += as_turns(required(row, reply_key), repr(reply_key), "assistant", reading, turns)
             candidates.append(Candidate(turns, as_number(required(row, score_key), repr(score_key)), (number,)))
         except InvalidRow as error:
             error.row = number
@@ -58,7 +59,7 @@ HELPSTEER2 = Format(
     matches=lambda row: has(row, "prompt") and bool(first_key(row, _REPLY_KEYS)),
     read_rows=_read_rated,
     has_lists=True,
-    group_key=lambda row: repr((row.get("system"), row.get("prompt"))),
+    group_key=lambda row: repr([row.get(key) or None for key in ("prompt", *CONTEXT_FIELDS)]),
 )
 HELPSTEER2_PREFERENCE = Format(
     name="helpsteer2_preference",

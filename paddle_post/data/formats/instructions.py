@@ -3,8 +3,6 @@
 from paddle_post.data.conversation import InvalidRow, Message, Sample, Turns, single
 from paddle_post.data.formats.fields import (
     Row,
-    as_list,
-    as_texts,
     first_key,
     is_blank,
     optional_text,
@@ -13,20 +11,16 @@ from paddle_post.data.formats.fields import (
 )
 from paddle_post.data.formats.format import Format, Priority, Reading
 from paddle_post.data.formats.llama_nemotron import LLAMA_NEMOTRON
-from paddle_post.data.formats.turns import alternating, as_turns
+from paddle_post.data.formats.turns import as_turns
 
 _ANSWER_KEYS = ("completion", "response", "output")
-ALPACA_PROMPT_FIELDS = ("instruction", "input", "history")
+_PROMPT_KEYS = ("prompt", "input", "query")
+ALPACA_PROMPT_FIELDS = ("instruction", "input")
 
 
 def alpaca_prompt(row: Row, input_key: str = "input") -> Turns:
-    history: list[str] = []
-    for item in [] if is_blank(row.get("history")) else as_list(row["history"], "'history'"):
-        if len(exchange := as_texts(item, "an item of 'history'")) != 2:
-            raise InvalidRow("an item of 'history' is not a pair. Give a question and its answer")
-        history += exchange
     parts = (text_field(row, "instruction"), optional_text(row, input_key))
-    return alternating([*history, "\n\n".join(part for part in parts if part.strip())])
+    return (Message("user", "\n\n".join(part for part in parts if part.strip())),)
 
 
 def _read_alpaca(row: Row, reading: Reading) -> Sample:
@@ -49,16 +43,22 @@ def _has_answer(row: Row) -> bool:
 def _is_prompt_completion(row: Row) -> bool:
     if not _has_answer(row) or not is_blank(row.get("instruction")):
         return False
+    if not row.keys() & {"prompt", "input"}:  # `query` is a common name for metadata too
+        return all(is_blank(row.get(key)) for key in ("messages", "conversations", "conversation", "text"))
     return "prompt" in row or not LLAMA_NEMOTRON.matches(row)
 
 
 def _read_prompt_completion(row: Row, reading: Reading) -> Sample:
-    prompt_key, answer_key = first_key(row, ("prompt", "input")) or "prompt", _answer_key(row, reading, "completion")
+    prompt_key, answer_key = first_key(row, _PROMPT_KEYS) or "prompt", _answer_key(row, reading, "completion")
     prompt = as_turns(required(row, prompt_key), repr(prompt_key), "user", reading)
-    extra = optional_text(row, "input").strip() if prompt_key == "prompt" and not reading.options.field_human else ""
+    other_key = "input" if prompt_key == "prompt" else "query"
+    extra = optional_text(row, other_key).strip() if other_key != prompt_key else ""
     if extra and not any(extra in turn.content for turn in prompt):
-        raise InvalidRow("'input' is not part of 'prompt'. Join them, or rename 'prompt' to 'instruction'")
-    return single(prompt + as_turns(required(row, answer_key), repr(answer_key), "assistant", reading))
+        raise InvalidRow(
+            f"{other_key!r} is not part of {prompt_key!r}. Join them with field_human and field_input, or name one "
+            "in ignored_fields"
+        )
+    return single(prompt + as_turns(required(row, answer_key), repr(answer_key), "assistant", reading, prompt))
 
 
 ALPACA = Format(
@@ -71,8 +71,8 @@ ALPACA = Format(
 )
 PROMPT_COMPLETION = Format(
     name="prompt_completion",
-    fields=("prompt", "input", *_ANSWER_KEYS),
-    marks=("prompt", "input"),
+    fields=(*_PROMPT_KEYS, *_ANSWER_KEYS),
+    marks=_PROMPT_KEYS,
     priority=Priority.CONVERSATION,
     matches=_is_prompt_completion,
     read=_read_prompt_completion,

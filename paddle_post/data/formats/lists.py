@@ -14,12 +14,14 @@ from paddle_post.data.formats.fields import (
     is_blank,
     required,
     text_field,
+    unpacked,
 )
 from paddle_post.data.formats.format import Format, Priority, Reading
 from paddle_post.data.formats.hh_rlhf import awaits_reply, transcript_turns
 from paddle_post.data.formats.turns import ROLE_KEYS, as_turns
+from paddle_post.data.formats.verdicts import WINNER_FLAGS, WINNER_KEYS, verdict_scores
 
-_PROMPT_KEYS = ("prompt", "messages", "conversations", "instruction", "question")
+_PROMPT_KEYS = ("prompt", "messages", "conversations", "instruction", "question", "query")
 _LIST_KEYS = ("responses", "replies", "completions", "answers", "candidates")
 _TEXT_KEYS = ("response", "text", "content", "answer", "completion")
 _ULTRAFEEDBACK_SCORE = "fine-grained_score"
@@ -29,7 +31,7 @@ _ORDER_LISTS = {f"{key}s": sign for key, sign in _ORDER_KEYS.items()}
 
 
 def _items_have(row: Row, list_key: str, *keys: str) -> bool:
-    items = from_cell(row.get(list_key))
+    items = unpacked(row.get(list_key))
     return isinstance(items, list) and any(isinstance(item, dict) and item.keys() >= {*keys} for item in items)
 
 
@@ -46,20 +48,23 @@ def _is_nectar(row: Row) -> bool:
 def _is_list(row: Row) -> bool:
     if not first_key(row, _PROMPT_KEYS) or has(row, "chosen") or _is_ultrafeedback(row) or _is_nectar(row):
         return False
-    return isinstance(from_cell(row.get(first_key(row, _LIST_KEYS))), list)
+    items = row.get(first_key(row, _LIST_KEYS))
+    is_scored = bool(first_key(row, (*_ORDER_LISTS, *WINNER_KEYS)))  # or text is more likely metadata than replies
+    return isinstance(unpacked(items) if is_scored else from_cell(items), list)
 
 
 def _fields_read(row: Row) -> tuple[str, ...]:
-    return tuple(first_key(row, keys) for keys in (_PROMPT_KEYS, _LIST_KEYS, tuple(_ORDER_LISTS)))
+    order_key = first_key(row, (*_ORDER_LISTS, *WINNER_KEYS))
+    return (first_key(row, _PROMPT_KEYS), first_key(row, _LIST_KEYS), order_key, *WINNER_FLAGS)
 
 
-def _reply(item: Any, name: str, reading: Reading) -> Turns:
+def _reply(item: Any, name: str, reading: Reading, prompt: Turns) -> Turns:
     if isinstance(item, dict) and not (reply := as_object(item, name)).keys() & ROLE_KEYS:
         key = (reading.options.field_content or "").lower() or first_key(reply, _TEXT_KEYS)
         if key not in reply:
             raise InvalidRow(f"{name} has no text. Set field_content to the key that holds it")
         item = reply[key]
-    return as_turns(item, name, "assistant", reading)
+    return as_turns(item, name, "assistant", reading, prompt)
 
 
 def _scores(row: Row, items: list[Any], reading: Reading) -> list[float] | None:
@@ -70,12 +75,16 @@ def _scores(row: Row, items: list[Any], reading: Reading) -> list[float] | None:
         return [_ORDER_LISTS[key] * as_number(value, f"an item of {key!r}") for value in values]
     replies = [as_object(item, "a reply") if isinstance(item, dict) else {} for item in items]
     for key, sign in _ORDER_KEYS.items():
-        if any(has(reply, key) for reply in replies):
+        if any(has(reply, key) for reply in replies) and not reading.options.field_winner:
             return [sign * as_number(reply.get(key), f"the {key} of a reply") for reply in replies]
-    if len(items) > 1 and reading.options.dataset_format != RANKED.name:
+    if key := first_key(row, (*WINNER_KEYS, *WINNER_FLAGS)):
+        if len(items) != 2:
+            raise InvalidRow(f"{key!r} is read for two replies, and there are {len(items)}. Give scores or ranks")
+        return verdict_scores(row, key, reading.options.field_replies or (), reading)
+    if len(items) > 1 and reading.options.dataset_format.lower() != RANKED.name and reading.trains:
         raise InvalidRow(
-            "the replies have no scores or ranks. Name them with field_score or field_rank; if the best reply "
-            "stands first, set dataset_format to ranked"
+            "the replies have no scores or ranks. Name them with field_score or field_rank, or a column that says "
+            "which won with field_winner; only if the best reply always stands first, set dataset_format to ranked"
         )
     return None
 
@@ -84,7 +93,7 @@ def _read_list(row: Row, reading: Reading) -> Sample:
     prompt_key, list_key = first_key(row, _PROMPT_KEYS) or "prompt", first_key(row, _LIST_KEYS) or "responses"
     prompt = as_turns(required(row, prompt_key), repr(prompt_key), "user", reading)
     items = as_list(required(row, list_key), repr(list_key))
-    replies = [_reply(item, f"reply {number}", reading) for number, item in enumerate(items, 1)]
+    replies = [_reply(item, f"reply {number}", reading, prompt) for number, item in enumerate(items, 1)]
     wholes = [reply if reply[: len(prompt)] == prompt else prompt + reply for reply in replies]
     return ranked(wholes, _scores(row, items, reading))
 

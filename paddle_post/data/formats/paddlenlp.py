@@ -1,5 +1,7 @@
 """PaddleNLP's `src` and `tgt`. With `response` and `sort` the row is a preference, and the larger `sort` wins."""
 
+from typing import Any
+
 from paddle_post.data.conversation import Context, InvalidRow, Message, Sample, Turns, ranked, single
 from paddle_post.data.formats.fields import (
     Row,
@@ -9,6 +11,7 @@ from paddle_post.data.formats.fields import (
     as_text,
     as_texts,
     as_truth,
+    from_cell,
     has,
     is_blank,
     required,
@@ -21,7 +24,9 @@ from paddle_post.data.formats.turns import alternating
 def _read(row: Row, reading: Reading) -> Sample:
     questions = as_texts(required(row, "src"), "'src'")
     is_preference = has(row, "response") or has(row, "sort")
-    answers = [] if is_preference and is_blank(row.get("tgt")) else as_texts(required(row, "tgt"), "'tgt'")
+    has_system_turn = not is_blank(row.get("is_system")) and as_truth(row["is_system"], "'is_system'")
+    has_no_answers = is_preference and is_blank(row.get("tgt")) and not (has_system_turn and row.get("tgt") == "")
+    answers = [] if has_no_answers else _answers(required(row, "tgt"), has_system_turn)
     if len(questions) != len(answers) + is_preference:
         remedy = "Give 'src' one more" if is_preference else "Make them equally many"
         raise InvalidRow(f"'src' has {len(questions)} turns and 'tgt' has {len(answers)}. {remedy}")
@@ -34,15 +39,21 @@ def _read(row: Row, reading: Reading) -> Sample:
     system: Turns = ()
     if not is_blank(variables.get("system")):
         system = (Message("system", as_text(variables["system"], "'system' in 'context'")),)
-    if not is_blank(row.get("is_system")) and as_truth(row["is_system"], "'is_system'") and history:
-        if len(history) < 3 or history[1].strip():
-            raise InvalidRow("'is_system' is set, but the first 'tgt' is not empty. Put the text under 'system'")
+    if has_system_turn:
+        if len(history) < 3:
+            raise InvalidRow("'is_system' is set, but no question follows the first 'src'. Add one, or set it to 0")
         system, history = (*system, Message("system", history[0])), history[2:]
 
     sample = _preference(row, system, history) if is_preference else single(system + alternating(history))
     others = {name: value for name, value in variables.items() if name != "system"}
     sample.context = Context(None, as_json(others, "'context'") or None)
     return sample
+
+
+def _answers(value: Any, has_system_turn: bool) -> list[str]:
+    """The system turn's answer is a placeholder, which may be anything."""
+    items = from_cell(value)
+    return as_texts(["", *items[1:]] if has_system_turn and isinstance(items, list) and items else value, "'tgt'")
 
 
 def _preference(row: Row, system: Turns, history: list[str]) -> Sample:

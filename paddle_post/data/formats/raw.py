@@ -5,11 +5,12 @@ from numpy.typing import NDArray
 
 from paddle_post.data.conversation import InvalidRow, Sample
 from paddle_post.data.example import TokenPath
-from paddle_post.data.formats.fields import Row, as_list, has, required, text_field
+from paddle_post.data.formats.fields import Row, as_list, has, required, text_field, unsupported
 from paddle_post.data.formats.format import Format, Priority, Reading
 
 _IGNORED_LABEL = -100
 _MASK_KEYS = ("completion_mask", "assistant_masks", "loss_mask")
+_WEIGHT_KEYS = ("loss_weights", "loss_scale")
 
 
 def _integers(row: Row, name: str, length: int | None = None) -> NDArray[np.int64]:
@@ -36,6 +37,12 @@ def _read_tokens(row: Row, reading: Reading) -> Sample:
     for key in _MASK_KEYS:
         if has(row, key):
             scored &= _integers(row, key, len(ids)) != 0
+    for key in _WEIGHT_KEYS:
+        if has(row, key):
+            weights = as_list(row[key], repr(key))
+            if len(weights) != len(ids) or any(weight not in (0, 1) for weight in weights):
+                raise unsupported(f"{key!r}, not being a 0 or 1 for each token,", key)
+            scored &= np.array(weights, bool)
     if has(row, "position_ids") and (np.diff(_integers(row, "position_ids", len(ids))[kept]) != 1).any():
         raise InvalidRow("'position_ids' shows several packed examples. Give one example a row")
     ids, scored = ids[kept], scored[kept]
@@ -45,7 +52,7 @@ def _read_tokens(row: Row, reading: Reading) -> Sample:
 
 PRETOKENIZED = Format(
     name="pretokenized",
-    fields=("input_ids", "labels", "attention_mask", "position_ids", *_MASK_KEYS),
+    fields=("input_ids", "labels", "attention_mask", "position_ids", *_MASK_KEYS, *_WEIGHT_KEYS),
     marks=("input_ids",),
     priority=Priority.TOKENS,
     matches=lambda row: has(row, "input_ids"),

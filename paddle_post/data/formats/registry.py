@@ -17,8 +17,10 @@ from paddle_post.data.formats import (
     open_assistant,
     paddlenlp,
     raw,
+    rejected_response,
+    verdicts,
 )
-from paddle_post.data.formats.fields import Row, is_blank
+from paddle_post.data.formats.fields import Row, is_blank, unpacked
 from paddle_post.data.formats.format import Format, Priority
 
 FORMATS = (
@@ -39,12 +41,15 @@ FORMATS = (
     lists.NECTAR,
     open_assistant.OASST_TREES,
     open_assistant.OASST_MESSAGES,
+    rejected_response.REJECTED_RESPONSE,
+    verdicts.VERDICT,
     comparisons.WEBGPT,
     comparisons.SUMMARY_COMPARISONS,
     comparisons.SHP,
     helpsteer.HELPSTEER2,
     helpsteer.HELPSTEER2_PREFERENCE,
 )
+_PAIR_REMEDY = "field_chosen and field_rejected; or, if a column says which won, with field_replies and field_winner"
 
 
 def named_format(name: str) -> Format | None:
@@ -79,7 +84,7 @@ class Detector:
         if len(found) == 1:
             return found[0]
         if not found:
-            remedy = "field_model" if self._task == "sft" else "field_chosen and field_rejected"
+            remedy = "field_model" if self._task == "sft" else _PAIR_REMEDY
             if empty := [key for key in ("messages", "conversations") if key in row and is_blank(row[key])]:
                 raise InvalidRow(f"{empty[0]!r} is empty. Give it the conversation")
             raise InvalidRow(
@@ -100,4 +105,6 @@ class Detector:
 
 
 def _ends_with_reply(messages: object) -> bool:
-    return isinstance(messages, list) and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"
+    items = unpacked(messages)
+    last = items[-1] if isinstance(items, list) and items else None
+    return isinstance(last, dict) and last.get("role") == "assistant"

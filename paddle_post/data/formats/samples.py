@@ -1,7 +1,7 @@
 """From a source's records to the samples that its task trains on."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +10,20 @@ from paddle_post.data import limits
 from paddle_post.data.containers.json_text import RowParser
 from paddle_post.data.containers.records import Expected, Record
 from paddle_post.data.conversation import InvalidRow, RowError, Sample, UselessRow
+from paddle_post.data.formats.chosen_rejected import PROMPT_KEYS
 from paddle_post.data.formats.comparisons import is_raw_webgpt, raw_webgpt_row
 from paddle_post.data.formats.fields import Row, as_number, as_object, has, is_blank
 from paddle_post.data.formats.filters import RowFilter
 from paddle_post.data.formats.format import Format, Reading
 from paddle_post.data.formats.mapping import FieldMapping
 from paddle_post.data.formats.registry import FORMATS, Detector, named_format
-from paddle_post.data.formats.shared_fields import SHARED_FIELDS, apply_shared_fields, check_unread
+from paddle_post.data.formats.shared_fields import SHARED_FIELDS, apply_shared_fields
+from paddle_post.data.formats.tools import settle_calls
+from paddle_post.data.formats.unread import check_unread
 from paddle_post.data.sources import Source
 
 _FIELDS_REMEMBERED = 200
+_SINGLE_FIELDS = (*PROMPT_KEYS, "chosen", "text")
 
 
 class SampleReader:
@@ -44,7 +48,15 @@ class SampleReader:
     def expected(self) -> Expected:
         fields = {name for format in FORMATS for name in format.fields}
         fields |= self._source.custom.columns if self._source.custom else set()
-        return Expected(frozenset(fields | SHARED_FIELDS | self._mapping.sources), is_raw_webgpt)
+        options = self._source.options
+        mapped = (options.field_human, options.field_messages, options.field_text, options.field_chosen)
+        return Expected(
+            frozenset(fields | SHARED_FIELDS | self._mapping.sources),
+            is_raw_webgpt,
+            frozenset((*_SINGLE_FIELDS, *(name.strip().lower() for name in mapped if name))),
+            options.dataset_encoding,
+            options.dataset_quoting,
+        )
 
     def unseen_settings(self) -> list[str]:
         """The settings that name a column which no row so far has had."""
@@ -65,6 +77,8 @@ class SampleReader:
             raise UselessRow("filtered")
         if custom := self._source.custom:
             row = as_object(custom.apply(value if isinstance(value, dict) else row), "the rewritten row")
+        if ignored := self.reading.ignored_fields:
+            row = {key: item for key, item in row.items() if key not in ignored}
         return self._mapping.apply(row)
 
     def format_of(self, row: Row) -> Format:
@@ -73,7 +87,7 @@ class SampleReader:
     def samples(self, rows: dict[int, Row]) -> Sequence[Sample]:
         """Of one row, or of the rows of a group."""
         number, row = next(iter(rows.items()))
-        format, is_mapped = self.format_of(row), bool(self._mapping.targets)
+        format = self.format_of(row)
         self.formats[format.name] += len(rows)
         split = row.get("split") if format.has_split_column and self._guards_split else None
         if split and (str(split).strip().lower() == "train") == self._source.is_dev:
@@ -90,15 +104,24 @@ class SampleReader:
             read = (*read, "margin")
             for sample in samples:
                 sample.margin = as_number(row["margin"], "'margin'")
-        others = [key for key in row if key not in read and not is_blank(row[key])]
-        if others:
-            unread = [key for key in others if key not in SHARED_FIELDS and key not in self._filter_columns]
-            if len(self.reading.unused_fields) < _FIELDS_REMEMBERED:
-                self.reading.unused_fields.update(unread)
-            for sample in samples:
-                apply_shared_fields(sample, row, self.reading, is_mapped)
-                check_unread(sample, row, unread, is_mapped)
+        self.complete(samples, row, read)
         return [shaped for sample in samples for shaped in _for_task(sample, self._source.task, format)]
+
+    def complete(self, samples: Sequence[Sample], row: Row, read: Collection[str]) -> None:
+        """With the row's fields that the format has not `read`."""
+        others, is_mapped = (
+            [key for key in row if key not in read and not is_blank(row[key])],
+            bool(self._mapping.targets),
+        )
+        for sample in samples:
+            if others:
+                unread = [key for key in others if key not in SHARED_FIELDS and key not in self._filter_columns]
+                unused = {*unread, *apply_shared_fields(sample, row, read, self.reading, is_mapped)}
+                if len(self.reading.unused_fields) < _FIELDS_REMEMBERED:
+                    self.reading.unused_fields.update(unused)
+                self._mapping.refuse_unused(unused if self.reading.trains else unused - {"label", "winner"})
+                check_unread(sample, row, sorted(unused), self.reading, is_mapped)
+            settle_calls(sample)
 
 
 def _for_task(sample: Sample, task: str, format: Format) -> list[Sample]:

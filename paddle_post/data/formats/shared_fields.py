@@ -1,55 +1,79 @@
-"""The fields that a row of any format may have, and those that no format reads."""
+"""The fields that a row of any format may have."""
+
+from collections.abc import Collection
+from typing import Any
 
 from paddle_post.data.conversation import Context, InvalidRow, Message, Sample, Turns
 from paddle_post.data.formats.fields import (
     Row,
     as_json,
+    as_texts,
     as_truth,
     first_key,
-    from_cell,
     is_blank,
     optional_text,
     truth_of,
     unpacked,
-    unsupported,
 )
 from paddle_post.data.formats.format import Reading
-from paddle_post.data.formats.turns import as_tools
+from paddle_post.data.formats.masks import with_turn_masks
+from paddle_post.data.formats.tools import as_tools
+from paddle_post.data.formats.turns import alternating, as_messages
 
-_SYSTEM_KEYS = ("system", "system_prompt")
+_SYSTEM_KEYS = ("system", "system_prompt", "system_message")
+_HISTORY_KEYS = ("history", "chat_history", "conversation_history")
 _TOOL_KEYS = ("tools", "functions")
 _LABEL_KEYS = ("label", "kto_tag")
-SHARED_FIELDS = frozenset((*_SYSTEM_KEYS, *_TOOL_KEYS, *_LABEL_KEYS, "chat_template_kwargs", "reasoning_content"))
-
-# Other trainers put these into the prompt or the loss. Any other field is taken for metadata, and reported.
-_MEDIA_FIELDS = frozenset(("image", "images", "video", "videos", "audio", "audios"))
-_MEANINGFUL_FIELDS = _MEDIA_FIELDS | {
-    *("tool_calls", "documents", "conversations", "messages", "history", "instruction", "input", "context"),
-    *("weight", "margin"),
-}
+CONTEXT_FIELDS = (*_SYSTEM_KEYS, *_HISTORY_KEYS, *_TOOL_KEYS, "chat_template_kwargs")
+SHARED_FIELDS = frozenset((*CONTEXT_FIELDS, *_LABEL_KEYS, "reasoning_content"))
 
 
-def apply_shared_fields(sample: Sample, row: Row, reading: Reading, is_mapped: bool) -> None:
-    present = [key for key in SHARED_FIELDS.intersection(row) if not is_blank(row[key])]
-    if not sample.candidates:
-        reading.unused_fields.update(present)
-        return
+def apply_shared_fields(sample: Sample, row: Row, read: Collection[str], reading: Reading, is_mapped: bool) -> set[str]:
+    """Those that the format has not `read` itself. Gives the ones that have no place in this sample."""
+    present = {key: row[key] for key in SHARED_FIELDS.intersection(row) if key not in read and not is_blank(row[key])}
+    if not sample.candidates or not present:
+        return set(present)
+    if key := first_key(present, _HISTORY_KEYS):
+        history = _as_history(row[key], key, reading)
+        sample.candidates = [one._replace(turns=_with_history(history, key, one.turns)) for one in sample.candidates]
     for key in _SYSTEM_KEYS:
-        if system := optional_text(row, key):
+        if system := optional_text(present, key):
             sample.candidates = [one._replace(turns=_with_system(system, key, one.turns)) for one in sample.candidates]
-    if reasoning := optional_text(row, "reasoning_content"):
+    if reading.trains and (reasoning := optional_text(present, "reasoning_content")):
         _add_reasoning(sample, reasoning)
     tools, variables = sample.context
-    if (key := first_key(row, _TOOL_KEYS)) in present:
+    if key := first_key(present, _TOOL_KEYS):
         tools = as_tools(row[key], repr(key)) or tools
     if "chat_template_kwargs" in present:
-        given = unpacked(row["chat_template_kwargs"])
-        if not isinstance(given, dict) or given.keys() & {"messages", "tools", "add_generation_prompt"}:
-            raise InvalidRow("'chat_template_kwargs' is not an object of the template's own variables. Make it one")
-        variables = {**(variables or {}), **as_json(given, "'chat_template_kwargs'")} or None
+        variables = {**(variables or {}), **_as_variables(row["chat_template_kwargs"])} or None
     sample.context = Context(tools, variables)
-    if (key := first_key(row, _LABEL_KEYS)) in present:
-        _apply_label(sample, from_cell(row[key]), key, reading, is_mapped)
+    key = first_key(present, _LABEL_KEYS)
+    return {key} if key and not (reading.trains and _apply_label(sample, row, key, reading, is_mapped)) else set()
+
+
+def _as_history(value: Any, key: str, reading: Reading) -> Turns:
+    """Messages, or pairs of a question and its answer."""
+    items = unpacked(value)
+    if not isinstance(items, list):
+        raise InvalidRow(f"the field {key!r} is not a list of earlier turns. Make it one, or name it in ignored_fields")
+    if any(isinstance(item, dict) for item in items):
+        return as_messages(items, repr(key), reading)
+    texts: list[str] = []
+    for item in items:
+        if len(exchange := as_texts(item, f"an item of {key!r}")) != 2:
+            raise InvalidRow(f"an item of {key!r} is not a pair. Give a question and its answer")
+        texts += exchange
+    return alternating(texts)
+
+
+def _with_history(history: Turns, key: str, turns: Turns) -> Turns:
+    """After the system message, unless the conversation has these turns already."""
+    if history and history[0].role == "system":
+        history, turns = history[1:], _with_system(history[0].content, key, turns)
+    start = int(bool(turns) and turns[0].role == "system")
+    end = start + len(history)
+    is_there = len(turns) > end and [turn[:2] for turn in turns[start:end]] == [turn[:2] for turn in history]
+    return turns if is_there else (*turns[:start], *history, *turns[start:])
 
 
 def _with_system(text: str, key: str, turns: Turns) -> Turns:
@@ -62,6 +86,13 @@ def _with_system(text: str, key: str, turns: Turns) -> Turns:
     return turns
 
 
+def _as_variables(value: Any) -> Row:
+    given = unpacked(value)
+    if not isinstance(given, dict) or given.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise InvalidRow("'chat_template_kwargs' is not an object of the template's own variables. Make it one")
+    return {name: item for name, item in as_json(given, "'chat_template_kwargs'").items() if item is not None}
+
+
 def _add_reasoning(sample: Sample, reasoning: str) -> None:
     first, *others = sample.candidates
     if others or not first.turns or first.turns[-1].role != "assistant" or first.turns[-1].reasoning:
@@ -69,28 +100,22 @@ def _add_reasoning(sample: Sample, reasoning: str) -> None:
     sample.candidates = [first._replace(turns=(*first.turns[:-1], first.turns[-1]._replace(reasoning=reasoning)))]
 
 
-def _apply_label(sample: Sample, value: object, key: str, reading: Reading, is_mapped: bool) -> None:
+def _apply_label(sample: Sample, row: Row, key: str, reading: Reading, is_mapped: bool) -> bool:
     """A truth value says whether the reply is desirable. A list, as in ERNIE's files, masks the assistant's turns."""
-    is_asked_for = reading.task == "kto" or reading.options.field_label
-    first, *others = sample.candidates
-    is_mask = isinstance(value, list) and all(truth_of(item) is not None for item in value)
-    if others or (not is_asked_for and (is_mapped or (not is_mask and truth_of(value) is None))):
-        reading.unused_fields.add(key)
-    elif isinstance(value, list) and is_mask:
-        if len(value) != sum(turn.role == "assistant" for turn in first.turns):
+    value, (first, *others) = unpacked(row[key]), sample.candidates
+    if isinstance(value, list) and all(isinstance(item, float) or truth_of(item) is not None for item in value):
+        if others and reading.task != "sft":
+            return False
+        turns = with_turn_masks(first.turns, value, key)
+        if turns is None and truth_of(row.get("is_system")):  # its system turn has a placeholder
+            turns = with_turn_masks(first.turns, value[1:], key)
+        if turns is not None:
+            sample.candidates = [first._replace(turns=turns), *others]
+        elif not others:
             raise InvalidRow(f"{key!r} has {len(value)} items. Give a 0 or 1 for each assistant turn")
-        masks = iter(value)
-        turns = [t._replace(trained=bool(truth_of(next(masks)))) if t.role == "assistant" else t for t in first.turns]
-        sample.candidates = [first._replace(turns=tuple(turns))]
-    else:
-        sample.label = as_truth(value, repr(key))
-
-
-def check_unread(sample: Sample, row: Row, unread: list[str], is_mapped: bool) -> None:
-    """Refuse a field that the row needs. Where the user has named the fields, the rest are left out on purpose."""
-    for key in unread:
-        if key in (_MEDIA_FIELDS if is_mapped or not sample.candidates else _MEANINGFUL_FIELDS):
-            # Sets made for several trainers repeat the question under another name.
-            value, turns = row[key], sample.candidates[0].turns if sample.candidates else ()
-            if not isinstance(value, str) or all(value.strip() != turn.content.strip() for turn in turns):
-                raise unsupported(f"the field {key!r}")
+        return turns is not None
+    is_asked_for = reading.task == "kto" or reading.options.field_label
+    if others or (not is_asked_for and (is_mapped or truth_of(value) is None)):
+        return False
+    sample.label = as_truth(value, repr(reading.options.field_label or key))
+    return True

@@ -1,67 +1,94 @@
 """Messages under the key and role names that data sets use, with their tool calls, reasoning and masks."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, cast
 
 from paddle_post.data.containers.records import Cell
-from paddle_post.data.conversation import InvalidRow, Message, Role, ToolCall, Turns, json_text
-from paddle_post.data.formats.fields import (
-    Row,
-    as_json,
-    as_list,
-    as_object,
-    as_text,
-    first_key,
-    is_blank,
-    truth_of,
-    unpacked,
-    unsupported,
-)
+from paddle_post.data.conversation import InvalidRow, Message, Role, Turns
+from paddle_post.data.formats.contents import messages_of
+from paddle_post.data.formats.fields import Row, as_list, as_object, as_text, first_key, is_blank, unpacked, unsupported
 from paddle_post.data.formats.format import Reading
+from paddle_post.data.formats.masks import is_mask_key, with_masks
+from paddle_post.data.formats.tools import as_call, holds_calls, written_calls
 
-_CALL_ROLES = ("function_call", "tool_call")
+_CALL_ROLES = ("function_call", "function_calls", "tool_call", "tool_calls")
+_RESULT_ROLES = (
+    *("tool", "observation", "observations", "ipython", "function_response", "tool_response"),
+    *("function_result", "tool_result", "tool_results", "function_call_output"),
+)
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", *_CALL_ROLES), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
+    **dict.fromkeys(("function", *_RESULT_ROLES), "tool"),
 }
 ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_MASK_KEYS = ("weight", "train", "training", "loss", "loss_mask")
-_OTHER_KEYS = ("tool_calls", "function_call", "name", "tool_call_id")
-_UNSUPPORTED_KEYS = ("image", "images", "audio", "video", "refusal", "train_detail", "function_calls", "functions")
+_CALL_KEYS = ("tool_calls", "function_call")
+_UNSUPPORTED_KEYS = ("image", "images", "audio", "video", "refusal", "function_calls", "functions", "tools")
+_WRITTEN_OBJECTS = re.compile(r"""\s*\[?\s*\{\s*["']""")
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
 
-def as_turns(value: Any, name: str, role: Role, reading: Reading) -> Turns:
-    """A list of messages, one message, or a text spoken by `role`."""
-    if isinstance(value, Cell) and _WRITTEN_MESSAGES.match(value):
-        parsed = unpacked(value)
-        if isinstance(parsed, str):
-            raise InvalidRow(f"{name} looks like messages, but is not valid JSON. Write the cell as JSON")
-        first = parsed[0] if isinstance(parsed, list) else parsed
-        value = parsed if first.keys() & ROLE_KEYS and first.keys() & _CONTENT_KEYS else value
-    if isinstance(value, list):
-        return as_messages(value, name, reading)
-    if isinstance(value, dict):
-        return as_messages([value], name, reading)
+def as_turns(value: Any, name: str, role: Role, reading: Reading, before: Turns = ()) -> Turns:
+    """A list of messages, one message, either of them written as JSON, or a text spoken by `role`."""
+    if isinstance(value, str) and _WRITTEN_OBJECTS.match(value) and (turns := _written(value, name, reading, before)):
+        return turns
+    if isinstance(value, list | dict):
+        return as_messages([value] if isinstance(value, dict) else value, name, reading, before)
     return (Message(role, as_text(value, name)),)
 
 
-def as_messages(value: Any, name: str, reading: Reading) -> Turns:
+def _written(text: str, name: str, reading: Reading, before: Turns) -> Turns:
+    """No turns for text that merely is JSON."""
+    parsed, in_table = unpacked(text), isinstance(text, Cell)
+    if isinstance(parsed, str) and in_table and _WRITTEN_MESSAGES.match(text):
+        raise InvalidRow(f"{name} looks like messages, but is not valid JSON. Write the cell as JSON")
+    items = parsed if isinstance(parsed, list) else [parsed]
+    roles = [_written_role(item, reading) for item in items]
+    if "" in roles or not (any(roles) or (in_table and not before)):
+        return ()
+    if not before:
+        return as_messages(items, name, reading)
+    # A reply may be asked to write a dialogue as JSON. A conversation goes on from its prompt, or repeats it.
+    asked = {turn.content.strip() for turn in before if turn.role == "user"}
+    goes_on = roles[0] in ("assistant", "tool") or before[-1].role != "user" or _says(items, asked)
+    turns = as_messages(items, name, reading, before) if goes_on and roles[-1] in ("assistant", "tool") else ()
+    return turns if turns and turns[-1].role == "assistant" else ()
+
+
+def _says(value: Any, texts: set[str]) -> bool:
+    if isinstance(value, dict | list):
+        return any(_says(item, texts) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and value.strip() in texts
+
+
+def _written_role(item: Any, reading: Reading) -> str | None:
+    """None for a message of an unknown role, and "" for what is no message."""
+    message = {str(key).strip().lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
+    role_key, content_key = _keys(message, reading)
+    if not isinstance(message.get(role_key), str) or not message.keys() & {content_key, *_CALL_KEYS}:
+        return ""
+    return _own_role(message[role_key], reading) or _ROLES.get(_spelling(message[role_key]))
+
+
+def as_messages(value: Any, name: str, reading: Reading, before: Turns = ()) -> Turns:
+    """`before` is the prompt, where these messages may go on from it."""
     is_mapped = reading.options.role_names or reading.options.field_role or reading.options.field_content
-    messages = []
-    for number, item in enumerate(as_list(value, name), 1):
+    items, messages = as_list(value, name), list(before)
+    functions = _FunctionRole(items, reading)
+    for number, item in enumerate(items, 1):
         # Nearly every message is just this, and millions of rows make the shortcut worth having.
         if type(item) is dict and len(item) == 2 and not is_mapped:
             role, content = item.get("role"), item.get("content")
             if role in ("user", "assistant", "system") and type(content) is str and content.isascii():
                 messages.append(Message(role, content))
                 continue
-        messages.append(_as_message(item, f"message {number} of {name}", reading))
-    return tuple(messages)
+        own = f"message {number} of {name}"
+        messages += _as_messages(functions.settled(_as_fields(item, own, reading), messages), own, reading)
+    return tuple(messages[len(before) :])
 
 
 def alternating(texts: list[str]) -> Turns:
@@ -69,105 +96,115 @@ def alternating(texts: list[str]) -> Turns:
 
 
 def as_role(value: Any, name: str, reading: Reading) -> Role:
-    spelt = as_text(value, f"the role of {name}").strip().lower()
+    given = as_text(value, f"the role of {name}")
+    if (role := _own_role(given, reading) or _ROLES.get(_spelling(given))) is None:
+        spelt = given.strip().lower()[:40]
+        raise InvalidRow(f"{name} has the role {spelt!r}. Say in role_names whether it is user or assistant")
+    return role
+
+
+def _spelling(role: Any) -> str:
+    return str(role).strip().lower().replace("-", "_").replace(" ", "_")
+
+
+def _own_role(given: Any, reading: Reading) -> Role | None:
     for theirs, ours in (reading.options.role_names or {}).items():
-        if theirs.lower() == spelt:
+        if theirs.lower() == str(given).strip().lower():
             return cast(Role, ours)
-    if spelt not in _ROLES:
-        raise InvalidRow(f"{name} has the role {spelt[:40]!r}. Say in role_names whether it is user or assistant")
-    return _ROLES[spelt]
+    return None
 
 
-def _as_message(value: Any, name: str, reading: Reading) -> Message:
-    message, options = as_object(value, name), reading.options
-    role_key = options.field_role.lower() if options.field_role else first_key(message, ROLE_KEYS)
-    content_key = options.field_content.lower() if options.field_content else first_key(message, _CONTENT_KEYS)
-    if role_key not in message:
-        raise InvalidRow(f"{name} has no {role_key or 'role'!r}. Give it one, or set field_role to its key")
-    role, content = as_role(message[role_key], name, reading), message.get(content_key)
-    others = {key: item for key, item in message.items() if key not in (role_key, content_key) and not is_blank(item)}
-    if str(message[role_key]).strip().lower() in _CALL_ROLES and "tool_calls" not in others:
-        others["tool_calls"], content = content, ""
-    if content is None and not others.keys() & {"tool_calls", "function_call", *_REASONING_KEYS}:
-        raise InvalidRow(f"the content of {name} is null or missing. Give it text, or set field_content to its key")
-    text, reasoning = _content(content, name, role)
+def _keys(message: Row, reading: Reading) -> tuple[str, str]:
+    """Of the role and the content."""
+    role_key, content_key = reading.options.field_role, reading.options.field_content
     return (
-        _with_details(Message(role, text, reasoning), others, name, reading)
-        if others or reasoning
-        else Message(role, text)
+        role_key.lower() if role_key else first_key(message, ROLE_KEYS),
+        content_key.lower() if content_key else first_key(message, _CONTENT_KEYS),
     )
 
 
-def _content(content: Any, name: str, role: Role) -> tuple[str, str]:
-    """The text and the reasoning."""
-    is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    if role == "tool" and isinstance(content, dict | list) and not is_parts:
-        return json_text(as_json(content, f"the content of {name}")), ""
-    if not isinstance(content, list):
-        return "" if content is None else as_text(content, f"the content of {name}"), ""
-    texts: list[str] = []
-    thoughts: list[str] = []
-    for item in content:
-        part = {"type": "text", "text": item} if isinstance(item, str) else as_object(item, f"a part of {name}")
-        kind = as_text(part.get("type"), f"the type of a part of {name}")
-        if kind not in ("text", "input_text", "output_text", "thinking", "reasoning"):
-            raise unsupported(f"{kind[:40]!r}, a part of {name},")
-        text = as_text(part.get(first_key(part, (kind, "text", "value", "content"))), f"a part of {name}")
-        (thoughts if kind in _REASONING_KEYS else texts).append(text)
-    return "".join(texts), "".join(thoughts)
+def _as_fields(value: Any, name: str, reading: Reading) -> Row:
+    """OpenAI's Responses API has calls and results as items without a role."""
+    message = as_object(unpacked(value), name)
+    role_key, _ = _keys(message, reading)
+    if message.get(role_key) is None and message.get("type") == "function_call":
+        return {"role": "assistant", "tool_calls": [message]}
+    if message.get(role_key) is None and message.get("type") == "function_call_output":
+        return {"role": "tool", "content": message.get("output"), "tool_call_id": message.get("call_id")}
+    if role_key not in message:
+        raise InvalidRow(f"{name} has no {role_key or 'role'!r}. Give it one, or set field_role to its key")
+    return message
+
+
+class _FunctionRole:
+    """`function` is a call in PaddleFormers, and a result in OpenAI's old layout."""
+
+    def __init__(self, items: list[Any], reading: Reading) -> None:
+        self._items, self._reading = items, reading
+        self._has_called = False
+
+    def settled(self, message: Row, earlier: Sequence[Message]) -> Row:
+        role_key, content_key = _keys(message, self._reading)
+        if _spelling(message[role_key]) != "function" or _own_role(message[role_key], self._reading) == "tool":
+            return message
+        if not self._has_called and _awaits_result(earlier):
+            return message
+        is_named = bool(message.get("name") or message.get("tool_call_id"))
+        follows_question = not earlier or earlier[-1].role in ("user", "system")
+        if holds_calls(message.get(content_key)) or (not is_named and (follows_question or self._names_results())):
+            self._has_called = True
+            return message | {role_key: "function_call"}
+        return message
+
+    def _names_results(self) -> bool:
+        """Whether the conversation has another role for them."""
+        messages = [as_object(item, "a message") for item in self._items if isinstance(item, dict)]
+        return any(_spelling(one.get(_keys(one, self._reading)[0])) in _RESULT_ROLES for one in messages)
+
+
+def _awaits_result(turns: Sequence[Message]) -> bool:
+    waiting = 0
+    for turn in reversed(turns):
+        if turn.role != "tool" and not turn.tool_calls:
+            break
+        waiting += len(turn.tool_calls) or -1
+    return waiting > 0
+
+
+def _as_messages(message: Row, name: str, reading: Reading) -> list[Message]:
+    role_key, content_key = _keys(message, reading)
+    role, content = as_role(message[role_key], name, reading), message.get(content_key)
+    taken = (role_key, content_key, *reading.ignored_fields)
+    others = {key: item for key, item in message.items() if key not in taken and not is_blank(item)}
+    if _spelling(message[role_key]) in _CALL_ROLES and not others.keys() & _CALL_KEYS:
+        others["tool_calls"], content = content, ""
+    is_null_result = role == "tool" and content_key in message
+    if content is None and not is_null_result and not others.keys() & {*_CALL_KEYS, *_REASONING_KEYS}:
+        raise InvalidRow(f"the content of {name} is null or missing. Give it text, or set field_content to its key")
+    turns = messages_of(role, content, name)
+    if others:
+        turns = [_with_details(turn, others, name, reading) for turn in turns]
+    if role != "assistant" and (turns[-1].reasoning or turns[-1].tool_calls):
+        raise InvalidRow(f"{name} has reasoning or tool calls, but is not the assistant's. Move them to its turn")
+    return turns
 
 
 def _with_details(message: Message, others: Row, name: str, reading: Reading) -> Message:
+    masks = {key: value for key, value in others.items() if is_mask_key(key, value)}
     for key in others:
         if key in _UNSUPPORTED_KEYS:
-            raise unsupported(f"{key!r} in {name}")
-        if key not in (*_REASONING_KEYS, *_MASK_KEYS, *_OTHER_KEYS):
+            raise unsupported(f"{key!r} in {name}", key)
+        if key not in (*_REASONING_KEYS, *_CALL_KEYS, *masks, "name", "tool_call_id"):
             reading.unused_fields.add(f"{key} (in messages)")
     if key := first_key(others, _REASONING_KEYS):
         message = message._replace(reasoning=as_text(others[key], f"{key!r} in {name}"))
-    if key := first_key(others, ("tool_calls", "function_call")):
-        message = message._replace(tool_calls=_as_calls(others[key], f"a tool call in {name}"))
-    if message.role != "assistant" and (message.reasoning or message.tool_calls):
-        raise InvalidRow(f"{name} has reasoning or tool calls, but is not the assistant's. Move them to its turn")
-    if key := first_key(others, _MASK_KEYS):
-        if (trained := truth_of(others[key])) is None:
-            raise unsupported(f"{key!r} in {name}, being neither 0 nor 1,")
-        if message.role == "assistant":
-            message = message._replace(trained=trained)
-        elif trained:
-            reading.unused_fields.add(f"{key} (in {message.role} messages)")
-    return message._replace(
+    if key := first_key(others, _CALL_KEYS):
+        thought, written = written_calls(others[key])
+        calls = tuple(as_call(call, f"a tool call in {name}") for call in written)
+        if message.tool_calls not in ((), calls):
+            raise InvalidRow(f"{name} has some calls in its content, and others in {key!r}. Keep them in one place")
+        message = message._replace(content=as_text(thought, name) + message.content, tool_calls=calls)
+    return (with_masks(message, masks, name, reading) if masks else message)._replace(
         name=as_text(others.get("name", ""), f"'name' in {name}"),
-        call_id=as_text(others.get("tool_call_id", ""), f"'tool_call_id' in {name}"),
+        call_id=as_text(others.get("tool_call_id", message.call_id), f"'tool_call_id' in {name}"),
     )
-
-
-def _as_calls(value: Any, name: str) -> tuple[ToolCall, ...]:
-    calls = []
-    given = unpacked(value)
-    for item in given if isinstance(given, list) else [given]:
-        call = as_object(unpacked(item), name)
-        function = as_object(call["function"], name) if call.get("function") else call
-        arguments = unpacked(function.get(first_key(function, ("arguments", "parameters")))) or {}
-        if not isinstance(arguments, dict):
-            raise InvalidRow(f"the arguments of {name} are not a JSON object. Give an object, or its JSON text")
-        if not (function_name := as_text(function.get("name"), f"the name of {name}")).strip():
-            raise InvalidRow(f"{name} has no name. Give the function's name")
-        calls.append(ToolCall(function_name, as_json(arguments, name), as_text(call.get("id") or "", name)))
-    return tuple(calls)
-
-
-def as_tools(value: Any, name: str) -> list[dict[str, Any]] | None:
-    """Schemas in the form that templates expect, with bare functions wrapped."""
-    tools, given = [], unpacked(value)
-    for item in [given] if isinstance(given, dict) else as_list(given, name):
-        tool = unpacked(item)
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-            raise InvalidRow(f"an item of {name} is not a function with a name. Give JSON schemas of functions")
-        if "parameters" in function:
-            function = {**function, "parameters": unpacked(function["parameters"])}
-        tools.append(
-            {**tool, "function": function} if "function" in tool else {"type": "function", "function": function}
-        )
-    return as_json(tools, name) or None

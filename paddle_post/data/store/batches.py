@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 
 import numpy as np
 
+from paddle_post.data import limits
 from paddle_post.data.containers.records import Record
 from paddle_post.data.conversation import RowError
 from paddle_post.data.formats.samples import SampleReader
@@ -25,6 +26,7 @@ Unit = tuple[Record, ...]
 class Batch:
     units: list[Unit] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)  # rows that sampling has already accounted for
+    characters: int = 0
     checks_only: bool = False  # the build has failed, and reads on only to count the rows like the first
 
 
@@ -38,10 +40,14 @@ def _group_of(record: Record, reader: SampleReader) -> str | None:
 def units_of(records: Iterable[tuple[Record, int]], reader: SampleReader) -> Iterator[tuple[Unit, int]]:
     """With their sizes. A group's rows may lie anywhere, so sources of such a format are held in memory."""
     records = iter(records)
-    first, is_grouped = list(islice(records, _RECORDS_PROBED)), False
-    for record, _ in first:
+    first: list[tuple[Record, int]] = []
+    is_grouped = False
+    while sum(size for _, size in first) < limits.ROW_CHARACTERS and len(first) < _RECORDS_PROBED:
+        if (item := next(records, None)) is None:
+            break
+        first.append(item)
         with suppress(RowError):
-            row = reader.row_of(record, filtered=False)
+            row = reader.row_of(item[0], filtered=False)
             is_grouped = is_grouped or reader.format_of(row).group_key is not None
     if not is_grouped:
         yield from (((record,), size) for record, size in chain(first, records))
@@ -66,14 +72,14 @@ def sample_of(rows: np.ndarray, max_rows: int) -> np.ndarray:
 
 
 def batches_of(units: Iterable[tuple[Unit, int]], choice: np.ndarray | None = None) -> Iterator[Batch]:
-    batch, characters = Batch(), 0
+    batch = Batch()
     for number, (unit, size) in enumerate(units):
         if choice is not None and number < len(choice) and choice[number] < 1 and unit[0].row:
             batch.left_out["filtered" if choice[number] else "not_sampled"] += len(unit)
             continue
         batch.units.append(unit)
-        characters += size
-        if characters >= _BATCH_CHARACTERS or len(batch.units) >= _BATCH_UNITS:
+        batch.characters += size
+        if batch.characters >= _BATCH_CHARACTERS or len(batch.units) >= _BATCH_UNITS:
             yield batch
-            batch, characters = Batch(), 0
+            batch = Batch()
     yield batch

@@ -11,6 +11,7 @@ import numpy as np
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import Progress, logger
+from paddle_post.data import limits
 from paddle_post.data.containers.locate import Located
 from paddle_post.data.containers.reader import RecordReader
 from paddle_post.data.formats.samples import SampleReader
@@ -21,6 +22,7 @@ from paddle_post.data.store.processing import Processor, RowCounter
 from paddle_post.data.store.workers import run_jobs
 from paddle_post.data.store.writer import StoreWriter
 from paddle_post.data.tally import Failure, Tally
+from paddle_post.data.tokens.sandbox import RunawayTemplate
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
 
@@ -30,7 +32,7 @@ class Builder:
         self._samples = SampleReader(source, located.split_by_column)
 
     def build(self, writer: StoreWriter, tokenizer: ChatTokenizer, date: datetime.date) -> None:
-        source, choice = self._source, self._sample()
+        source, choice, is_cut_short = self._source, self._sample(), False
         if writer.batches:
             logger.info(
                 "%s: going on after the %s that were prepared before", source.path, rows_text(writer.tally.rows_read)
@@ -43,9 +45,19 @@ class Builder:
 
         make = partial(Processor, source, self._located.split_by_column, tokenizer, date)
         with closing(run_jobs(make, "process", batches())) as results:
-            for processed in results:
-                writer.append(*processed)
-        _raise_for(writer.tally, source, self._located.files)
+            try:
+                for processed in results:
+                    writer.append(*processed)
+                    if is_cut_short := self._has_counted_enough(writer.tally):
+                        break
+            except RunawayTemplate as error:
+                place = f"{self._located.files[error.file]}, line {error.line}: " if error.line else ""
+                raise InputError(f"{place}{error}") from None
+        _raise_for(writer.tally, source, self._located.files, is_cut_short)
+
+    def _has_counted_enough(self, tally: Tally) -> bool:
+        invalid = None if self._source.options.skip_invalid else tally.failures.get("invalid")
+        return invalid is not None and tally.rows_read > invalid.row + limits.ROWS_AFTER_INVALID
 
     def _sample(self) -> np.ndarray | None:
         """A first pass, since a fair sample needs to know which rows there are."""
@@ -69,7 +81,7 @@ class Builder:
                     done = position
 
 
-def _raise_for(tally: Tally, source: Source, files: Sequence[Path]) -> None:
+def _raise_for(tally: Tally, source: Source, files: Sequence[Path], is_cut_short: bool) -> None:
     def described(failure: Failure) -> str:
         row = "" if failure.row == failure.line or len(files) > 1 else f" (row {failure.row})"
         return f"{files[failure.file]}, line {failure.line}{row}: {failure.cause}"
@@ -80,8 +92,8 @@ def _raise_for(tally: Tally, source: Source, files: Sequence[Path]) -> None:
         alike = max(tally.dropped[invalid.reason] - 1, 0)
         others = max(sum(tally.dropped[reason] for reason in INVALID_REASONS) - alike - 1, 0)
         raise InputError(
-            f"{described(invalid)}. Of {rows_text(tally.rows_read)}, {alike:,} more {'is' if alike == 1 else 'are'} "
-            f"like it{f', and {others:,} otherwise invalid' if others else ''}. "
+            f"{described(invalid)}. Of {'the first ' * is_cut_short}{rows_text(tally.rows_read)}, {alike:,} more "
+            f"{'is' if alike == 1 else 'are'} like it{f', and {others:,} otherwise invalid' if others else ''}. "
             "Set skip_invalid to true to count and skip such rows."
         )
     if too_long and options.long_samples == "error":

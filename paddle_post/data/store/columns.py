@@ -9,8 +9,8 @@ from paddle_post.data.conversation import Sample
 from paddle_post.data.example import untied_pairs
 from paddle_post.data.tokens.fitting import Fitted
 
-# Part of the cache key. Raise it when the layout changes, or when the same input would give other examples.
-STORE_VERSION = 2
+STORE_VERSION = 2  # of the layout. A store of another version does not open
+READING_VERSION = 2  # only part of the cache key. Raise it when the same input would give other examples
 STORE_KIND = "paddle-post prepared data"
 MANIFEST = "manifest.json"
 SKIPPED = "skipped"  # JSON Lines

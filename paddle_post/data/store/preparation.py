@@ -17,7 +17,7 @@ from paddle_post.data.formats.registry import named_format
 from paddle_post.data.report import log_report
 from paddle_post.data.sources import Source
 from paddle_post.data.store.build import Builder
-from paddle_post.data.store.columns import STORE_VERSION
+from paddle_post.data.store.columns import READING_VERSION, STORE_VERSION
 from paddle_post.data.store.prepared import PreparedData, is_store, open_store
 from paddle_post.data.store.rewritten import rewritten_digest
 from paddle_post.data.store.writer import StoreWriter
@@ -38,7 +38,7 @@ def prepare(
         located = locate(source)
         content = _content(located, source, digests)
         day = date.isoformat() if tokenizer.uses_date else None
-        key = [STORE_VERSION, content, made_with, day, source.is_dev, located.split_by_column]
+        key = [STORE_VERSION, READING_VERSION, content, made_with, day, source.is_dev, located.split_by_column]
         key += [rewritten_digest(source, located)] if custom else []
         folder, names = cache_dir / "data" / value_digest(key), list(map(str, located.files))
 

@@ -1,6 +1,7 @@
 """A worker's job: every record of a batch ends in an example or as a counted drop."""
 
 import datetime
+import gc
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from paddle_post.data.store.columns import ColumnBuilder
 from paddle_post.data.tally import ASKED_FOR, Tally
 from paddle_post.data.tokens.encoding import Draft, Encoder
 from paddle_post.data.tokens.fitting import Fitted, Fitter
+from paddle_post.data.tokens.sandbox import RunawayTemplate
+from paddle_post.data.tokens.shortening import HUGE_CHARACTERS
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
 
@@ -56,8 +59,16 @@ class Processor:
         self._fitter = Fitter(self._encoder, source.options)
 
     def process(self, batch: Batch) -> Processed:
+        if batch.characters > HUGE_CHARACTERS:
+            gc.collect()  # the errors of dropped rows hold their texts in cycles, and a worker seldom collects
         self._tally, self._columns, self._skipped = Tally(), ColumnBuilder(), list[str]()
-        works = [self._drafted(unit) for unit in batch.units]
+        works = []
+        for unit in batch.units:
+            try:
+                works.append(self._drafted(unit))
+            except RunawayTemplate as error:
+                error.file, error.line = unit[0].file, unit[0].line
+                raise
         if batch.checks_only:
             for work in works:
                 if work.drafts:
@@ -81,7 +92,7 @@ class Processor:
         work, rows, reader = _Work(unit), {}, self._reader
         for record in unit:
             if not record.row:
-                self._tally.drop_part(record.value.reason, record)
+                (self._tally.note if record.value.is_note else self._tally.drop_part)(record.value.reason, record)
                 continue
             try:
                 rows[record.row] = reader.row_of(record)

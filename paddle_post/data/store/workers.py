@@ -17,7 +17,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from paddle_post.common.errors import RunError
+from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.machine import thread_count
 
 # For fewer, starting the workers takes longer than the work.
@@ -83,6 +83,8 @@ class _Pool:
                 "there; OMP_NUM_THREADS sets the number of processes."
             ) from None
         self._idle.put(worker)
+        if isinstance(result, InputError):
+            raise result
         return result
 
     def close(self) -> None:
@@ -99,5 +101,9 @@ def serve() -> None:
         work = getattr(make(), method)
         gc.set_threshold(100_000)  # a batch makes many objects and few cycles
         while True:
-            replies.write(pickle.dumps(work(pickle.load(requests))))
+            try:
+                result = work(pickle.load(requests))
+            except InputError as error:  # the parent reports it
+                result = error
+            replies.write(pickle.dumps(result))
             replies.flush()

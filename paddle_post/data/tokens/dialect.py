@@ -2,17 +2,20 @@
 
 import datetime
 import itertools
+import json
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from paddle_post.data.conversation import NO_CONTEXT, Context, Message, ToolCall, Turns, json_text
+from paddle_post.data.tokens import thoughts
 from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
 
 # The same words as in templates/chatml.jinja, so that a model sees one convention.
 _TOOLS_INTRODUCTION = (
     'You can call these functions. Write each call as JSON with "name" and "arguments" in <tool_call></tool_call>.'
 )
+_ID_LENGTH = 9
 _QUESTION = Message("user", "Zq7Question")
 _CALL = ToolCall("Zq7Function", {"Zq7Key": "Zq7Value"})
 TOOL_EXCHANGE = (_QUESTION, Message("assistant", "", tool_calls=(_CALL,)), Message("tool", "Zq7Result"))
@@ -24,6 +27,12 @@ class _CallStyle(NamedTuple):
     needs_ids: bool
     null_content: bool
     arguments_as_text: bool
+    takes_any_id: bool = True  # Mistral's take only ids as long as our spare ones
+
+    def id_of(self, given: str, spare: str) -> str:
+        if given and (self.takes_any_id or len(given) == _ID_LENGTH):
+            return given
+        return spare if self.needs_ids or given else ""
 
 
 class Dialect:
@@ -36,12 +45,27 @@ class Dialect:
             self._content_as_parts = self._writes(self._as_dicts(exchange), "Zq7Question", "Zq7Answer")
 
     def render(self, turns: Turns, context: Context = NO_CONTEXT, prompt: bool = False) -> str:
+        if turns and turns[-1].reasoning and self.deletes_reasoning and not prompt:
+            return self._render_as_generated(turns, context)
         return self._template.render(self._as_dicts(turns), self._date, context, prompt)
 
+    def _render_as_generated(self, turns: Turns, context: Context) -> str:
+        prompt = self.render(turns[:-1], context, prompt=True)
+        if prompt.rstrip().endswith(thoughts.CLOSE):
+            remedy = "Turn its thinking on with chat_template_kwargs"
+            raise TemplateRefusal("closes the thinking block before the reply, which has reasoning", remedy)
+        plain = self.render((*turns[:-1], turns[-1]._replace(reasoning="")), context)
+        header = prompt.rstrip().removesuffix(thoughts.OPEN) if thoughts.opens_thought(prompt) else prompt
+        if not plain.startswith(header):
+            raise TemplateRefusal(f"leaves out the reasoning of turn {len(turns)} (assistant)")
+        return thoughts.as_generated(prompt, turns[-1].reasoning, plain[len(header) :].removeprefix(thoughts.CLOSE))
+
     def adapt(self, turns: Turns, context: Context, notes: set[str]) -> tuple[Turns, Context]:
-        if any(turn.reasoning for turn in turns) and self._reasoning_key is None:
+        if any(thoughts.CLOSE in turn.content for turn in turns):
+            turns = tuple(map(self._with_thought_apart, turns))
+        if any(turn.reasoning for turn in turns) and self._reasoning_key is None and not self.deletes_reasoning:
             notes.add("reasoning_as_text")
-            turns = tuple(map(_with_reasoning_as_text, turns))
+            turns = tuple(map(thoughts.inlined, turns))
         if any(turn.tool_calls or turn.role == "tool" for turn in turns) and self._call_style is None:
             notes.add("tools_as_text")
             turns = _with_calls_as_text(turns)
@@ -52,30 +76,47 @@ class Dialect:
             notes.add("variables_not_read")
         return turns, context
 
+    def _with_thought_apart(self, turn: Message) -> Message:
+        """Inline reasoning stays as the row has it, wherever the template can take it so."""
+        if self.deletes_reasoning:
+            return thoughts.set_apart(turn, empty="\n")
+        if self._reasoning_key and (turn.tool_calls or self._inline_thought.count(thoughts.CLOSE) > 1):
+            return thoughts.set_apart(turn)
+        return turn
+
     def _as_dicts(self, turns: Turns, style: _CallStyle | None = None) -> list[dict[str, Any]]:
         messages: list[dict[str, Any]] = []
-        unanswered: list[dict[str, Any]] = []
+        unanswered: list[tuple[str, str]] = []  # each call's id in the row, and as it is written
         for turn in turns:
             content: Any = [{"type": "text", "text": turn.content}] if self._content_as_parts else turn.content
-            message = {"role": turn.role, "content": content}
+            message = {"role": turn.role, "content": self._result(turn.content, content) if turn.is_data else content}
             if turn.name:
                 message["name"] = turn.name
-            if turn.reasoning:
-                message[str(self._reasoning_key)] = turn.reasoning
+            if turn.reasoning and self._reasoning_key:
+                message[self._reasoning_key] = turn.reasoning
             if turn.tool_calls or turn.role == "tool":
                 style = style or self._call_style
                 assert style is not None  # or `adapt` would have written them as text
                 if turn.tool_calls:
-                    calls = [
-                        _call_dict(call, f"{len(messages):05}{i:04}", style) for i, call in enumerate(turn.tool_calls)
+                    ids = [style.id_of(call.id, f"{len(messages):05}{i:04}") for i, call in enumerate(turn.tool_calls)]
+                    message["tool_calls"] = [
+                        _call_dict(*call, style) for call in zip(turn.tool_calls, ids, strict=True)
                     ]
-                    message["tool_calls"], unanswered = calls, calls.copy()
+                    unanswered = [(call.id, written) for call, written in zip(turn.tool_calls, ids, strict=True)]
                     if style.null_content and not turn.content:
                         message["content"] = None
-                elif call_id := turn.call_id or (unanswered.pop(0).get("id") if unanswered else None):
+                elif call_id := _answered_id(turn.call_id, unanswered, style):
                     message["tool_call_id"] = call_id
             messages.append(message)
         return messages
+
+    def _result(self, text: str, as_text: Any) -> Any:
+        """A tool's data goes in as data where the template writes it out itself, and elsewhere as its JSON."""
+        with suppress(ValueError):  # a replacement may have broken it
+            data = json.loads(text)
+            if type(data) in self._data_types:
+                return data
+        return as_text
 
     def _writes(self, messages: list[dict[str, Any]], *texts: str, context: Context = NO_CONTEXT) -> bool:
         with suppress(TemplateRefusal):
@@ -91,27 +132,55 @@ class Dialect:
         return next((key for key in keys if self._writes([question, {**answer, key: "Zq7Idea"}], "Zq7Idea")), None)
 
     @cached_property
+    def _inline_thought(self) -> str:
+        """The text of an exchange whose reply holds its reasoning inline."""
+        with suppress(TemplateRefusal):
+            return self.render((_QUESTION, thoughts.inlined(Message("assistant", "Zq7Answer", "Zq7Idea"))))
+        return ""
+
+    @cached_property
+    def deletes_reasoning(self) -> bool:
+        """Even from the last reply, as DeepSeek-R1's does: it was written for prompts only."""
+        is_deleted = "Zq7Answer" in self._inline_thought and "Zq7Idea" not in self._inline_thought
+        return is_deleted and self._reasoning_key is None
+
+    @cached_property
     def _call_style(self) -> _CallStyle | None:
         for style in itertools.starmap(_CallStyle, itertools.product((False, True), repeat=3)):
             if self._writes(self._as_dicts(TOOL_EXCHANGE, style), "Zq7Function", "Zq7Value", "Zq7Result"):
-                return style
+                question, call, result = TOOL_EXCHANGE
+                named = (question, call._replace(tool_calls=(_CALL._replace(id="call_Zq7OfAnyLength"),)), result)
+                return style._replace(takes_any_id=self._writes(self._as_dicts(named, style), "Zq7Result"))
         return None
+
+    @cached_property
+    def _data_types(self) -> tuple[type, ...]:
+        def writes(result: Any, text: str) -> bool:
+            *earlier, last = self._as_dicts(TOOL_EXCHANGE)
+            return self._writes([*earlier, last | {"content": result}], text)
+
+        record = {"Zq7Key": "Zq7Result"}
+        types: list[type] = [type(data) for data in (record, [record]) if writes(data, "Zq7Result")]
+        quotes_text = not writes(json_text(record), "Zq7Result")
+        return (*types, *([int, float, bool, type(None)] if quotes_text and writes(7357, "7357") else ()))
 
     @cached_property
     def _writes_tools(self) -> bool:
         return self._writes(self._as_dicts((_QUESTION,)), "Zq7Schema", context=Context([_SCHEMA]))
 
 
-def _call_dict(call: ToolCall, spare_id: str, style: _CallStyle) -> dict[str, Any]:
+def _call_dict(call: ToolCall, call_id: str, style: _CallStyle) -> dict[str, Any]:
     arguments = json_text(call.arguments) if style.arguments_as_text else call.arguments
-    identity = {"id": call.id or spare_id} if call.id or style.needs_ids else {}
+    identity = {"id": call_id} if call_id else {}
     return {**identity, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _with_reasoning_as_text(turn: Message) -> Message:
-    if not turn.reasoning:
-        return turn
-    return turn._replace(content=f"<think>\n{turn.reasoning}\n</think>\n\n{turn.content}", reasoning="")
+def _answered_id(given: str, unanswered: list[tuple[str, str]], style: _CallStyle) -> str:
+    """The written id of the call that has this one, or else of the first call that still waits."""
+    place = next((index for index, (own, _) in enumerate(unanswered) if given and own == given), None)
+    if place is None and (not unanswered or (given and style.id_of(given, "") == given)):
+        return given
+    return unanswered.pop(place or 0)[1]
 
 
 def _with_calls_as_text(turns: Turns) -> Turns:

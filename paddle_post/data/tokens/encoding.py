@@ -1,7 +1,8 @@
 """From samples to token paths with their scored tokens marked."""
 
 import datetime
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -12,9 +13,12 @@ from paddle_post.data.conversation import InvalidRow, Sample
 from paddle_post.data.example import Reply, TokenPath
 from paddle_post.data.tokens.cleaning import Cleaner
 from paddle_post.data.tokens.rendering import Renderer, TextPath
+from paddle_post.data.tokens.shortening import HUGE_CHARACTERS, Shortener
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
 from paddle_post.data.tokens.vocabulary import Tokens
 from paddle_post.data.tokens.word_cache import WordCache
+
+_SamplePath = tuple[TextPath, Sample]
 
 
 @dataclass(slots=True)
@@ -30,6 +34,7 @@ class Encoder:
         self.vocabulary = tokenizer.vocabulary
         self.renderer = Renderer(tokenizer, date, getattr(options, "train_on_inputs", False))
         self._cleaner = Cleaner(tokenizer, options)
+        self._most_tokens, self._truncates = options.max_seq_len, options.long_samples == "truncate"
 
     def draft(self, sample: Sample) -> Draft:
         if sample.tokens is not None:
@@ -37,21 +42,43 @@ class Encoder:
             if len(ids) and not 0 <= ids.min() <= ids.max() < size:
                 raise InvalidRow(f"'input_ids' has ids outside 0 to {size - 1}. Use the tokenizer that made them")
             return Draft(sample, [])
+        self.renderer.prerendered.read(sample)
         if sample.text is not None:
-            return Draft(sample, [[self.renderer.plain_text(self._cleaner.clean_text(sample.text, sample.notes))]])
-        self._cleaner.clean(sample)
-        return self.render(sample)
+            text = self._cleaner.clean_text(sample.text, sample.notes)
+        else:
+            text = ""
+            self._cleaner.clean(sample)
+        if self._truncates:
+            shortener = Shortener(self.vocabulary, self._most_tokens)
+            text, sample.candidates = shortener.text(text), list(map(shortener.candidate, sample.candidates))
+            sample.uncounted_tokens = shortener.tokens_removed
+        return Draft(sample, [[self.renderer.plain_text(text)]]) if text else self.render(sample)
 
     def render(self, sample: Sample) -> Draft:
-        return Draft(
-            sample, [self.renderer.paths(one.turns, sample.context, sample.notes) for one in sample.candidates]
-        )
+        conversations = [one.turns for one in sample.candidates]
+        return Draft(sample, self.renderer.replies(conversations, sample.context, sample.notes))
 
     def encode(self, drafts: Sequence[Draft]) -> list[tuple[Reply, ...]]:
         paths = [(path, draft.sample) for draft in drafts for reply in draft.replies for path in reply]
+        ready = (tokens for group in _groups(paths) for tokens in self._encode_group(group))
+        return [
+            tuple([tuple([next(ready) for _ in reply]) for reply in draft.replies])
+            if draft.sample.tokens is None
+            else ((draft.sample.tokens,),)
+            for draft in drafts
+        ]
+
+    def _encode_group(self, paths: Sequence[_SamplePath]) -> Iterator[TokenPath]:
+        first = paths[0][0]
+        if len(first.text) > HUGE_CHARACTERS and not self._truncates and (stand_in := self._stand_in(first)):
+            return iter([stand_in])
         encoded: list[TokenPath | None] = [None] * len(paths)
         if cache := self.vocabulary.word_cache:
-            plain = [i for i, (path, _) in enumerate(paths) if not path.quotes_control and cache.accepts(path.text)]
+            plain = [
+                index
+                for index, (path, _) in enumerate(paths)
+                if not path.quotes_control and len(path.text) <= HUGE_CHARACTERS and cache.accepts(path.text)
+            ]
             for index, tokens in zip(plain, _encode_by_words(cache, [paths[i][0] for i in plain]), strict=True):
                 encoded[index] = tokens
         rest = [index for index, tokens in enumerate(encoded) if tokens is None]
@@ -60,13 +87,19 @@ class Encoder:
             encoded[index] = self._mark(path, with_offsets)
             if with_offsets.held_special_text:
                 sample.notes.add("special_token_text")
-        ready = filter(None, encoded)
-        return [
-            tuple([tuple([next(ready) for _ in reply]) for reply in draft.replies])
-            if draft.sample.tokens is None
-            else ((draft.sample.tokens,),)
-            for draft in drafts
-        ]
+        return filter(None, encoded)
+
+    def _stand_in(self, path: TextPath) -> TokenPath | None:
+        """For a huge path that is sure to be dropped: about as many tokens, of which only the first are its own."""
+        head, reached = self.vocabulary.head(path.text, self._most_tokens + 1)
+        if len(head) <= self._most_tokens:
+            return None
+        rate = len(head) / reached
+        ids, scored = np.zeros(int(rate * len(path.text)) + 1, np.int32), np.zeros(int(rate * len(path.text)) + 1, bool)
+        ids[: len(head)], ids[-1] = head, zlib.crc32(path.text.encode()) >> 1  # so that replies still differ
+        for start, end in path.scored:
+            scored[int(rate * start) : int(rate * end) + 1] = True
+        return TokenPath(ids, scored)
 
     def with_offsets(self, paths: Sequence[TextPath]) -> list[Tokens]:
         return self.vocabulary.encode([path.text for path in paths], [path.quoted for path in paths])
@@ -79,6 +112,18 @@ class Encoder:
             scored |= (tokens.ends > start) & (tokens.starts < end) & ~(is_control & (tokens.starts < start))
         scored[:1] = False
         return TokenPath(tokens.ids, scored)
+
+
+def _groups(paths: Sequence[_SamplePath]) -> Iterator[Sequence[_SamplePath]]:
+    """To tokenise at once. A huge path is a group by itself."""
+    first = size = 0
+    for index, (path, _) in enumerate(paths):
+        size += len(path.text)
+        if size > HUGE_CHARACTERS and index > first:
+            yield paths[first:index]
+            first, size = index, len(path.text)
+    if paths:
+        yield paths[first:]
 
 
 def _encode_by_words(cache: WordCache, paths: Sequence[TextPath]) -> list[TokenPath | None]:

@@ -72,7 +72,7 @@ class Fitter:
         if len(entries) > 1 and candidates[0].score == candidates[-1].score:
             raise UselessRow("tie")
         options, length = self._options, example_length(replies)
-        self.lengths.append(length)
+        self.lengths.append(length + sample.uncounted_tokens * (length > options.max_seq_len))
         if is_cut := length > options.max_seq_len:
             if options.long_samples != "truncate":
                 raise UselessRow("too_long", f"the example has {length} tokens")

@@ -104,7 +104,8 @@ class Layout:
         blank = _PLACEHOLDER.format(index)
         while blank in rendered.text:
             blank += "x"
-        swapped = (*turns[:index], turn._replace(content=blank, reasoning="", tool_calls=()), *turns[index + 1 :])
+        placeholder = turn._replace(content=blank, reasoning="", tool_calls=(), is_data=False)
+        swapped = (*turns[:index], placeholder, *turns[index + 1 :])
         before, *rest = self.dialect.render(swapped, rendered.context).split(blank)
         if not rest and turn.role == "system":
             raise TemplateRefusal("leaves out the system message", "Move its text into the first user turn")
@@ -118,8 +119,12 @@ class Layout:
         if not content.strip() or is_structured(turn):
             return NO_SPAN
         before, after = self._around(rendered, index)
+        if turn.is_data and not text.startswith(before):  # the template puts quotes around text, as on the placeholder
+            before, after = before.removesuffix('"'), after.removeprefix('"')
         start = len(before) if text.startswith(before) else None
         end = len(text) - len(after) if text.endswith(after) else None
+        if turn.is_data:  # the template decides how it is written
+            return NO_SPAN if start is None or end is None else (start, max(start, end))
         if start is not None and end is not None:
             shown = text[start:end].strip()
             if shown == content.strip() or (role == "tool" and shown == json_text(content)[1:-1].strip()):
@@ -148,6 +153,8 @@ class Layout:
             header = _shared_start(prompt, self.dialect.render(turns[:-1], context))
             if header < (shared := _shared_start(text, prompt)):
                 start = min(start, shared)
+            if self.dialect.deletes_reasoning:
+                start = len(prompt)
         if closing.opens_next_role:
             text = text.rstrip() + (self._after_calls if turn.tool_calls else closing.text)
             end = len(text)

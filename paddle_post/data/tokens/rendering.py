@@ -8,7 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from paddle_post.data.conversation import NO_CONTEXT, Context, InvalidRow, Message, ToolCall, Turns, json_text
+from paddle_post.data.tokens import thoughts
 from paddle_post.data.tokens.layout import NO_SPAN, Layout, Rendered, Span, is_structured
+from paddle_post.data.tokens.prerendered import Prerendered
 from paddle_post.data.tokens.template import TemplateRefusal
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
@@ -27,6 +29,7 @@ class Renderer:
         self._tokenizer, self._date, self._scores_inputs = tokenizer, date, scores_inputs
         self._layout = tokenizer.layout(tokenizer.template, date)
         self._control_text = tokenizer.vocabulary.control_text
+        self.prerendered = Prerendered(self._layout, tokenizer.named_tokens.get("bos_token", ""), self._control_text)
 
     @cached_property
     def _tool_layout(self) -> Layout:
@@ -47,7 +50,7 @@ class Renderer:
     def paths(self, turns: Turns, context: Context, notes: set[str]) -> list[TextPath]:
         """Each trained turn in the context it has at inference. A turn joins a later path that renders it alike."""
         layout = self.layout_for(context)
-        if context != NO_CONTEXT or any(turn.reasoning or turn.tool_calls or turn.role == "tool" for turn in turns):
+        if context != NO_CONTEXT or any(map(_needs_adapting, turns)):
             turns, context = layout.dialect.adapt(turns, context, notes)
         whole = layout.render(turns, context)
         spans = layout.message_spans(whole, notes)
@@ -55,10 +58,10 @@ class Renderer:
         paths = [last]
         elsewhere: list[int] = []  # turns that the last path must not score with the inputs
         for index in range(len(turns) - 1, -1, -1):
-            if turns[index].role != "assistant":
-                continue
             if not turns[index].trained:
                 elsewhere.append(index)
+            elif turns[index].role != "assistant":
+                continue
             elif index == len(turns) - 1:
                 last.text, span = layout.last_reply(whole, notes)
                 last.scored.append(span)
@@ -80,10 +83,26 @@ class Renderer:
             last.scored = [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
         return paths if last.scored else paths[:-1]
 
+    def replies(self, conversations: Sequence[Turns], context: Context, notes: set[str]) -> list[list[TextPath]]:
+        """Replies that are compared are scored from the same point, though only one may open with reasoning."""
+        replies = [self.paths(turns, context, notes) for turns in conversations]
+        openings: dict[Turns, list[TextPath]] = {}
+        for turns, paths in zip(conversations, replies, strict=True) if len(replies) > 1 else ():
+            first = next(index for index, turn in enumerate(turns) if turn.role == "assistant" and turn.trained)
+            openings.setdefault(turns[:first], []).append(paths[0])
+        for paths in openings.values():
+            earliest = min(paths, key=lambda path: min(path.scored))
+            point = min(earliest.scored)[0]
+            for path in paths:
+                (start, end), *later = sorted(path.scored)
+                if start > point and path.text[:point] == earliest.text[:point]:
+                    path.scored = [(point, end), *later]
+        return replies
+
     def prompt(self, turns: Turns, context: Context) -> TextPath:
         """The text that opens the assistant's reply to `turns`. Nothing in it is scored."""
         layout = self.layout_for(context)
-        turns, context = layout.dialect.adapt(turns, context, set())
+        turns, context = layout.dialect.adapt(self.prerendered.prompt(turns, context), context, set())
         text = layout.dialect.render(turns, context, prompt=True)
         return self._path(layout, Rendered(turns, context, text, None), prompt=True)
 
@@ -128,6 +147,10 @@ class Renderer:
         if isinstance(value, Message | ToolCall | Context):
             return type(value)(*map(self._disguised, value))
         return type(value)(map(self._disguised, value)) if isinstance(value, list | tuple) else value
+
+
+def _needs_adapting(turn: Message) -> bool:
+    return is_structured(turn) or turn.role == "tool" or thoughts.CLOSE in turn.content
 
 
 def _disguise(found: re.Match[str]) -> str:

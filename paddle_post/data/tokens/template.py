@@ -9,13 +9,9 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paddle_post.data.conversation import NO_CONTEXT, Context, InvalidRow
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_POSITIONS = frozenset(("first", "last", "index", "index0"))
+from paddle_post.data.tokens.sandbox import RunawayTemplate, Sandbox
 
 
 class TemplateRefusal(InvalidRow):
@@ -37,16 +33,6 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # `message.role` is most of what templates do, and Jinja gets there by catching an exception.
-        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute]
-        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
-
-
 def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
@@ -60,11 +46,12 @@ def _to_json(value: Any, ensure_ascii: bool = False, *args: Any, **options: Any)
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, str], needs_tools: bool = False) -> None:
         self._no_tools: list[Any] | None = [] if needs_tools else None
-        self._environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-        self._environment.filters["tojson"] = _to_json
+        self._environment = Sandbox(
+            {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
         try:
-            self._compiled = self._environment.from_string(source)
-        except (TemplateError, SyntaxError, RecursionError) as error:
+            self._compiled = self._environment.from_string(self._environment.limited(source))
+        except (TemplateError, SyntaxError, RecursionError, ValueError) as error:
             raise TemplateRefusal(f"is not valid Jinja ({error})") from None
         self._variables = {**self._environment.globals, **variables, "raise_exception": _refuse, "documents": None}
         self._compiled.globals = {}  # they are all passed in, which spares merging them on every call
@@ -74,7 +61,7 @@ class ChatTemplate:
     @cached_property
     def variable_names(self) -> set[str]:
         """The variables that the template reads."""
-        return meta.find_undeclared_variables(self._environment.parse(self.source))
+        return meta.find_undeclared_variables(self._environment.limited(self.source))
 
     def render(
         self, messages: list[dict[str, Any]], date: datetime.date, context: Context = NO_CONTEXT, prompt: bool = False
@@ -87,8 +74,12 @@ class ChatTemplate:
             add_generation_prompt=prompt,
             strftime_now=date.strftime,
         )
+        self._environment.start(variables)
+        pieces = self._compiled.root_render_func(self._compiled.new_context(variables, shared=True))
         try:
-            return "".join(self._compiled.root_render_func(self._compiled.new_context(variables, shared=True)))
+            return self._environment.concat(pieces)
+        except RunawayTemplate:
+            raise
         except Exception as error:  # a template is a program, and can raise anything
             roles = ", ".join(turn["role"] for turn in messages[:12]) + (", ..." if len(messages) > 12 else "")
             problem = f"refuses the turns {roles} ({str(error)[:200]!r})"

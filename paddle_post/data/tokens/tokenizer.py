@@ -9,6 +9,7 @@ from paddle_post.arguments import ModelArgument
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import value_digest
 from paddle_post.data.tokens.layout import Layout
+from paddle_post.data.tokens.sandbox import RunawayTemplate
 from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
 from paddle_post.data.tokens.template_choice import choose_template
 from paddle_post.data.tokens.token_edits import edit_tokens
@@ -63,7 +64,7 @@ class ChatTokenizer:
                 if old in files.template_source() and old not in new:
                     raise InputError(f"rename_tokens: the chat template writes {old!r}. Rename an unused token.")
             return cls(files, model.add_tokens or (), edit_tokens(files, model))
-        except TemplateRefusal as refusal:
+        except (TemplateRefusal, RunawayTemplate) as refusal:
             raise InputError(
                 f"The chat template of {model.chat_template or folder} cannot be trained with: it {refusal.problem}. "
                 "Take another with chat_template or tokenizer_name_or_path."

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 
 from paddle_post.data.tokens.layout import Span
+from paddle_post.data.tokens.windows import WINDOW, Piece, Windows, piece_of
 from paddle_post.data.tokens.word_cache import WordCache
 
 # Put before a piece of text to tokenise it as if it followed a special token.
@@ -18,20 +19,15 @@ _ANCHOR = "\U0010fffd\U0010fffc\U0010fffd"
 
 class Tokens(NamedTuple):
     ids: NDArray[np.int32]
-    starts: NDArray[np.int64]  # in characters
-    ends: NDArray[np.int64]
+    starts: NDArray[np.int32]  # in characters
+    ends: NDArray[np.int32]
     held_special_text: bool = False
-
-
-def _tokens(ids: Sequence[int], offsets: Sequence[Span], held_special_text: bool = False) -> Tokens:
-    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
-    return Tokens(np.array(ids, np.int32), starts, ends, held_special_text)
 
 
 class Vocabulary:
     def __init__(self, backend: Tokenizer, control_tokens: Collection[str], unknown_token: str | None) -> None:
         """`control_tokens` are the added tokens that only the template may write."""
-        self._backend = backend
+        self._backend, self._windows = backend, Windows(backend)
         self._control = {backend.token_to_id(token): token for token in control_tokens}
         self._unknown_token = unknown_token
         self.control_text = re.compile(
@@ -50,20 +46,32 @@ class Vocabulary:
         return WordCache.of(self._backend)
 
     def ids_of(self, text: str) -> list[int]:
+        if len(text) > WINDOW:
+            return list(self._windows.encode(text)[0].tolist())
         return self._backend.encode(text, add_special_tokens=False).ids
+
+    def head(self, text: str, count: int) -> tuple[NDArray[np.int32], int]:
+        """At least `count` of the first ids, if there are as many, and the characters that they cover."""
+        pieces = []
+        for piece in self._windows.pieces(text):
+            pieces.append(piece)
+            if (count := count - piece.shape[1]) <= 0:
+                break
+        ids, _, ends = np.hstack(pieces)
+        return ids, int(ends.max(initial=1))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
 
     def encode(self, texts: Sequence[str], message_spans: Sequence[Sequence[Span]]) -> list[Tokens]:
         # The template writes BOS where the model has one.
-        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
-        return [
-            self._keep_messages_as_text(text, spans, _tokens(encoding.ids, encoding.offsets))
-            for text, spans, encoding in zip(texts, message_spans, encodings, strict=True)
-        ]
+        short = [text for text in texts if len(text) <= WINDOW]
+        ready = map(piece_of, self._backend.encode_batch(short, add_special_tokens=False))
+        pieces = (next(ready) if len(text) <= WINDOW else self._windows.encode(text) for text in texts)
+        return list(map(self._keep_messages_as_text, texts, message_spans, pieces))
 
-    def _keep_messages_as_text(self, text: str, spans: Sequence[Span], tokens: Tokens) -> Tokens:
+    def _keep_messages_as_text(self, text: str, spans: Sequence[Span], piece: Piece) -> Tokens:
+        tokens = Tokens(*piece)
         written: list[int] = []  # by the template
         quoted: set[int] = set()  # how many of those come before each control token that a message holds
         for index in np.flatnonzero(self.is_control[tokens.ids]).tolist():
@@ -78,38 +86,43 @@ class Vocabulary:
         if not quoted:
             return tokens
 
-        ids, offsets = tokens.ids.tolist(), list(zip(tokens.starts.tolist(), tokens.ends.tolist(), strict=True))
-        for count in sorted(quoted, reverse=True):
+        pieces, done = [], 0
+        for count in sorted(quoted):
             first, start = (written[count - 1] + 1, int(tokens.ends[written[count - 1]])) if count else (0, 0)
             last = written[count] if count < len(written) else len(tokens.ids)
             end = int(tokens.starts[last]) if count < len(written) else len(text)
-            ids[first:last], offsets[first:last] = self._encode_as_text(text, start, end)
-        return _tokens(ids, offsets, held_special_text=True)
+            pieces += [piece[:, done:first], self._encode_as_text(text, start, end)]
+            done = last
+        ids, starts, ends = np.hstack([*pieces, piece[:, done:]])
+        return Tokens(ids, starts, ends, held_special_text=True)
 
     def _spells_control(self, token_id: int, text: str) -> bool:
         """False for the unknown token where it stands for a character that the vocabulary lacks."""
         token = self._control.get(token_id)
         return token is not None and (token != self._unknown_token or token in text)
 
-    def _encode_as_text(self, text: str, start: int, end: int) -> tuple[list[int], list[Span]]:
+    def _encode_as_text(self, text: str, start: int, end: int) -> Piece:
         anchor = _ANCHOR if start else ""
-        encoding = self._text_backend.encode(anchor + text[start:end], add_special_tokens=False)
-        shift = start - len(anchor)
-        ids: list[int] = []
-        offsets: list[Span] = []
-        for token_id, (a, b) in list(zip(encoding.ids, encoding.offsets, strict=True))[bool(anchor) :]:
-            piece, spelled = text[a + shift : b + shift], [token_id]
-            # A Unigram model finds control tokens among its own pieces.
-            if piece == _ANCHOR or self._spells_control(token_id, piece):
-                spelled = [token.id for character in piece for token in self._backend.model.tokenize(character)]
-            ids += spelled
-            offsets += [(a + shift, b + shift)] * len(spelled)
-        return ids, offsets
+        piece = self._text_windows.encode(anchor + text[start:end])[:, bool(anchor) :]
+        piece[1:] += start - len(anchor)
+        pieces, done = [], 0
+        # A Unigram model finds control tokens among its own pieces.
+        for index in np.flatnonzero(np.isin(piece[0], [*self._control, self._anchor_id])).tolist():
+            token_id, a, b = piece[:, index].tolist()
+            if text[a:b] == _ANCHOR or self._spells_control(token_id, text[a:b]):
+                spelled = [token.id for character in text[a:b] for token in self._backend.model.tokenize(character)]
+                pieces += [piece[:, done:index], np.array([spelled, [a] * len(spelled), [b] * len(spelled)], np.int32)]
+                done = index + 1
+        return np.hstack([*pieces, piece[:, done:]])
 
     @cached_property
-    def _text_backend(self) -> Tokenizer:
+    def _anchor_id(self) -> int:
+        return int(self._text_windows.encode(_ANCHOR)[0, 0])
+
+    @cached_property
+    def _text_windows(self) -> Windows:
         backend = Tokenizer.from_str(self._backend.to_str())
         backend.add_special_tokens(list(self._control.values()))
         backend.add_tokens([AddedToken(_ANCHOR, normalized=False)])
         backend.encode_special_tokens = True
-        return backend
+        return Windows(backend)

@@ -1,0 +1,65 @@
+"""A whole table in one JSON object, as pandas and `datasets` save it: by columns, by index, or split."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from paddle_post.common.errors import InputError
+from paddle_post.data import limits
+from paddle_post.data.containers.records import Expected
+
+_OPENING = re.compile(r'\s*\{\s*(?:"[^"]*"\s*:\s*\{\s*"\d+"|"(?:0|columns|schema)")\s*:')
+_ROLE_KEYS = ("role", "from", "speaker")
+
+
+def refuse_large_frame(start: str, path: Path) -> None:
+    """For a file that starts so, and whose first value is over the limit on a row."""
+    if _OPENING.match(start):
+        raise InputError(
+            f"{path} is a table saved as one JSON object, which is read only up to {limits.ROW_CHARACTERS:,} "
+            "characters. Save it by rows, as with to_json(orient='records', lines=True)."
+        )
+
+
+def rows_of_frame(frame: dict[str, Any], path: Path, expected: Expected) -> list[Any] | None:
+    """None for an object that is just a row."""
+    values, data = list(frame.values()), frame.get("data")
+    if isinstance(data, list) and "data" not in expected.fields:
+        if frame.keys() <= {"data", "schema"} and all(isinstance(row, dict) for row in data):
+            return data
+        if frame.keys() <= {"data", "columns", "index"} and isinstance(names := frame.get("columns"), list):
+            if len(set(map(str, names))) < len(names) or any(type(row) is not list for row in data):
+                raise InputError(f"{path} is a table with a repeated column, or a row that is no list. Save it again.")
+            return [_paired(list(map(str, names)), row, path) for row in data]
+    if values and all(isinstance(value, dict) for value in values):
+        if _is_index(values, expected) and not expected.fields.isdisjoint(_lowered(frame)):
+            index = dict.fromkeys(key for column in values for key in column)
+            return [{name: column.get(key) for name, column in frame.items()} for key in index]
+        if expected.fields.isdisjoint(_lowered(frame)) and not expected.fields.isdisjoint(_lowered(values[0])):
+            return values
+    if all(isinstance(value, list) for value in values) and any(
+        name in expected.single_fields and column and all(isinstance(item, str | list) for item in column)
+        for name, column in zip(_lowered(frame), values, strict=True)
+    ):
+        columns = [_paired(list(map(str, range(len(values[0])))), column, path) for column in values]
+        return [{name: column[key] for name, column in zip(frame, columns, strict=True)} for key in columns[0]]
+    return None
+
+
+def _lowered(names: dict[str, Any]) -> list[str]:
+    return [name.strip().lower() for name in names]
+
+
+def _is_index(columns: list[dict[str, Any]], expected: Expected) -> bool:
+    """Whether the columns' keys name rows. In a row, they would be a message's, or fields that the user has mapped."""
+    if all(key.isdecimal() for column in columns for key in column):
+        return True
+    is_shared = all(column.keys() == columns[0].keys() for column in columns)
+    is_mapped = any("." in name for name in expected.fields)
+    return is_shared and not is_mapped and not {*expected.fields, *_ROLE_KEYS}.intersection(_lowered(columns[0]))
+
+
+def _paired(names: list[str], cells: list[Any], path: Path) -> dict[str, Any]:
+    if len(cells) != len(names):
+        raise InputError(f"{path} is a table whose rows or columns are not equally long. Save it again.")
+    return dict(zip(names, cells, strict=True))

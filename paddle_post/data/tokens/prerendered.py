@@ -1,0 +1,130 @@
+"""Rows that a chat template has been applied to already, read back into the conversations that they are."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from paddle_post.data.conversation import Candidate, Context, Message, Sample, Turns
+from paddle_post.data.tokens.layout import Layout
+from paddle_post.data.tokens.template import TemplateRefusal
+
+_REPLY = "Zq7ReplyNx4Kw"
+
+
+class Prerendered:
+    """A reading counts only if the template gives the text back from it, so a marker within a message stays text."""
+
+    def __init__(self, layout: Layout, bos: str, control_text: re.Pattern[str]) -> None:
+        self._layout, self._bos = layout, bos
+        self._further_turn = re.compile(rf"{re.escape(layout.turn_end.text.strip())}\s*(?:{control_text.pattern})")
+        opening, self._header, self._between, last_header, _ = layout.frames(("user", "assistant") * 2) or [""] * 5
+        self._plain_headers = (last_header, self._header)
+        with suppress(TemplateRefusal):  # what follows may be a thinking block, which is part of the reply
+            prompt = layout.dialect.render((Message("user", _REPLY),), prompt=True).partition(_REPLY)[2]
+            self._header = _shared_markers([self._header, last_header, prompt]) or self._header
+        self._header = re.split("</?think>", self._header)[0]
+        self._closing = (layout.frames(("user", "assistant")) or [""])[-1].rstrip()
+        self._endings = [text for text in (self._closing, layout.turn_end.text) if text]
+        self._opening = opening.removeprefix(bos)
+        self._is_possible = bool(self._header.strip() and self._between.strip())
+        self._system_frames: list[str] = []
+        with suppress(TemplateRefusal):
+            self._system_frames = (layout.frames(("system", "user", "assistant")) or [])[:2]
+
+    def read(self, sample: Sample) -> None:
+        """Gives the sample its conversations, if each of its texts is one."""
+        if not self._is_possible:
+            return
+        if sample.text is not None:
+            if self._header not in sample.text:
+                return
+            texts = [sample.text]
+            is_whole = not self._closing or self._unclosed(sample.text) != sample.text
+            found = [self._conversation(sample.text, sample.context) if is_whole else None]
+        else:
+            if not all(self._may_be_rendered(one.turns) for one in sample.candidates):
+                return
+            texts = [turn.content for turn in sample.candidates[0].turns[-2:]]
+            found = [self._exchange(one.turns, sample.context) for one in sample.candidates]
+        if None not in found:
+            candidates = sample.candidates or [Candidate(())]
+            sample.candidates = [one._replace(turns=turns or ()) for one, turns in zip(candidates, found, strict=True)]
+            sample.text = None
+            sample.notes.add("rendered")
+        elif any(self._opens(text) and self._header in "".join(texts) for text in texts):
+            sample.notes.add("looks_rendered")
+
+    def prompt(self, turns: Turns, context: Context) -> Turns:
+        """The same for turns that await their reply."""
+        whole = (*turns, Message("assistant", _REPLY))
+        found = self._exchange(whole, context) if self._is_possible and self._may_be_rendered(whole) else None
+        return found[:-1] if found and found[-1].content.endswith(_REPLY) else turns
+
+    def _may_be_rendered(self, turns: Turns) -> bool:
+        """As a prompt and a reply, which is how rows of text are read."""
+        if len(turns) != 2 and (len(turns) != 3 or turns[0].role != "system"):
+            return False
+        prompt, reply = turns[-2:]
+        return prompt.role == "user" and reply.role == "assistant" and self._header in prompt.content + reply.content
+
+    def _opens(self, text: str) -> bool:
+        starts = [frame.removeprefix(self._bos)[:10] for frame in (self._opening, *self._system_frames[:1])]
+        return text.removeprefix(self._bos).startswith(tuple(filter(None, starts)))
+
+    def _exchange(self, turns: Turns, context: Context) -> Turns | None:
+        *system, prompt, reply = turns
+        # The reply may hold the whole conversation, with the prompt in it.
+        found = self._conversation(reply.content, context) if prompt.content.strip() in reply.content else None
+        if not (found := found or self._conversation(prompt.content + reply.content, context)):
+            return None
+        found = (*found[:-1], reply._replace(content=found[-1].content))
+        if system and found[0].role == "system":
+            return found if found[0].content.strip() == system[0].content.strip() else None
+        return (*system, *found)
+
+    def _conversation(self, text: str, context: Context) -> Turns | None:
+        text = text.removeprefix(self._bos)
+        for turns in self._readings(text):
+            if any(self._further_turn.search(turn.content) for turn in turns):  # of a role that was not looked for
+                continue
+            with suppress(TemplateRefusal):
+                rendered = self._layout.dialect.render(*self._layout.dialect.adapt(turns, context, set()))
+                if self._unclosed(rendered.removeprefix(self._bos)).rstrip() == self._unclosed(text).rstrip():
+                    return turns
+        return None
+
+    def _unclosed(self, text: str) -> str:
+        """A last reply may come with all that the template ends with, with just its end marker, or with neither."""
+        trimmed = text.rstrip()
+        return next((trimmed.removesuffix(ending) for ending in self._endings if trimmed.endswith(ending)), text)
+
+    def _readings(self, text: str) -> Iterator[Turns]:
+        text = self._unclosed(text)
+        if text.startswith(self._opening) and (turns := self._exchanges(text[len(self._opening) :])):
+            yield turns
+        if self._system_frames:
+            opening, separator = self._system_frames[0].removeprefix(self._bos), self._system_frames[1]
+            system, found, rest = text[len(opening) :].partition(separator) if separator else ("", "", "")
+            if text.startswith(opening) and found and (turns := self._exchanges(rest)):
+                yield (Message("system", system), *turns)
+
+    def _exchanges(self, text: str) -> Turns:
+        turns: list[Message] = []
+        position = 0
+        while (header := text.find(self._header, position)) >= 0:
+            plain = next((one for one in self._plain_headers if text.startswith(one, header)), self._header)
+            end = text.find(self._between, start := header + len(plain))
+            turns += [
+                Message("user", text[position:header]),
+                Message("assistant", text[start : end if end >= 0 else None]),
+            ]
+            if end < 0:
+                return tuple(turns)
+            position = end + len(self._between)
+        return ()
+
+
+def _shared_markers(texts: list[str]) -> str:
+    """What they all start with, short of a marker that they only begin alike."""
+    return re.sub(r"[<\[][^<>\[\]\s]*\Z", "", os.path.commonprefix(texts))  # noqa: RUF071  # texts, not paths

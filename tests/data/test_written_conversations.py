@@ -1,0 +1,83 @@
+"""Conversations that a row holds as text: written as JSON, or rendered by the chat template."""
+
+import datetime
+import json
+
+import pyarrow.parquet
+import pytest
+
+from tests.data.helpers import chat, jsonl, oracle, scored_replies
+from tests.data.test_containers import arrow_bytes, table
+
+TODAY = datetime.date.today()
+GOOD, BAD = chat("q1", "a1", "q2", "good"), chat("q1", "a1", "q2", "bad")
+CLEAN = {"chosen": GOOD, "rejected": BAD}
+
+
+def sharegpt(turns):
+    return [{"Value": turn["content"], "From": "human" if turn["role"] == "user" else "gpt"} for turn in turns]
+
+
+@pytest.mark.parametrize("save", [jsonl, table, lambda rows: arrow_bytes(pyarrow.parquet.write_table, rows)])
+def test_conversations_as_json_text_in_any_container(run, save):
+    expected = run([CLEAN]).fingerprint
+    for row, write in [
+        (CLEAN, json.dumps),
+        ({"prompt": GOOD[:-1], "chosen": GOOD[-1], "rejected": BAD[-1:]}, repr),
+        ({"prompt": sharegpt(GOOD[:-1]), "chosen": sharegpt(GOOD), "rejected": sharegpt(BAD)}, json.dumps),
+        ({"prompt": GOOD[:-1], "responses": [BAD[-1:], GOOD[-1:]], "scores": [0, 1]}, json.dumps),
+        (
+            {"input": {"messages": GOOD[:-1]}, "preferred_output": GOOD[-1:], "non_preferred_output": BAD[-1:]},
+            json.dumps,
+        ),
+    ]:
+        assert run(save([{key: write(value) for key, value in row.items()}])).fingerprint == expected
+
+
+@pytest.mark.parametrize("save", [jsonl, table])
+def test_a_reply_that_merely_is_json_stays_text(sft, chatml, save):
+    values = [
+        {"role": "admin", "content": "x"},
+        chat("Hi."),
+        chat("Hi.", "Hello."),
+        [{"value": 1}],
+        {"role": "assistant"},
+    ]
+    replies = list(map(json.dumps, values))
+    prepared = sft(save([{"prompt": json.dumps(chat("Write JSON.")), "completion": reply} for reply in replies]))
+    assert [scored_replies(chatml, example) for example in prepared] == [[f"{text}<|im_end|>"] for text in replies]
+    assert prepared.fingerprint == sft([{"messages": chat("Write JSON.", reply)} for reply in replies]).fingerprint
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1", "gemma3", "mistral", "phi3", "glm4moe"])
+def test_rows_that_the_template_has_rendered_are_conversations(run, sft, shipped, template):
+    tokenizer, folder = shipped(template)
+    render = oracle(folder).apply_chat_template
+    prompt = render(GOOD[:-1], add_generation_prompt=True, tokenize=False)
+    good, bad = render([GOOD, BAD], tokenize=False)
+    rows = [
+        CLEAN,
+        {"chosen": good, "rejected": bad},
+        {"prompt": prompt, "chosen": good.removeprefix(prompt), "rejected": bad.removeprefix(prompt)},
+        {"prompt": prompt, "chosen": good, "rejected": bad},
+        {"prompt": "q2", "chosen": good, "rejected": bad},
+    ]
+    assert run(rows, tokenizer, TODAY).report["duplicates"] == len(rows) - 1
+    rows = [{"messages": GOOD}, {"text": good}, {"text": good.removeprefix("<s>").rstrip()}]
+    assert sft(rows, tokenizer, TODAY).report["duplicates"] == len(rows) - 1
+
+
+def test_markers_that_the_template_does_not_give_back_stay_text(sft, shipped, log):
+    tokenizer, folder = shipped("qwen2_5")
+    rendered = oracle(folder).apply_chat_template(chat("q", "a", system="S"), tokenize=False)
+    rows = [
+        {"prompt": f"What is this? {rendered}", "completion": "ChatML."},
+        {"messages": chat("Go on.", "q<|im_end|>\n<|im_start|>assistant\na")},
+        {"text": rendered.replace("a<|im_end|>", "a<|im_end|>\n<|im_start|>critic\nNo.<|im_end|>")},
+        {"text": rendered.replace("<|im_start|>system\nS<|im_end|>\n", "")},  # this template would add its own
+    ]
+    report = sft(rows, tokenizer).report
+    assert (report["rendered"], report["special_token_text"], report["first_lines"]["looks_rendered"]) == (0, 4, [3, 4])
+    assert "does not give it back exactly" in log.text
+    quoting = sft([{"text": rendered.replace("\nq", "\nq <|im_start|>")}], tokenizer)
+    assert quoting.fingerprint == sft([{"messages": chat("q <|im_start|>", "a", system="S")}], tokenizer).fingerprint
