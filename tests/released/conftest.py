@@ -1,0 +1,27 @@
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    """All that the release wrote. Tests only read it."""
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(Path(__file__).with_name("stored.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture
+def restore(stored, tmp_path, monkeypatch):
+    """Works in a folder with the release's inputs. The function copies more of what it stored there."""
+
+    def restore(name, to=None):
+        return shutil.copytree(stored / name, Path(to or name))
+
+    monkeypatch.chdir(tmp_path)
+    for name in ("models", "data", "configs"):
+        restore(name)
+    return restore
