@@ -83,7 +83,7 @@ ROW = json.dumps(PAIR)
         (f"{ROW}\n{ROW}\n", ROW + " " * 200 + "\n", "10,000 characters of white space"),
         ("prompt,chosen,rejected\n", ",,\n", "1,000 blank lines"),
         ("prompt\tchosen\trejected\n", "\n", "1,000 blank lines"),
-        ("prompt,chosen,rejected\n", '"a\n",', "over 1,000 characters"),
+        ("prompt,chosen,rejected\n", '"a\n",', r"^\S+, line 2: the row has over 1,000 characters"),
         (f"{ROW}\n", "\0" * 9, "the line has over 10,000 characters"),
         ('{"prompt": {"0": "q"', ', "1": "q"', "table saved as one JSON object.*orient='records'"),
     ],

@@ -72,6 +72,11 @@ def test_a_table_saved_as_one_object(sft, orient, index):
         assert sft(content).fingerprint == sft(rows).fingerprint
 
 
+def test_a_plain_value_beside_the_columns_goes_with_every_row(sft):
+    rows = [{"prompt": question, "completion": "a", "system": "S"} for question in "qr"]
+    assert sft(json.dumps(pd.DataFrame(rows).to_dict() | {"system": "S"})).fingerprint == sft(rows).fingerprint
+
+
 def test_a_lone_row_is_not_taken_for_a_table(sft):
     question, answer = chat("q", "a")
     rows = [{"prompt": question, "completion": answer}, {"src": ["q"], "tgt": ["a"]}, {"messages": [question, answer]}]

@@ -31,12 +31,14 @@ def rows_of_frame(frame: dict[str, Any], path: Path, expected: Expected) -> list
             if len(set(map(str, names))) < len(names) or any(type(row) is not list for row in data):
                 raise InputError(f"{path} is a table with a repeated column, or a row that is no list. Save it again.")
             return [_paired(list(map(str, names)), row, path) for row in data]
-    if values and all(isinstance(value, dict) for value in values):
-        if _is_index(values, expected) and not expected.fields.isdisjoint(_lowered(frame)):
-            index = dict.fromkeys(key for column in values for key in column)
-            return [{name: column.get(key) for name, column in frame.items()} for key in index]
-        if expected.fields.isdisjoint(_lowered(frame)) and not expected.fields.isdisjoint(_lowered(values[0])):
-            return values
+    indexed = {name: value for name, value in frame.items() if isinstance(value, dict) and value}
+    is_table = indexed and not any(isinstance(value, list) for value in values)
+    has_columns = is_table and not expected.fields.isdisjoint(_lowered(indexed))
+    if has_columns and _is_index(list(indexed.values()), len(indexed) == len(frame), expected):
+        index = dict.fromkeys(key for column in indexed.values() for key in column)
+        return [frame | {name: column.get(key) for name, column in indexed.items()} for key in index]
+    if is_table and len(indexed) == len(frame) and expected.fields.isdisjoint(_lowered(frame)):
+        return values if expected.fields.intersection(_lowered(values[0])) else None
     if all(isinstance(value, list) for value in values) and any(
         name in expected.single_fields and column and all(isinstance(item, str | list) for item in column)
         for name, column in zip(_lowered(frame), values, strict=True)
@@ -50,11 +52,11 @@ def _lowered(names: dict[str, Any]) -> list[str]:
     return [name.strip().lower() for name in names]
 
 
-def _is_index(columns: list[dict[str, Any]], expected: Expected) -> bool:
+def _is_index(columns: list[dict[str, Any]], is_whole: bool, expected: Expected) -> bool:
     """Whether the columns' keys name rows. In a row, they would be a message's, or fields that the user has mapped."""
     if all(key.isdecimal() for column in columns for key in column):
         return True
-    is_shared = all(column.keys() == columns[0].keys() for column in columns)
+    is_shared = is_whole and all(column.keys() == columns[0].keys() for column in columns)
     is_mapped = any("." in name for name in expected.fields)
     return is_shared and not is_mapped and not {*expected.fields, *_ROLE_KEYS}.intersection(_lowered(columns[0]))
 
