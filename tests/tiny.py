@@ -142,10 +142,12 @@ def assert_close_weights(actual, expected, start):
         assert error <= 1e-2 * np.linalg.norm(value - start[name]), name
 
 
-def assert_same_run(actual, expected, start, steps=None):
+def assert_same_run(actual, expected, start, steps=None, without=()):
+    """`without` names the metrics that these runs do not log."""
     for key in ("loss", "grad_norm", "learning_rate", "examples", "logps/chosen", "eval_loss"):
         ours, theirs = metrics(actual, key), metrics(expected, key)
         theirs = {step: value for step, value in theirs.items() if steps is None or step in steps}
+        assert bool(theirs) == (key not in without), f"{key} is {'logged' if theirs else 'missing'}"
         assert list(ours) == list(theirs), key
         np.testing.assert_allclose(list(ours.values()), list(theirs.values()), rtol=1e-4, err_msg=key)
     assert_close_weights(weights(actual), weights(expected), weights(start))

@@ -127,7 +127,7 @@ def test_a_checkpoint_resumes_after_a_trip_through_paddlenlps_format(tiny, tmp_p
     assert main(["convert", str(whole / "checkpoint-2"), str(theirs), "--to", "paddlenlp"]) == 0
     assert main(["convert", str(theirs), str(back), "--to", "hf"]) == 0
     resumed = tiny.train(tmp_path / "resumed", resume_from_checkpoint=back)
-    assert_same_run(resumed, whole, tiny.model(), steps=range(3, 7))
+    assert_same_run(resumed, whole, tiny.model(), steps=range(3, 7), without=["eval_loss"])
 
 
 def test_a_paddlenlp_folder_trains_as_it_is(tiny, tmp_path):

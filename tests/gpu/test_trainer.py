@@ -115,7 +115,7 @@ def test_a_run_in_16_bits_follows_the_one_in_float32(runs, name):
 def test_a_run_in_float32_is_the_cpus(runs, tmp_path):
     with on_gpu() as device:
         runs.tiny.train(tmp_path / "run", **runs.settings("dpo"))
-    assert_same_run(tmp_path / "run", runs.folder / "dpo-cpu", runs.model)
+    assert_same_run(tmp_path / "run", runs.folder / "dpo-cpu", runs.model, without=["eval_loss"])
     assert device.calls["fused_rms_norm_ext"] and not device.calls["flashmask_attention"]
 
 

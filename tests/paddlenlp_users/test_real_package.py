@@ -37,7 +37,7 @@ def found(folder, case):
 def test_its_arguments_give_the_run_that_ours_do(folder, tiny, tmp_path):
     said = found(folder, "arguments")
     ours = tiny.train(tmp_path / "ours", dpo_beta=0.3, lr_scheduler_type="cosine", warmup_ratio=0.3)
-    assert_same_run(folder / "arguments", ours, tiny.model())
+    assert_same_run(folder / "arguments", ours, tiny.model(), without=["eval_loss"])
     assert "fp16_opt_level has no effect" in said and "note has no effect" in said and "local_rank" not in said
     assert list((folder / "arguments" / "runs").glob("vdlrecords.*"))  # its default tracker
 

@@ -132,13 +132,13 @@ def test_a_cut_checkpoint_resumes_in_one_process(tiny, runs, tmp_path, name):
 def test_sft_with_an_untied_head_matches_and_its_checkpoints_merge(tiny, runs, tmp_path, name):
     run = untied_sft(tiny)
     model, output, expected = run["model_name_or_path"], runs[name], tiny.train(runs.folder / "sft", "sft", **run)
-    assert_same_run(output, expected, model)
+    assert_same_run(output, expected, model, without=["logps/chosen"])
 
     merged = tmp_path / "merged"
     assert main(["convert", str(output / "checkpoint-6"), str(merged), "--to", "hf"]) == 0
     assert all((weights(merged)[name] == value).all() for name, value in weights(output).items())
     resumed = tiny.train(tmp_path / "resumed", "sft", resume_from_checkpoint=output / "checkpoint-2", **run)
-    assert_same_run(resumed, expected, model, steps=range(3, 7))
+    assert_same_run(resumed, expected, model, steps=range(3, 7), without=["logps/chosen"])
 
 
 def test_a_resume_keeps_the_first_launchs_packs_a_step(tiny, runs, tmp_path):

@@ -49,6 +49,10 @@ MATCHED = [
 ]
 RESUMED_ON_RANKS = ["kto", "rm-lora", "following-reference"]
 STEPS, RESUMED_AFTER = 4, 2
+# What each task logs of both its steps and its evaluations.
+REWARDS = ["rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies"]
+LOGPS = ["logps/chosen", "logps/rejected"]
+METRICS = {"dpo": REWARDS + LOGPS, "sft": [], "kto": [*REWARDS, *LOGPS, "kl"], "rm": [*REWARDS, "accuracy"]}
 
 # Ranks divide a step's reading and packing, as they would a large one's. Stage 3 must let go of frozen weights.
 PRELUDE = """
@@ -127,6 +131,10 @@ def runs(tiny, tmp_path_factory):
 
 def assert_same(actual, expected, after=0):
     """Every metric, and the weights to a small part of how far the last steps moved them."""
+    task = json.loads((expected / "run.json").read_text())["run"]["steps"]["task"]
+    both = ["loss", "examples", *METRICS[task]]
+    for key in ("grad_norm", "learning_rate", *both, *(f"eval_{key}" for key in both)):
+        assert metrics(actual, key), f"{key} is missing"
     ours, theirs = (read_lines(output / "metrics.jsonl") for output in (actual, expected))
     for own, other in zip(ours, [line for line in theirs if line["step"] > after], strict=True):
         assert own.keys() == other.keys()
