@@ -47,8 +47,8 @@ __all__ = [
 
 # Loaded on first use, since every command and data worker imports this file.
 _LAZY = {
-    **dict.fromkeys(("DPOTrainer", "KTOTrainer", "RMTrainer", "SFTTrainer"), "trainer.api"),
-    **dict.fromkeys(("Callback", "Run"), "trainer.callbacks"),
+    **dict.fromkeys(("DPOTrainer", "KTOTrainer", "RMTrainer", "SFTTrainer"), "training.api"),
+    **dict.fromkeys(("Callback", "Run"), "training.callbacks"),
     **dict.fromkeys(("Pairs", "register_loss"), "objectives"),
     "register_format": "data.custom_formats",
 }
@@ -56,8 +56,8 @@ _LAZY = {
 if TYPE_CHECKING:
     from paddle_post.data.custom_formats import register_format
     from paddle_post.objectives import Pairs, register_loss
-    from paddle_post.trainer.api import DPOTrainer, KTOTrainer, RMTrainer, SFTTrainer
-    from paddle_post.trainer.callbacks import Callback, Run
+    from paddle_post.training.api import DPOTrainer, KTOTrainer, RMTrainer, SFTTrainer
+    from paddle_post.training.callbacks import Callback, Run
 else:
 
     def __getattr__(name: str) -> object:

@@ -18,8 +18,8 @@ SLOW_FILES = [
     "tests/parallel/test_real_proportions.py",
     "tests/parallel/test_layouts.py",
     "tests/parallel/test_tasks.py",
-    "tests/checkpoint/test_failures.py",
-    "tests/convert/test_real_paddlenlp.py",
+    "tests/run/test_failures.py",
+    "tests/weights/test_real_paddlenlp.py",
 ]
 
 

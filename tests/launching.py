@@ -62,19 +62,24 @@ def launch_cases(ranks, cases, entry_prelude=None):
     `task` may be a command's words, as in `["score", "dpo", "--output", path]`. A case may use what an earlier one
     wrote. `entry_prelude` is Python source that every rank runs first.
     """
-    commands = [[*map(str, [task] if isinstance(task, str) else task), str(config)] for task, config in cases]
-    listing = cases[0][1].with_name(f"{cases[0][1].stem}-cases.json")
+    commands = [[*([task] if isinstance(task, str) else task), config] for task, config in cases]
+    launch_commands(ranks, commands, cases[0][1].with_name(f"{cases[0][1].stem}-cases.json"), entry_prelude)
+    return [config.with_suffix("") for _, config in cases]
+
+
+def launch_commands(ranks, commands, listing, entry_prelude=None):
+    """Each of `commands` is the words after `paddle-post`. `listing` is a file to write them to."""
+    commands = [list(map(str, words)) for words in commands]
     listing.write_text(json.dumps({"prelude": entry_prelude or "", "commands": commands}))
     with started(launch_command(ranks, listing, entry=[ROOT / "tests" / "run_cases.py"]), listing) as process:
         with suppress(subprocess.TimeoutExpired):
-            process.wait(120 + 30 * len(cases))
+            process.wait(120 + 30 * len(commands))
         status = process.returncode
     marks = [listing.with_suffix(f".done.{rank}") for rank in range(ranks)]
     done = min(int(mark.read_text() or 0) if mark.exists() else 0 for mark in marks)
-    if status != 0 or done < len(cases):
-        where = f"case {done}, `{' '.join(commands[done])}`" if done < len(cases) else "the exit after the last case"
+    if status != 0 or done < len(commands):
+        where = f"case {done}, `{' '.join(commands[done])}`" if done < len(commands) else "the exit after the last case"
         pytest.fail(f"{'Timed out' if status is None else f'Status {status}'} in {where}\n{rank_logs(listing)}")
-    return [config.with_suffix("") for _, config in cases]
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import ast
 import sys
+from collections import Counter
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
@@ -11,8 +13,8 @@ from tests.tiny import run
 
 ORDER = [
     *("common", "arguments", "data", "packing"),
-    *("ops", "models", "objectives", "parallel", "checkpoint", "scoring", "trainer"),
-    *("planning", "evaluation", "doctor", "cli"),
+    *("ops", "models", "objectives", "parallel", "weights", "inference", "run", "training"),
+    *("planning", "evaluation", "report", "doctor", "cli"),
 ]
 ORACLES = {"torch", "transformers", "trl", "datasets", "peft"}
 EXTRAS = {"paddlenlp", "lm_eval", "visualdl", "tensorboard", "tensorboardX", "wandb"}
@@ -46,10 +48,30 @@ def test_imports_point_one_way():
     assert [wrong for path, source in sources.items() for wrong in wrong_imports(source, path)] == []
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    modules = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    graph = {
+        module: {
+            name if name in modules else name.rpartition(".")[0]
+            for name in imports(path.read_text(), ".".join(path.relative_to(ROOT).parts[:-1]))
+        }
+        for module, path in modules.items()
+    }
+    assert "paddle_post.ops.reference" in graph["paddle_post.ops.gpu.attention"]
+    TopologicalSorter(graph).prepare()
+
+
+def test_each_class_name_means_one_thing():
+    nodes = (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef) and node.name[0] != "_")
+    assert [name for name, count in names.items() if count > 1] == []
+
+
 @pytest.mark.parametrize(
     "source",
     [
-        "from paddle_post.trainer import job",
+        "from paddle_post.training import job",
         "from paddle_post import DPOTrainer",
         "from ...packing import plan",
         "def late():\n    import paddle.nn",

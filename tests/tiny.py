@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from paddle_post.arguments import load_settings
-from paddle_post.trainer.launch import train
+from paddle_post.training.launch import train
 from tests.shared_data import ROOT
 
 TEMPLATE = (

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks import attention, cases, passes
 
-from paddle_post.checkpoint.model_folder import fetch_model
 from paddle_post.common import machine
+from paddle_post.weights.model_folder import fetch_model
 
 PARTS = [*cases.CASES, "ideas", "attention", "memory"]
 

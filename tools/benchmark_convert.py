@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from benchmarks.measure import measure
 
-from paddle_post.checkpoint.format import MOMENTS, RunState, seal
-from paddle_post.checkpoint.paddlenlp.training_state import StepScalars
-from paddle_post.checkpoint.tensor_files import TensorWriter
 from paddle_post.common.files import write_json
-from paddle_post.models.config import ModelConfig
+from paddle_post.models.families import parse_spec
+from paddle_post.weights.checkpoint_format import MOMENTS, RunState, seal
+from paddle_post.weights.paddlenlp.training_state import StepScalars
+from paddle_post.weights.tensor_files import TensorWriter
 
 # The options of the way to PaddleNLP; each result is then converted back.
 _CASES = {
@@ -37,7 +37,7 @@ def write_checkpoint(folder: Path, layers: int, width: int, vocabulary: int) -> 
     }
     folder.mkdir()
     write_json(folder / "config.json", raw)
-    shapes = ModelConfig.parse(raw, "the benchmark's model").tensor_shapes()
+    shapes = parse_spec(raw, "the benchmark's model").tensor_shapes()
     moments = {f"{name}/{moment}": shape for name, shape in shapes.items() for moment in MOMENTS}
     random, digests = np.random.default_rng(0), {}
     for file, entries in (("model.safetensors", shapes), ("optimizer.safetensors", moments)):

@@ -16,8 +16,8 @@ import numpy as np
 from benchmarks.measure import TOOLS, Cost, measure
 from benchmarks.rows import hh_pairs, write_rows
 
-from paddle_post.checkpoint.model_folder import fetch_model, open_model
 from paddle_post.common import machine
+from paddle_post.weights.model_folder import fetch_model, open_model
 
 LAYOUTS: dict[str, tuple[int, dict[str, Any]]] = {
     "one process": (1, {}),

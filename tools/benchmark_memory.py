@@ -14,9 +14,9 @@ from benchmark_layouts import run_job
 from benchmarks.rows import hh_pairs, write_rows
 
 from paddle_post.arguments import load_settings
-from paddle_post.checkpoint.model_folder import fetch_model
 from paddle_post.common import machine
 from paddle_post.planning import GIB, Cluster, Planner
+from paddle_post.weights.model_folder import fetch_model
 
 CASES: dict[str, tuple[int, dict[str, Any]]] = {
     "one process": (1, {}),

@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,12 @@ import numpy as np
 
 from paddle_post.arguments import load_settings
 from paddle_post.common import machine
+from paddle_post.common.ranks import Ranks
 from paddle_post.data import Examples, load_datasets
-from paddle_post.models.config import ModelConfig
-from paddle_post.models.flops import Work, training_flops
-from paddle_post.packing import Batching, Pack, StepPlan, Team, build_forest, deal
-from paddle_post.trainer.batching import costs_of
+from paddle_post.models.families import parse_spec
+from paddle_post.models.spec import ModelSpec, Work
+from paddle_post.packing import Batch, Batching, Pack, StepPlan, deal
+from paddle_post.training.job import costs_of
 
 TOKENS = 4096
 RANKS = 1024
@@ -33,9 +33,9 @@ STEPS = 10
 GPU_FLOPS = 400e12  # assumed: about 40% of an H100's dense bf16 peak
 
 
-def llama(*sizes: int) -> ModelConfig:
+def llama(*sizes: int) -> ModelSpec:
     keys = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-    return ModelConfig.parse({"model_type": "llama", **dict(zip(keys.split(), sizes, strict=True))}, "the benchmark")
+    return parse_spec({"model_type": "llama", **dict(zip(keys.split(), sizes, strict=True))}, "the benchmark")
 
 
 MODELS = {
@@ -53,18 +53,16 @@ AT_SCALE: list[tuple[str, int, int, dict[str, Any]]] = [
 ]
 
 
-@dataclass
-class SimulatedRank:
-    rank: int
-    count: int
-    add: Callable[[np.ndarray], np.ndarray]
+class SimulatedRank(Ranks):
+    def __init__(self, rank: int, count: int, add: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.rank, self.count, self.add = rank, count, add
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         return self.add(values)
 
 
-def recorded_sums(plan: Callable[[Team], object], ranks: int = 64) -> list[np.ndarray]:
-    """Plans with threads for ranks. A larger team has the same sums, so long as the data has no more buffers."""
+def recorded_sums(plan: Callable[[Ranks], object], ranks: int = 64) -> list[np.ndarray]:
+    """Plans with threads for ranks. More ranks have the same sums, so long as the data has no more buffers."""
     sums: list[np.ndarray] = []
     given: list[np.ndarray] = []
 
@@ -90,16 +88,17 @@ def recorded_sums(plan: Callable[[Team], object], ranks: int = 64) -> list[np.nd
     return sums
 
 
-def flops(data: Examples, pack: Pack, config: ModelConfig) -> float:
-    forest = build_forest([data[index] for index in pack.examples])
-    edges = len(np.unique(forest.parents.astype(np.int64) << 32 | forest.targets))
+def flops(data: Examples, pack: Pack, config: ModelSpec) -> float:
+    own = Batch(data, pack.examples, lambda _: [pack]).micro_batch(range(len(pack.examples)), 1, 1)
+    forest, edges = own.forest, own.edges
     attended = int(forest.positions.sum()) + forest.real_tokens
-    work = Work(tokens=forest.real_tokens, predictors=len(np.unique(forest.parents)), edges=edges, attended=attended)
-    return training_flops(config, work, frozen=False)
+    return config.training_flops(
+        Work(0, forest.real_tokens, len(edges.predictors), len(edges.targets), attended), False
+    )
 
 
-def loads(data: Examples, packs: list[Pack], replicas: int, config: ModelConfig) -> np.ndarray:
-    return np.array([sum(flops(data, packs[index], config) for index in hand) for hand in deal(packs, replicas)])
+def loads(data: Examples, packs: list[Pack], replicas: int, config: ModelSpec) -> np.ndarray:
+    return np.array([sum(flops(data, packs[index], config) for index in own) for own in deal(packs, replicas)])
 
 
 def spread(work: np.ndarray) -> float:
@@ -126,15 +125,15 @@ def report_balance(data: Examples) -> None:
 def report_at_scale(data: Examples, name: str, replicas: int, stages: int, size: dict[str, Any]) -> None:
     batching = Batching(max_seq_len=TOKENS, pack_multiple=replicas * stages, costs=costs_of(MODELS[name]), **size)
 
-    def plan(team: Team) -> tuple[float, float, list[Pack]]:
+    def plan(team: Ranks) -> tuple[float, float, list[Pack]]:
         began = time.perf_counter()
-        steps = StepPlan(data, batching, max_steps=1, team=team)
+        steps = StepPlan(data, batching, max_steps=1, ranks=team)
         counted = time.perf_counter()
         packs = steps.packs(1, team)
         deal(packs, replicas)
         return time.perf_counter() - counted, counted - began, packs
 
-    def first_rank() -> Team:
+    def first_rank() -> Ranks:
         """No rank has more to do. The network's time is left out."""
         answers = iter(sums)
         return SimulatedRank(0, RANKS, lambda _: next(answers))

@@ -105,12 +105,11 @@ def _task_keys(rng: random.Random, task: str) -> dict[str, Any]:
 def run_on_ranks(folder: Path, seeds: list[int]) -> None:
     """What each launched rank does. The first appends each draw's finding to a file."""
     from paddle_post.arguments import load_settings
-    from paddle_post.common.runtime import start_paddle
-    from paddle_post.parallel.ranks import connect
+    from paddle_post.parallel.fleet_ranks import join_ranks
 
-    ranks = connect(start_paddle("cpu"))
+    ranks = join_ranks("cpu")
 
-    from paddle_post.doctor.findings import Verdict
+    from paddle_post.doctor.findings import Severity
     from paddle_post.doctor.rehearsal import Rehearsal
 
     for seed in seeds:
@@ -124,7 +123,7 @@ def run_on_ranks(folder: Path, seeds: list[int]) -> None:
         finding = Rehearsal(load_settings([str(place / "args.json")], own.task), ranks).run(own.long_shares, own.resume)
         if ranks.leads:
             with (folder / "findings.jsonl").open("a") as file:
-                print(json.dumps([seed, finding.verdict == Verdict.ok, finding.text]), file=file)
+                print(json.dumps([seed, finding.verdict == Severity.ok, finding.text]), file=file)
 
 
 def launch(ranks: int, seeds: list[int]) -> dict[int, tuple[bool, str]]:

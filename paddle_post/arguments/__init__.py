@@ -1,28 +1,25 @@
 """Settings: the dataclass groups, config files, flags and their validation. Never imports Paddle."""
 
-from paddle_post.arguments.groups import (
+from paddle_post.arguments.groups import DataArgument, ModelArgument, TrainingArguments
+from paddle_post.arguments.help_text import settings_help
+from paddle_post.arguments.hints import report_hints
+from paddle_post.arguments.loading import load_settings
+from paddle_post.arguments.settings import Settings
+from paddle_post.arguments.tasks import (
     TASKS,
-    DataArgument,
     DPODataArgument,
     DPOModelArgument,
     DPOTrainingArguments,
     KTODataArgument,
     KTOModelArgument,
     KTOTrainingArguments,
-    ModelArgument,
     RMDataArgument,
     RMModelArgument,
     RMTrainingArguments,
     SFTDataArgument,
     SFTModelArgument,
     SFTTrainingArguments,
-    TrainingArguments,
 )
-from paddle_post.arguments.help_text import settings_help
-from paddle_post.arguments.hints import report_hints
-from paddle_post.arguments.loading import load_settings
-from paddle_post.arguments.objective_options import objective_keys
-from paddle_post.arguments.settings import Settings
 from paddle_post.arguments.validation import validate
 
 __all__ = [
@@ -44,7 +41,6 @@ __all__ = [
     "Settings",
     "TrainingArguments",
     "load_settings",
-    "objective_keys",
     "report_hints",
     "settings_help",
     "validate",

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from paddle_post.arguments.config_files import Entry
-from paddle_post.arguments.groups import TASKS
 from paddle_post.arguments.other_trainers import NO_KEY, OUR_KEY
 from paddle_post.arguments.paddleformers.keys import THEIR_KEYS
 from paddle_post.arguments.paddlenlp_keys import ALIASES, known_keys
 from paddle_post.arguments.spelling import misspelt
+from paddle_post.arguments.tasks import TASKS
 
 
 def advice(unknown: Entry, task: str, known: Collection[str]) -> str:

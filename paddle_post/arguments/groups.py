@@ -1,22 +1,22 @@
-"""The three groups of settings, and each task's form of them. Each field's help is its entry in `--help`."""
+"""The three groups of settings. Each field's help is its entry in `--help`."""
 
 # ruff: noqa: RUF009  # `setting` returns a dataclass field, not a shared default
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from paddle_post.arguments.fields import setting, source_setting
-from paddle_post.arguments.objective_options import (
-    DPOOptions,
-    KTOOptions,
-    ListDataOptions,
-    ReferenceModelOptions,
-    RMDataOptions,
-    RMOptions,
-)
-
 Strategy = Literal["no", "steps", "epoch"]
+RSLORA_PLUS = 4  # its alpha, and its factor on the learning rate of B
 TRACKERS = ("visualdl", "tensorboard", "wandb")
+
+
+def setting(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+def source_setting(default: Any, help: str) -> Any:
+    """A setting that each source of a mixture can override."""
+    return field(default=default, metadata={"help": help, "per_source": True})
 
 
 @dataclass(kw_only=True)
@@ -50,6 +50,14 @@ class ModelArgument:
     lora_plus_scale: float = setting(1.0, "LoRA+: how many times the learning rate the B matrices get.")
     lora_modules_to_save: list[str] | None = setting(None, "Modules trained whole, beside the adapter.")
     lora_path: str | None = setting(None, "Go on training this adapter, in peft's or PaddleNLP's format.")
+
+    @property
+    def resolved_lora_alpha(self) -> float:
+        return self.lora_alpha or (RSLORA_PLUS if self.rslora_plus else 2 * self.lora_rank)
+
+    @property
+    def lora_b_factor(self) -> float:
+        return RSLORA_PLUS if self.rslora_plus else self.lora_plus_scale
 
 
 @dataclass(kw_only=True)
@@ -195,73 +203,3 @@ class TrainingArguments:
     pipeline_parallel_degree: int = setting(1, "Ranks that the layers are split across.")
     sharding: str = setting("", "`stage1` shards optimizer state, `stage2` gradients too, `stage3` weights too.")
     sharding_parallel_degree: int = setting(-1, "Ranks to shard across. -1 takes the remaining ranks.")
-
-
-@dataclass(kw_only=True)
-class DPOModelArgument(ReferenceModelOptions, ModelArgument):
-    pass
-
-
-@dataclass(kw_only=True)
-class DPODataArgument(ListDataOptions, DataArgument):
-    pass
-
-
-@dataclass(kw_only=True)
-class DPOTrainingArguments(DPOOptions, TrainingArguments):
-    pass
-
-
-@dataclass(kw_only=True)
-class SFTModelArgument(ModelArgument):
-    pass
-
-
-@dataclass(kw_only=True)
-class SFTDataArgument(DataArgument):
-    train_on_inputs: bool = source_setting(False, "Score the whole conversation, not just the assistant's turns.")
-    last_turn_only: bool = source_setting(False, "Score only the last assistant turn.")
-
-
-@dataclass(kw_only=True)
-class SFTTrainingArguments(TrainingArguments):
-    learning_rate: float = setting(2e-5, "The peak learning rate.")
-
-
-@dataclass(kw_only=True)
-class KTOModelArgument(ReferenceModelOptions, ModelArgument):
-    pass
-
-
-@dataclass(kw_only=True)
-class KTODataArgument(DataArgument):
-    pass
-
-
-@dataclass(kw_only=True)
-class KTOTrainingArguments(KTOOptions, TrainingArguments):
-    pass
-
-
-@dataclass(kw_only=True)
-class RMModelArgument(ModelArgument):
-    pass
-
-
-@dataclass(kw_only=True)
-class RMDataArgument(RMDataOptions, DataArgument):
-    pass
-
-
-@dataclass(kw_only=True)
-class RMTrainingArguments(RMOptions, TrainingArguments):
-    learning_rate: float = setting(1e-5, "The peak learning rate.")
-
-
-# Each task's groups, by their names in `Settings`.
-TASKS: dict[str, dict[str, type]] = {
-    "dpo": {"model": DPOModelArgument, "data": DPODataArgument, "training": DPOTrainingArguments},
-    "sft": {"model": SFTModelArgument, "data": SFTDataArgument, "training": SFTTrainingArguments},
-    "kto": {"model": KTOModelArgument, "data": KTODataArgument, "training": KTOTrainingArguments},
-    "rm": {"model": RMModelArgument, "data": RMDataArgument, "training": RMTrainingArguments},
-}

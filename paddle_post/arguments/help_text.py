@@ -3,9 +3,9 @@
 import textwrap
 from types import NoneType
 
-from paddle_post.arguments.groups import TASKS
 from paddle_post.arguments.keys import KEYS, Key
 from paddle_post.arguments.paddlenlp_keys import ALIASES
+from paddle_post.arguments.tasks import TASKS
 from paddle_post.arguments.values import shown
 
 _WIDTH = 100
@@ -27,7 +27,7 @@ _INTRODUCTION = (
 
 def settings_help(task: str = "dpo") -> str:
     blocks = [textwrap.fill(_INTRODUCTION, _WIDTH)]
-    for group, group_class in TASKS[task].items():
+    for group, group_class in TASKS[task].groups.items():
         entries = [_entry(key, task) for key in KEYS[task].values() if key.group == group]
         blocks.append("\n".join([f"{group} keys ({group_class.__name__}):", *entries]))
     return "\n\n".join(blocks)

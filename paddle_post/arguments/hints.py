@@ -1,12 +1,13 @@
 """Notes on settings that were given but change nothing."""
 
-import os
 from collections.abc import Iterator, Mapping
 
 from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.objective_checks import idle_objective_keys
 from paddle_post.arguments.settings import Settings
+from paddle_post.arguments.tasks import TASKS
 from paddle_post.common.log import logger
+from paddle_post.common.ranks import launched_ranks
 
 _CHECKPOINT_KEYS = "save_strategy save_steps save_total_limit save_minutes keep_checkpoint_steps"
 _OPTIMIZER_KEYS = """
@@ -65,7 +66,7 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     yield from idle_objective_keys(settings)
     if training.max_steps > 0:
         yield "num_train_epochs", "max_steps sets the length of the run"
-    if not (data.shuffle or data.autotuner_benchmark or settings.model.lora or settings.task == "rm"):
+    if not (data.shuffle or data.autotuner_benchmark or settings.model.lora or TASKS[settings.task].reward_head):
         yield "seed", "shuffle is false"
     if not training.recompute:
         yield "recompute_granularity", "recompute is false"
@@ -98,8 +99,7 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "load_best_model_at_end", "save_strategy is no, so there is no checkpoint to go back to"
     if training.save_strategy == "epoch":
         yield "save_steps", "save_strategy is epoch"
-    ranks = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
-    spare_ranks = ranks > training.tensor_parallel_degree * training.pipeline_parallel_degree
+    spare_ranks = launched_ranks() > training.tensor_parallel_degree * training.pipeline_parallel_degree
     if training.sharding_parallel_degree == 1 or (training.sharding_parallel_degree == -1 and not spare_ranks):
         yield "sharding", "there is only one rank to shard across"
     if training.tensor_parallel_degree == 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from paddle_post.arguments.groups import TASKS
+from paddle_post.arguments.tasks import TASKS
 from paddle_post.arguments.values import BOOL_WORDS, CONVERTERS, NULL_WORDS, SOURCES, is_null, shown
 from paddle_post.common.config_limits import PastLimit
 
@@ -66,7 +66,7 @@ class Key:
 
 
 def _read_keys(task: str) -> Iterator[Key]:
-    for group, group_class in TASKS[task].items():
+    for group, group_class in TASKS[task].groups.items():
         annotations = get_type_hints(group_class)
         for field in fields(group_class):
             annotation = annotations[field.name]

@@ -7,15 +7,15 @@ from typing import Any
 from paddle_post.arguments.advice import advice
 from paddle_post.arguments.command_line import COMMAND_LINE, read_layers
 from paddle_post.arguments.config_files import Entry, Layer
-from paddle_post.arguments.groups import TASKS
 from paddle_post.arguments.hints import report_no_effect
 from paddle_post.arguments.keys import KEYS, Key
-from paddle_post.arguments.paddleformers.config import Config
+from paddle_post.arguments.paddleformers.config import PaddleFormersConfig
 from paddle_post.arguments.paddleformers.keys import THEIR_KEYS
 from paddle_post.arguments.paddleformers.programs import MARKS, THEIR_TASKS, program_of, stage_of
 from paddle_post.arguments.paddleformers.translation import translate
 from paddle_post.arguments.paddlenlp_keys import ALIASES, NO_EFFECT, OFF_VALUES, is_off, known_keys, refusal
 from paddle_post.arguments.settings import Settings
+from paddle_post.arguments.tasks import TASKS
 from paddle_post.arguments.validation import check, raise_faults
 from paddle_post.arguments.values import shown
 from paddle_post.common.errors import InputError
@@ -44,7 +44,7 @@ def load_settings(argv: Sequence[str], task: str = "dpo") -> Settings:
     theirs = None
     if program:
         first = next(number for number, layer in enumerate(layers) if any(entry.key in MARKS for entry in layer))
-        translate(theirs := Config(entries, program, task, first, faults))
+        translate(theirs := PaddleFormersConfig(entries, program, task, first, faults))
     settings = _checked(entries, task, faults)
     idle = {name: NO_EFFECT[name] for name in entries if name in NO_EFFECT}
     if theirs:
@@ -56,7 +56,7 @@ def load_settings(argv: Sequence[str], task: str = "dpo") -> Settings:
 
 def _checked(entries: dict[str, Entry], task: str, faults: list[str]) -> Settings:
     """Only the value that wins is judged, so that a flag can turn off what a file asks for."""
-    keys, groups = KEYS[task], TASKS[task]
+    keys, groups = KEYS[task], TASKS[task].groups
     values: dict[str, dict[str, Any]] = {group: {} for group in groups}
     sources = {}
     for name, entry in entries.items():

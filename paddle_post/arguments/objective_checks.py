@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from paddle_post.arguments.loss_types import LOSS_KEYS, LOSS_TYPES, loss_mix, loss_names, needs_reference
-from paddle_post.arguments.objective_options import DPOOptions, RMOptions
+from paddle_post.arguments.objective_options import DPOOptions, KTOOptions, RMOptions
 from paddle_post.arguments.settings import Settings
 
 OBJECTIVE_RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
@@ -32,7 +32,7 @@ def objective_contradictions(settings: Settings) -> Iterator[tuple[list[str], st
     if isinstance(training, RMOptions) and training.regularization is not None:  # noqa: SIM102
         if training.score_l2_reg not in (RMOptions.score_l2_reg, 2 * training.regularization):
             yield ["regularization", "score_l2_reg"], "regularization and score_l2_reg weigh one term. Keep one."
-    if settings.task == "kto" and not any(getattr(training, f"{side}desirable_weight") for side in ("", "un")):
+    if isinstance(training, KTOOptions) and not (training.desirable_weight or training.undesirable_weight):
         yield (
             ["desirable_weight", "undesirable_weight"],
             "desirable_weight and undesirable_weight are both 0. Raise one.",

@@ -2,10 +2,10 @@
 
 # ruff: noqa: RUF009  # `setting` returns a dataclass field, not a shared default
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal
 
-from paddle_post.arguments.fields import setting, source_setting
+from paddle_post.arguments.groups import setting, source_setting
 
 ListLoss = Literal["all_pairs", "best_worst", "plackett_luce"]
 
@@ -79,11 +79,3 @@ class RMOptions(_ListOptions):
     score_l2_reg: float = setting(0.001, "Weight of a pair's mean squared score.")
     regularization: float | None = setting(None, "PaddleNLP's form of score_l2_reg: it weighs the sum of the squares.")
     center_rewards_coefficient: float = setting(0.0, "Weight of the square of a pair's summed scores.")
-
-
-_OPTIONS = {"dpo": DPOOptions, "kto": KTOOptions, "rm": RMOptions}
-
-
-def objective_keys(task: str) -> tuple[str, ...]:
-    """The training keys that change the task's loss."""
-    return tuple(field.name for field in fields(_OPTIONS[task])) if task in _OPTIONS else ()

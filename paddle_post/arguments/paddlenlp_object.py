@@ -5,11 +5,12 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from paddle_post.arguments.groups import TASKS, DataArgument, ModelArgument
+from paddle_post.arguments.groups import DataArgument, ModelArgument
 from paddle_post.arguments.hints import report_no_effect
 from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.paddlenlp_keys import ALIASES, NO_EFFECT, OFF_VALUES, is_off, refusal
 from paddle_post.arguments.settings import Settings
+from paddle_post.arguments.tasks import TASKS
 from paddle_post.arguments.validation import raise_faults
 from paddle_post.arguments.values import shown
 
@@ -54,7 +55,7 @@ def with_paddlenlp_arguments(model: ModelArgument, data: DataArgument, theirs: A
             faults.append(f"{name} of {type(theirs).__name__} is not supported. Leave it at its default.")
     raise_faults(faults)
     report_no_effect(idle)
-    return Settings(**groups, training=TASKS[task]["training"](**_with_our_meanings(training)))
+    return Settings(**groups, training=TASKS[task].training(**_with_our_meanings(training)))
 
 
 def _with_our_meanings(training: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from paddle_post.arguments.groups import TASKS, DataArgument, ModelArgument, Strategy, TrainingArguments
+from paddle_post.arguments.groups import DataArgument, ModelArgument, Strategy, TrainingArguments
+from paddle_post.arguments.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,11 @@ class Settings:
     def task(self) -> str:
         """The task that most of the groups belong to. `validate` refuses groups of different tasks."""
 
-        def fitting_groups(task: str) -> int:
-            return sum(isinstance(getattr(self, group), group_class) for group, group_class in TASKS[task].items())
+        def fit(task: str) -> tuple[int, int]:
+            pairs = [(getattr(self, name), group) for name, group in TASKS[task].groups.items()]
+            return sum(isinstance(*pair) for pair in pairs), sum(type(given) is group for given, group in pairs)
 
-        return max(TASKS, key=fitting_groups)
+        return max(TASKS, key=fit)
 
     def as_dict(self) -> dict[str, Any]:
         """Flat, as in `args.json`."""
@@ -53,7 +55,7 @@ class Settings:
     @property
     def saves_checkpoints(self) -> bool:
         """On a schedule. A signal gets one even so."""
-        return self.training.save_strategy != "no" and not self.timing_only
+        return self.training.save_strategy != "no" and self.saves_model
 
     @property
     def tracks_best(self) -> bool:

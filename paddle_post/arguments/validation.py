@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from paddle_post.arguments.groups import TASKS, TRACKERS, DataArgument, ModelArgument
+from paddle_post.arguments.groups import RSLORA_PLUS, TRACKERS, DataArgument, ModelArgument
 from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.objective_checks import OBJECTIVE_RANGES, objective_contradictions
 from paddle_post.arguments.settings import Settings
 from paddle_post.arguments.sources import check_sources
+from paddle_post.arguments.tasks import TASKS
 from paddle_post.arguments.values import SOURCES, shown
 from paddle_post.common.errors import InputError
 
@@ -80,7 +81,7 @@ def validate(settings: Settings) -> Settings:
 
 def check(settings: Settings, sources: Mapping[str, str]) -> tuple[Settings, list[str]]:
     """The converted settings and their faults, each led by its key's place in `sources`."""
-    groups = TASKS[settings.task]
+    groups = TASKS[settings.task].groups
     for group, group_class in groups.items():
         given = getattr(settings, group)
         if not isinstance(given, group_class):
@@ -104,7 +105,7 @@ def raise_faults(faults: Sequence[str]) -> None:
 
 def _convert(settings: Settings) -> tuple[Settings, list[tuple[str, str]]]:
     task = settings.task
-    values: dict[str, dict[str, Any]] = {group: {} for group in TASKS[task]}
+    values: dict[str, dict[str, Any]] = {group: {} for group in TASKS[task].groups}
     faults = []
     for name, key in KEYS[task].items():
         try:
@@ -176,7 +177,7 @@ def _lora_contradictions(model: ModelArgument) -> Iterator[tuple[list[str], str]
     if model.lora_path and not model.lora:
         yield ["lora_path", "lora"], "lora_path is set, but lora is false. Set lora, or merge the adapter first."
     for name in ("lora_alpha", "lora_plus_scale"):
-        if model.lora and model.rslora_plus and getattr(model, name) not in (getattr(ModelArgument, name), 4):
+        if model.lora and model.rslora_plus and getattr(model, name) not in (getattr(ModelArgument, name), RSLORA_PLUS):
             yield [name, "rslora_plus"], f"rslora_plus fixes {name} at 4. To choose it, use rslora instead."
 
 

@@ -13,10 +13,7 @@ from paddle_post.common.log import show_messages
 
 # These take a task's settings.
 _TASK_COMMANDS = {
-    "dpo": "Train on preferences with DPO or one of its family.",
-    "sft": "Train on conversations or text.",
-    "kto": "Train on replies labelled good or bad.",
-    "rm": "Train a reward model.",
+    **{name: task.summary for name, task in TASKS.items()},
     "train": "Train the task that a config's stage names, with a rank for each visible GPU.",
     "preprocess": "Tokenise and store the data and write data_report.json. Loads no weights.",
     "inspect": "Show examples as the model will see them, with the scored tokens marked.",

@@ -35,9 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from paddle_post.checkpoint.convert import Options, convert  # not needed for --help
+    from paddle_post.weights.convert import ConvertOptions, convert  # not needed for --help
 
-    options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
+    options = ConvertOptions(**{field.name: getattr(args, field.name) for field in fields(ConvertOptions)})
     convert(args.source, args.destination, options)
 
 

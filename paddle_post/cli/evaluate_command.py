@@ -64,11 +64,11 @@ def run(args: argparse.Namespace) -> None:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` calls home even for a local file
     logging.getLogger("lm_eval").setLevel(logging.WARNING)  # Paddle turns on every library's chatter
 
-    from paddle_post.evaluation.harness import Evaluation, evaluate  # takes seconds
-    from paddle_post.evaluation.model import ModelOptions
+    from paddle_post.evaluation.harness import EvaluationOptions, evaluate  # takes seconds
+    from paddle_post.inference.model import InferenceOptions
 
     settings = from_flags(
-        Evaluation,
+        EvaluationOptions,
         args,
         tasks=[name.strip() for names in args.tasks for name in names.split(",") if name.strip()],
         apply_chat_template=in_chat,
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
     )
     if not settings.tasks:
         raise InputError("--tasks names no task. Give one.")
-    print(evaluate(args.models, from_flags(ModelOptions, args), settings))
+    print(evaluate(args.models, from_flags(InferenceOptions, args), settings))
 
 
 def _limit(text: str) -> float:

@@ -7,6 +7,7 @@ from paddle_post.cli.model_flags import add_model_flags, at_least, from_flags, s
 from paddle_post.cli.row_flags import add_row_flags, given_row_flags, row_options
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import make_folder, refuse_foreign_output
+from paddle_post.common.ranks import launched_ranks
 
 _LINE_KEYS = {"row", "sample", "model", "prompt", "reply", "finish", "token_ids"}
 
@@ -37,17 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from paddle_post.evaluation import console  # not needed for --help
-    from paddle_post.evaluation.model import Model, ModelOptions
     from paddle_post.evaluation.prompt_files import Question, read_questions
-    from paddle_post.evaluation.replies import Writer, Writing
-    from paddle_post.evaluation.sampling import SAMPLING_KEYS
+    from paddle_post.evaluation.replies import GenerationOptions, ReplyGenerator
+    from paddle_post.inference.model import InferenceOptions, LanguageModel
+    from paddle_post.inference.sampling import SAMPLING_KEYS
 
     _refuse_conflicts(args)
+    if launched_ranks() > 1 and not (args.prompt or args.prompts):
+        raise InputError("Launched ranks cannot read a chat from the terminal. Give --prompt or --prompts.")
     questions = read_questions(args.prompts.expanduser(), args.raw, row_options(args)) if args.prompts else []
     for number, text in enumerate(args.prompt or (), 1):
         questions.append(Question((console.typed_turn(text, "--prompt"),), "--prompt", number))
-    settings = from_flags(Writing, args, sampling={key: getattr(args, key) for key in SAMPLING_KEYS})
-    writers = [Writer(Model(name, from_flags(ModelOptions, args)), settings) for name in args.models]
+    settings = from_flags(GenerationOptions, args, sampling={key: getattr(args, key) for key in SAMPLING_KEYS})
+    writers = [
+        ReplyGenerator(LanguageModel(name, from_flags(InferenceOptions, args)), settings) for name in args.models
+    ]
     if args.output:
         make_folder(args.output.parent, "--output")
     if questions:

@@ -18,6 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from paddle_post.checkpoint.merge import merge_lora  # not needed for --help
+    from paddle_post.weights.merge import merge_lora  # not needed for --help
 
     merge_lora(args.adapter, args.destination, args.base_model, args.dtype, args.max_shard_size, args.model_revision)

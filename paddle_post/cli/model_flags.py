@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeVar
 
-Settings = TypeVar("Settings")
+Options = TypeVar("Options")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +17,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_revision_flag(add)
     add("--device", choices=("auto", "cpu", "gpu"), help="Default: auto.")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="Default: float32 on a CPU, bfloat16 on a GPU.")
+    add("--tensor_parallel_degree", type=at_least(1), metavar="N", help="Launched ranks that split it. Default: 1.")
     add("--batch_size", type=at_least(1), metavar="N", help="Replies written at once. Default: 32.")
     add("--max_length", type=at_least(2), metavar="N", help="The context, in tokens. Default: the model's.")
     add("--tokenizer_name_or_path", metavar="MODEL", help="Take the tokenizer and chat template from here instead.")
@@ -29,7 +30,7 @@ def add_revision_flag(add: Callable[..., object]) -> None:
     add("--model_revision", type=some_text, metavar="REVISION", help=about)
 
 
-def from_flags(kind: type[Settings], args: argparse.Namespace, **others: Any) -> Settings:
+def from_flags(kind: type[Options], args: argparse.Namespace, **others: Any) -> Options:
     """A dataclass from the flags of its fields' names. Those not given keep its defaults."""
     values = {field.name: getattr(args, field.name, None) for field in fields(kind)} | others  # type: ignore[arg-type]
     return kind(**{name: value for name, value in values.items() if value is not None})

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from paddle_post.evaluation.report import write_report  # not needed for --help
+    from paddle_post.report import write_report  # not needed for --help
 
     for name, finding in write_report(options.runs, options.output.expanduser()):
         logger.warning("%s: %s. %s", name, finding.title, finding.evidence)

@@ -37,11 +37,11 @@ def run(command: str, argv: list[str], description: str) -> None:
     config_files = list(map(Path, filter(os.path.isfile, rest)))
 
     if command == "train":
-        from paddle_post.trainer.launch import train
+        from paddle_post.training.launch import train
 
         train(settings, config_files=config_files)
     elif command == "score":
-        from paddle_post.trainer.score import score
+        from paddle_post.training.score import score
 
         _refuse_overwriting(options.output, "--output", _SCORE_KEYS, settings, config_files)
         score(settings, options.output)
@@ -56,8 +56,8 @@ def run(command: str, argv: list[str], description: str) -> None:
 
 def _preprocess(settings: Settings, config_files: list[Path]) -> None:
     from paddle_post.cli.data_commands import preprocess
-    from paddle_post.trainer.inputs import Inputs
-    from paddle_post.trainer.run_folder import RunFolder
+    from paddle_post.run.folder import RunFolder
+    from paddle_post.run.inputs import Inputs
 
     folder = RunFolder(settings.output_dir)
     model_folder = Path(settings.model.model_name_or_path).expanduser()
@@ -75,7 +75,7 @@ def _preprocess(settings: Settings, config_files: list[Path]) -> None:
 def _refuse_overwriting(
     target: Path | None, flag: str, keys: set[str], settings: Settings, config_files: list[Path]
 ) -> None:
-    from paddle_post.trainer.inputs import Inputs
+    from paddle_post.run.inputs import Inputs
 
     if target is None or not target.exists():
         return

@@ -1,5 +1,10 @@
 """The errors that commands report without a traceback."""
 
+import re
+
+# From a backward pass, Paddle raises an OSError that only quotes the real one. CUDA has words of its own.
+_OUT_OF_MEMORY = re.compile(r"MemoryError: |ResourceExhausted|std::bad_alloc|out of memory|_STATUS_ALLOC_FAILED")
+
 
 class InputError(Exception):
     """A fault in what the user gave us. The message names the file, line or key, and the remedy. Status 2."""
@@ -11,3 +16,10 @@ class RunError(Exception):
 
 class Diverged(RunError):
     """The loss, the gradient or the weights are no longer finite."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The system's own errors have a number, and quote file names.
+    return isinstance(error, MemoryError) or (
+        not getattr(error, "errno", None) and bool(_OUT_OF_MEMORY.search(str(error)))
+    )

@@ -11,7 +11,7 @@ from paddle_post.common.files import read_json_object
 Named = tuple[str, str]  # a folder or `repository[@revision]`, and what to call it in a message
 
 
-class Base(NamedTuple):
+class BaseModel(NamedTuple):
     """As an adapter records it."""
 
     name: str | None = None
@@ -39,7 +39,7 @@ class NamedModel:
         if adapter is None:
             return _at_revision(self.name, self.key, self.revision)
         path = hub.adapter_config_path(hub.model_folder(*adapter))
-        own_base, recorded = recorded_base(path) if path else Base()
+        own_base, recorded = recorded_base(path) if path else BaseModel()
         if self.given_adapter:
             name, key, asked = self.name, self.key, self.revision
         elif own_base:
@@ -65,10 +65,10 @@ class NamedModel:
         return hub.model_folder(*self.base, hub.TOKENIZERS)
 
 
-def recorded_base(adapter_config: Path) -> Base:
+def recorded_base(adapter_config: Path) -> BaseModel:
     config = read_json_object(adapter_config)
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
-    return Base(
+    return BaseModel(
         name if isinstance(name, str) and name else None, None if revision in (None, "", "main") else str(revision)
     )
 

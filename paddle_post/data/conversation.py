@@ -30,14 +30,14 @@ class Message(NamedTuple):
 Turns = tuple[Message, ...]
 
 
-class Context(NamedTuple):
+class TemplateInputs(NamedTuple):
     """What a row gives the template besides its messages."""
 
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] | None = None
 
 
-NO_CONTEXT = Context()
+NO_CONTEXT = TemplateInputs()
 
 
 class Candidate(NamedTuple):
@@ -53,7 +53,7 @@ class Sample:
     """What a format makes of a row: conversations best first, or else plain text or ready tokens."""
 
     candidates: list[Candidate]
-    context: Context = NO_CONTEXT
+    context: TemplateInputs = NO_CONTEXT
     label: bool | None = None
     margin: float = 0.0
     text: str | None = None

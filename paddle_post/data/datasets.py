@@ -14,7 +14,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import atomic_file, write_json
 from paddle_post.common.log import logger
 from paddle_post.common.named_model import NamedModel
-from paddle_post.data.holdout import Part, hold_out
+from paddle_post.data.holdout import Subset, hold_out
 from paddle_post.data.mixture import Mixture
 from paddle_post.data.report import REASONS, rows_text
 from paddle_post.data.sources import Source, dev_sources, train_sources
@@ -24,7 +24,7 @@ from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
 REPORT_FILES = ("data_report.json", "skipped_rows.jsonl")
 
-Split = PreparedData | Part | Mixture  # each is an `Examples`
+Split = PreparedData | Subset | Mixture  # each is an `Examples`
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: 
     if train or (dev and data.dev_fraction):
         sources = train_sources(data, settings.task)
         whole = list(map(prepared, sources))
-        parts: Sequence[PreparedData | Part] = whole
+        parts: Sequence[PreparedData | Subset] = whole
         if data.dev_fraction:
             parts, held = hold_out(whole, data.dev_fraction)
             logger.info("dev_fraction holds out %s", rows_text(sum(map(len, held)), "example"))
@@ -120,7 +120,7 @@ def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: 
     return Datasets(tokenizer, training, dev_sets, stores, overlaps)
 
 
-def _mixture(sources: Sequence[Source], parts: Sequence[PreparedData | Part], data: DataArgument) -> Mixture:
+def _mixture(sources: Sequence[Source], parts: Sequence[PreparedData | Subset], data: DataArgument) -> Mixture:
     named = {source.name: part for source, part in zip(sources, parts, strict=True)}
     if empty := [name for name, part in named.items() if not len(part)]:
         raise InputError(f"dev_fraction holds out every example of the source {empty[0]}. Lower it, or add rows.")

@@ -19,7 +19,7 @@ from paddle_post.data.tally import Tally, count_repeats
 _COUNTED_COLUMNS = ("records", "lengths", "scored_counts", "labels", "pairs", "longer_wins")
 
 
-class Part:
+class Subset:
     """Some of a store's examples. The training side goes on accounting for all of the source's rows."""
 
     def __init__(self, whole: PreparedData, chosen: np.ndarray, is_held_out: bool) -> None:
@@ -59,7 +59,7 @@ class Part:
         return iter(()) if self._is_held_out else self._whole.skipped_rows()
 
 
-def hold_out(stores: Sequence[PreparedData], fraction: float) -> tuple[list[Part], list[Part]]:
+def hold_out(stores: Sequence[PreparedData], fraction: float) -> tuple[list[Subset], list[Subset]]:
     """The training and the held-out part of each store.
 
     Prompts are ordered by their digests, and the first are held out. So a prompt falls on one side in every source,
@@ -75,6 +75,6 @@ def hold_out(stores: Sequence[PreparedData], fraction: float) -> tuple[list[Part
         last = earlier.max()
     held = [store.column("prompts") <= last for store in stores]
     return (
-        [Part(store, ~mask, is_held_out=False) for store, mask in zip(stores, held, strict=True)],
-        [Part(store, mask, is_held_out=True) for store, mask in zip(stores, held, strict=True)],
+        [Subset(store, ~mask, is_held_out=False) for store, mask in zip(stores, held, strict=True)],
+        [Subset(store, mask, is_held_out=True) for store, mask in zip(stores, held, strict=True)],
     )

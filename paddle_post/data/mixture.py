@@ -11,7 +11,7 @@ import numpy as np
 
 from paddle_post.common.files import value_digest
 from paddle_post.data.example import Example
-from paddle_post.data.holdout import Part
+from paddle_post.data.holdout import Subset
 from paddle_post.data.report import report_of
 from paddle_post.data.shuffling import Order, permutation
 from paddle_post.data.store.prepared import PreparedData
@@ -38,7 +38,7 @@ class Mixture:
 
     def __init__(
         self,
-        parts: Mapping[str, PreparedData | Part],
+        parts: Mapping[str, PreparedData | Subset],
         weights: Sequence[float] | None = None,
         strategy: str | None = None,
         samples: int | None = None,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paddle_post.arguments import DataArgument
+from paddle_post.arguments import TASKS, DataArgument
 from paddle_post.data.custom_formats import CustomFormat
 
 _OWN_KEYS = ("path", "name", "weight")
@@ -20,6 +20,10 @@ class Source:
     is_dev: bool = False
     shares_folder: bool = False  # with the training data, so only a part that is named as dev will do
     custom: CustomFormat | None = None  # rewrites each row before its format is found
+
+    @property
+    def example_kind(self) -> str:
+        return TASKS[self.task].examples
 
     @property
     def split_key(self) -> str:

@@ -9,8 +9,8 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_post.doctor.findings import Checks, Finding
-from paddle_post.parallel.ranks import Ranks
+from paddle_post.common.ranks import Ranks
+from paddle_post.doctor.findings import CheckResult, Checks
 
 _Exchange = Callable[[np.ndarray, int], tuple[Tensor, np.ndarray]]  # gives what a rank got, and what it should have
 
@@ -33,12 +33,12 @@ def checks(ranks: Ranks, device: str) -> Checks:
     return {**exact, "all-reduce speed": partial(_speed, ranks, _TIMED_MEBIBYTES[device])}
 
 
-def _exact(exchange: _Exchange, ranks: Ranks) -> Finding:
+def _exact(exchange: _Exchange, ranks: Ranks) -> CheckResult:
     """Every rank knows the whole table, [rank, rank, number], and contributes its own part. Sums of these are exact."""
     table = np.random.default_rng(0).integers(100, size=(ranks.count, ranks.count, 5)).astype(np.float32)
     actual, expected = exchange(table, ranks.rank)
     right = np.array_equal(actual.numpy().ravel(), expected.ravel())
-    return Finding.of(right, f"on {ranks.count} ranks" if right else "gave wrong numbers")
+    return CheckResult.of(right, f"on {ranks.count} ranks" if right else "gave wrong numbers")
 
 
 def _all_reduce(table: np.ndarray, rank: int, largest: bool = False) -> tuple[Tensor, np.ndarray]:
@@ -81,7 +81,7 @@ def _ring(table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
     return received, table[rank - 1]
 
 
-def _speed(ranks: Ranks, mebibytes: int) -> Finding:
+def _speed(ranks: Ranks, mebibytes: int) -> CheckResult:
     values, seconds = paddle.ones([mebibytes << 18], "float32"), []
     for _ in range(3):
         began = time.monotonic()
@@ -90,4 +90,4 @@ def _speed(ranks: Ranks, mebibytes: int) -> Finding:
         seconds.append(time.monotonic() - began)
         values.fill_(1)
     text = f"{mebibytes} MiB at {mebibytes / 1024 / min(seconds):.2f} GiB/s" if right else "gave wrong numbers"
-    return Finding.of(right, text)
+    return CheckResult.of(right, text)

@@ -1,6 +1,5 @@
 """Run every check on every rank, and print the worst finding of each."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -9,29 +8,27 @@ import numpy as np
 from paddle_post import ops
 from paddle_post.arguments import Settings
 from paddle_post.common.errors import RunError
-from paddle_post.common.log import show_messages
+from paddle_post.common.ranks import Ranks
 from paddle_post.doctor import collectives, install, op_cases, step
-from paddle_post.doctor.findings import Checks, Finding, Verdict
+from paddle_post.doctor.findings import CheckResult, Checks, Severity
 from paddle_post.doctor.rehearsal import Rehearsal
 from paddle_post.ops.parity import tolerance
-from paddle_post.parallel.layout import launched_rank, launched_ranks
-from paddle_post.parallel.ranks import Ranks, connect
+from paddle_post.parallel.fleet_ranks import join_ranks
 
 
 def examine(device: str, job: Settings | None = None) -> None:
     """Given a `job`, it also rehearses that."""
-    show_messages(logging.INFO if launched_rank() == 0 else logging.ERROR)
-    ranks = connect(device) if launched_ranks() > 1 else Ranks()
+    ranks = join_ranks(device)
     rehearsal = Rehearsal(job, ranks) if job else None
     checks = _machine_checks(ranks, device)
 
     with ranks.together():
-        faults = [name for name, check in checks.items() if _report(name, check, ranks) == Verdict.FAULT]
+        faults = [name for name, check in checks.items() if _report(name, check, ranks) == Severity.FAULT]
         if rehearsal:
             # A rank that fails in there must end the job, as the others may be waiting for it in any collective.
             name = f"the job on {rehearsal.layout}"
             checks[name] = rehearsal.run
-            faults += [name] * (_print(name, rehearsal.run(), ranks) == Verdict.FAULT)
+            faults += [name] * (_print(name, rehearsal.run(), ranks) == Severity.FAULT)
         if ranks.leads and not faults:
             print(f"No fault in {len(checks)} checks on {ranks.count} {device.upper()} rank{'s' * (ranks.count > 1)}.")
         ranks.each(lambda: None)  # the launcher ends all ranks when one fails, so none leaves before that is printed
@@ -49,22 +46,22 @@ def _machine_checks(ranks: Ranks, device: str) -> Checks:
 
 
 def _op_checks(precision: ops.Precision, device: str) -> Checks:
-    def check(case: op_cases.Case) -> Finding:
-        return Finding.of_error(case(np.random.default_rng(0), precision), tolerance(precision))
+    def check(case: op_cases.Case) -> CheckResult:
+        return CheckResult.of_error(case(np.random.default_rng(0), precision), tolerance(precision))
 
     cases = op_cases.cases(precision, on_gpu=device == "gpu")
     return {f"{precision.name} {name}": partial(check, case) for name, case in cases.items()}
 
 
-def _report(name: str, check: Callable[[], Finding], ranks: Ranks) -> Verdict:
+def _report(name: str, check: Callable[[], CheckResult], ranks: Ranks) -> Severity:
     try:
         own = check()
     except Exception as error:  # whatever it is, it is the finding, and the other checks still have things to say
-        own = Finding(Verdict.FAULT, f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}")
+        own = CheckResult(Severity.FAULT, f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}")
     return _print(name, own, ranks)
 
 
-def _print(name: str, own: Finding, ranks: Ranks) -> Verdict:
+def _print(name: str, own: CheckResult, ranks: Ranks) -> Severity:
     findings = ranks.gather(own)
     worst = max(findings, key=lambda finding: finding.verdict)
     where = [str(rank) for rank, finding in enumerate(findings) if finding.verdict == worst.verdict]

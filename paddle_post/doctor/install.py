@@ -8,7 +8,7 @@ import paddle
 from packaging.requirements import Requirement
 
 from paddle_post.common import machine
-from paddle_post.doctor.findings import Checks, Finding, Verdict
+from paddle_post.doctor.findings import CheckResult, Checks, Severity
 from paddle_post.ops.cpu import native
 from paddle_post.ops.gpu import hardware
 
@@ -25,37 +25,43 @@ def _version(name: str) -> str | None:
         return None
 
 
-def _paddle() -> Finding:
+def _paddle() -> CheckResult:
     if _version("paddlepaddle") and _version("paddlepaddle-gpu"):
-        return Finding.of(False, "paddlepaddle and paddlepaddle-gpu share files. Uninstall both, then install one.")
+        return CheckResult.of(False, "paddlepaddle and paddlepaddle-gpu share files. Uninstall both, then install one.")
     if not paddle.__version__.startswith("3.3."):
-        return Finding.of(False, f"this is Paddle {paddle.__version__}. Install 3.3.")
-    return Finding.of(True, f"{paddle.__version__} on Python {platform.python_version()}")
+        return CheckResult.of(False, f"this is Paddle {paddle.__version__}. Install 3.3.")
+    return CheckResult.of(True, f"{paddle.__version__} on Python {platform.python_version()}")
 
 
-def _packages() -> Finding:
+def _packages() -> CheckResult:
     if _version("paddle-post") is None:
-        return Finding(Verdict.note, "not checked, as paddle-post runs from its folder without being installed")
+        return CheckResult(Severity.note, "not checked, as paddle-post runs from its folder without being installed")
     needed = [each for each in map(Requirement, metadata.requires("paddle-post") or []) if each.marker is None]
     found = [(each, _version(each.name)) for each in needed]
     unmet = [f"'{each}'" for each, version in found if not version or not each.specifier.contains(version, True)]
-    return Finding.of(not unmet, f"run: pip install {' '.join(unmet)}" if unmet else f"all {len(needed)} are in range")
+    return CheckResult.of(
+        not unmet, f"run: pip install {' '.join(unmet)}" if unmet else f"all {len(needed)} are in range"
+    )
 
 
-def _gpu() -> Finding:
+def _gpu() -> CheckResult:
     gibibytes = paddle.device.cuda.get_device_properties().total_memory / 2**30
     major, minor = hardware.capability()
     text = f"{hardware.name()}, {gibibytes:.0f} GiB, compute capability {major}.{minor}, CUDA {paddle.version.cuda()}"
-    return Finding.of(True, text) if major >= 8 else Finding(Verdict.note, f"{text}: too old for bf16 and FlashMask")
+    return (
+        CheckResult.of(True, text)
+        if major >= 8
+        else CheckResult(Severity.note, f"{text}: too old for bf16 and FlashMask")
+    )
 
 
-def _cpu() -> Finding:
+def _cpu() -> CheckResult:
     if shutil.which("nvidia-smi") and not paddle.is_compiled_with_cuda():
-        return Finding(Verdict.note, f"{machine.describe()}. To use this machine's GPU, install paddlepaddle-gpu.")
-    return Finding.of(True, machine.describe())
+        return CheckResult(Severity.note, f"{machine.describe()}. To use this machine's GPU, install paddlepaddle-gpu.")
+    return CheckResult.of(True, machine.describe())
 
 
-def _cpu_kernels() -> Finding:
+def _cpu_kernels() -> CheckResult:
     if native.library() is None:
-        return Finding(Verdict.note, "not built, so the slower stock ops run. Install a C++ compiler.")
-    return Finding.of(True, "loaded")
+        return CheckResult(Severity.note, "not built, so the slower stock ops run. Install a C++ compiler.")
+    return CheckResult.of(True, "loaded")

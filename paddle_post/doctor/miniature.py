@@ -9,12 +9,12 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from paddle_post.arguments import Settings
-from paddle_post.checkpoint.starting_weights import random_weights
-from paddle_post.checkpoint.tensor_files import TensorWriter
+from paddle_post.arguments import TASKS, Settings
 from paddle_post.common.files import write_json
-from paddle_post.models.config import ModelConfig
+from paddle_post.models.families import parse_spec
 from paddle_post.parallel.layout import Layout
+from paddle_post.weights.starting_weights import random_weights
+from paddle_post.weights.tensor_files import TensorWriter
 
 STEPS, SAVED_STEP = 4, 2
 WIDTH, LEARNING_RATE = 64, 1e-3
@@ -92,15 +92,15 @@ def write_miniature(
 
 def _small_config(raw: dict[str, Any], layout: Layout) -> dict[str, Any]:
     """More layers than stages, and a vocabulary that the ranks can't share evenly."""
-    config = ModelConfig.parse(raw, "model_name_or_path")
+    attention = parse_spec(raw, "model_name_or_path").attention
     sizes = {
         "vocab_size": 259,
         "hidden_size": WIDTH,
         "intermediate_size": 48 * layout.tensor,
         "num_hidden_layers": layout.pipeline * layout.virtual + 1,
-        "num_attention_heads": layout.tensor * min(config.heads // config.kv_heads, 2),
+        "num_attention_heads": layout.tensor * min(attention.heads // attention.kv_heads, 2),
         "num_key_value_heads": layout.tensor,
-        "head_dim": config.head_dim,
+        "head_dim": attention.head_dim,
         "sliding_window": None,
     }
     return {key: value for key, value in raw.items() if key != "layer_types" and not key.endswith("token_id")} | sizes
@@ -109,9 +109,9 @@ def _small_config(raw: dict[str, Any], layout: Layout) -> dict[str, Any]:
 def _write_model(folder: Path, raw: dict[str, Any], seed: int) -> None:
     folder.mkdir()
     write_json(folder / "config.json", raw)
-    config = ModelConfig.parse(raw, str(folder))
-    writer = TensorWriter(folder / "model.safetensors", config.tensor_shapes())
-    for name, tensor in random_weights(config, seed).items():
+    spec = parse_spec(raw, str(folder))
+    writer = TensorWriter(folder / "model.safetensors", spec.tensor_shapes())
+    for name, tensor in random_weights(spec, seed).items():
         writer.write(name, tensor.read())
 
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -127,6 +127,8 @@ def _row(rng: random.Random, task: str, is_long: bool) -> dict[str, Any]:
         return "".join(rng.choices("abcdefgh", k=rng.randint(shortest, longest)))
 
     prompt, reply = text(48, 56) if is_long else text(2, 6), text(2, 10)
-    if task in ("dpo", "rm"):
+    if TASKS[task].examples == "ranked":
         return {"prompt": prompt, "chosen": reply, "rejected": "x" + text(1, 9)}
-    return {"prompt": prompt, "completion": reply} | ({"label": rng.random() < 0.6} if task == "kto" else {})
+    return {"prompt": prompt, "completion": reply} | (
+        {"label": rng.random() < 0.6} if TASKS[task].examples == "labelled" else {}
+    )

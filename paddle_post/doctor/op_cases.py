@@ -9,16 +9,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_post import ops
-from paddle_post.ops import devices, gpu
-from paddle_post.ops.adamw import reference_adamw_update, reference_sum_squares
-from paddle_post.ops.attention import reference_attention
+from paddle_post.ops import cpu, devices, gpu, reference
 from paddle_post.ops.gpu import hardware
-from paddle_post.ops.head import reference_token_logps
-from paddle_post.ops.norm import reference_rms_norm
 from paddle_post.ops.parity import random_start_rows, random_tensor, relative_error, worst_error
-from paddle_post.ops.precision import cpu_has_fast
-from paddle_post.ops.rope import reference_rope
-from paddle_post.ops.swiglu import reference_swiglu
 
 Case = Callable[[np.random.Generator, ops.Precision], float]
 
@@ -31,7 +24,7 @@ def _attention(
     mask = ops.to_device(random_start_rows(rng, tokens))
     inputs = [random_tensor(rng, tokens, count, dim, dtype=precision.dtype) for count in (heads, kv_heads, kv_heads)]
     return worst_error(
-        lambda q, k, v: ops.attention(q, k, v, mask, tiled), partial(reference_attention, mask=mask), inputs
+        lambda q, k, v: ops.attention(q, k, v, mask, tiled), partial(reference.attention, mask=mask), inputs
     )
 
 
@@ -41,7 +34,7 @@ def _norm(rng: np.random.Generator, precision: ops.Precision, of_heads: bool = F
     for index, tensor in enumerate(inputs):
         tensor.stop_gradient = index == frozen
     return worst_error(
-        lambda x, weight: ops.rms_norm(x, weight, 0.01), partial(reference_rms_norm, epsilon=0.01), inputs
+        lambda x, weight: ops.rms_norm(x, weight, 0.01), partial(reference.rms_norm, epsilon=0.01), inputs
     )
 
 
@@ -49,7 +42,7 @@ def _rope(rng: np.random.Generator, precision: ops.Precision, splits: bool = Fal
     angles = rng.uniform(-np.pi, np.pi, (100, 32))  # fewer positions than tokens, as in any forest
     cos, sin = (ops.to_device(table.astype(np.float32)) for table in (np.cos(angles), np.sin(angles)))
     positions = ops.to_device(rng.integers(100, size=_TOKENS, dtype=np.int32))
-    turned = partial(reference_rope, cos=cos.astype("float64"), sin=sin.astype("float64"), positions=positions)
+    turned = partial(reference.rope, cos=cos.astype("float64"), sin=sin.astype("float64"), positions=positions)
     x = random_tensor(rng, _TOKENS, 4, 64, dtype=precision.dtype)
     if not splits:
         return worst_error(lambda x: ops.rope(x, cos, sin, positions), turned, [x])
@@ -61,14 +54,19 @@ def _rope(rng: np.random.Generator, precision: ops.Precision, splits: bool = Fal
     return worst_error(split, lambda x: paddle.concat([turned(x[:, :3]), x[:, 3:]], axis=1), [x])
 
 
+def _with_main_grad(weight: Tensor, in_place: bool) -> Tensor:
+    weight.main_grad = paddle.zeros(weight.shape, "float32") if in_place else None
+    return weight
+
+
 def _embedding(rng: np.random.Generator, _precision: ops.Precision) -> float:
     tokens = ops.to_device(rng.integers(100, size=_TOKENS, dtype=np.int32))
-    inputs = [random_tensor(rng, 100, _WIDTH)]
-    return worst_error(partial(ops.embedding, tokens, in_place=True), lambda table: table[tokens], inputs, passes=2)
+    inputs = [_with_main_grad(random_tensor(rng, 100, _WIDTH), True)]
+    return worst_error(partial(ops.embedding, tokens), lambda table: table[tokens], inputs, passes=2)
 
 
 def _swiglu(rng: np.random.Generator, precision: ops.Precision) -> float:
-    return worst_error(ops.swiglu, reference_swiglu, [random_tensor(rng, _TOKENS, 2 * _WIDTH, dtype=precision.dtype)])
+    return worst_error(ops.swiglu, reference.swiglu, [random_tensor(rng, _TOKENS, 2 * _WIDTH, dtype=precision.dtype)])
 
 
 def _linear(
@@ -76,8 +74,8 @@ def _linear(
 ) -> float:
     weight = random_tensor(rng, _WIDTH, outputs, dtype=precision.dtype if frozen else "float32", scale=0.1)
     weight.stop_gradient = frozen
-    inputs = [random_tensor(rng, _TOKENS, _WIDTH), weight]
-    return worst_error(lambda x, weight: ops.linear(x, weight, precision, in_place), paddle.matmul, inputs, passes=2)
+    inputs = [random_tensor(rng, _TOKENS, _WIDTH), _with_main_grad(weight, in_place)]
+    return worst_error(lambda x, weight: ops.linear(x, weight, precision), paddle.matmul, inputs, passes=2)
 
 
 def _head_inputs(rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,9 +88,9 @@ def _head(rng: np.random.Generator, precision: ops.Precision, in_place: bool = F
     hidden, weight, targets = _head_inputs(rng)
     weight.stop_gradient = frozen
     return worst_error(
-        lambda hidden, weight: ops.token_logps(hidden, weight, targets, None, None, precision, in_place),
-        partial(reference_token_logps, targets=targets),
-        [hidden, weight],
+        lambda hidden, weight: ops.token_logps(hidden, weight, targets, None, None, precision),
+        partial(reference.token_logps, targets=targets),
+        [hidden, _with_main_grad(weight, in_place)],
         passes=2,
     )
 
@@ -103,14 +101,14 @@ def _hits(rng: np.random.Generator, precision: ops.Precision) -> float:
     wanted = ops.to_device(rng.integers(2, size=_TOKENS).astype(np.float32))
     hidden = hidden + paddle.gather(weight, targets) * (wanted * 12 - 6).unsqueeze(1)  # clear hits and clear misses
     logps, hits = ops.token_logps_and_hits(hidden, weight, targets, None, None, precision)
-    expected = reference_token_logps(hidden.astype("float64"), weight.astype("float64"), targets)
+    expected = reference.token_logps(hidden.astype("float64"), weight.astype("float64"), targets)
     return max(relative_error(logps, expected), relative_error(hits, wanted))
 
 
 @paddle.no_grad()
 def _adamw(rng: np.random.Generator, _precision: ops.Precision, offloads: bool = False) -> float:
     start = random_tensor(rng, 33, 65).detach()
-    zeros = gpu.pinned_zeros if offloads else lambda size: paddle.zeros([size])
+    zeros = gpu.hardware.pinned_zeros if offloads else lambda size: paddle.zeros([size])
     weight, moments = start.clone(), [zeros(33 * 65) for _ in range(2)]
     wide = [paddle.zeros([33 * 65], "float64") for _ in range(2)]
     expected = start.astype("float64")
@@ -118,13 +116,13 @@ def _adamw(rng: np.random.Generator, _precision: ops.Precision, offloads: bool =
     for own in (step, replace(step, number=2, grad_scale=0.3), replace(step, number=3, weight_decay=0.0)):
         grad = random_tensor(rng, 33, 65).detach()
         ops.adamw_update(weight, grad, moments[0], moments[1], own)
-        reference_adamw_update(expected, grad.astype("float64"), wide[0], wide[1], own)
+        reference.adamw_update(expected, grad.astype("float64"), wide[0], wide[1], own)
     return max(relative_error(*pair) for pair in zip([weight, *moments], [expected, *wide], strict=True))
 
 
 def _sum_squares(rng: np.random.Generator, _precision: ops.Precision) -> float:
     x = random_tensor(rng, 333, 65).detach()
-    return relative_error(ops.sum_squares(x), reference_sum_squares(x))
+    return relative_error(ops.sum_squares(x), reference.sum_squares(x))
 
 
 def _transfer(rng: np.random.Generator, _precision: ops.Precision) -> float:
@@ -171,5 +169,5 @@ def cases(precision: ops.Precision, on_gpu: bool) -> dict[str, Case]:
 
 def precisions() -> list[ops.Precision]:
     """Those that a run can use on this device, the fastest last."""
-    usable = hardware.supports if devices.uses_gpu_forms() else lambda each: cpu_has_fast(each.name)
+    usable = hardware.supports if devices.uses_gpu_forms() else cpu.matmul.has_fast
     return [ops.FLOAT32, *filter(usable, map(ops.Precision, ("float16", "bfloat16")))]

@@ -13,20 +13,20 @@ from typing import Any, Literal
 import numpy as np
 
 from paddle_post.arguments import Settings
-from paddle_post.checkpoint.format import METRICS
-from paddle_post.checkpoint.origin import Origin
-from paddle_post.checkpoint.tensor_files import read_file
 from paddle_post.common.files import make_folder
+from paddle_post.common.ranks import ONE_PROCESS, Ranks
 from paddle_post.data.datasets import named_policy
-from paddle_post.doctor.findings import Finding
+from paddle_post.doctor.findings import CheckResult
 from paddle_post.doctor.miniature import LEARNING_RATE, SAVED_STEP, STEPS, WIDTH, miniature_settings, write_miniature
+from paddle_post.ops import FLOAT32, Precision
 from paddle_post.ops.parity import tolerance
 from paddle_post.parallel.layout import choose_layout
-from paddle_post.parallel.ranks import Ranks
-from paddle_post.trainer.launch import train
-from paddle_post.trainer.lora_choice import choose_lora
-from paddle_post.trainer.metrics import MetricsFile
-from paddle_post.trainer.precision import choose_precision
+from paddle_post.run.metrics import MetricsFile
+from paddle_post.training.launch import train
+from paddle_post.training.lora_choice import choose_lora
+from paddle_post.weights.checkpoint_format import METRICS
+from paddle_post.weights.origin import ModelOrigin
+from paddle_post.weights.tensor_files import read_file
 
 Resume = Literal["on the layout", "in one process", "from one process"]
 
@@ -35,7 +35,7 @@ _ONE_PROCESS: dict[str, Any] = dict.fromkeys(
 )
 # Timings differ, and a count of wins jumps where two scores differ only by rounding.
 _NOT_COMPARED = ("elapsed", "tokens_per_second", "mfu", "accurac", "kendall")
-_SMALLEST_SIZE = 1e-2  # that an error is measured against
+_SMALLEST_SIZE = 0.1  # that an error is measured against: a mean reward may be near zero
 
 
 class Rehearsal:
@@ -43,18 +43,18 @@ class Rehearsal:
 
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         model = settings.model
-        origin = ranks.each(lambda: Origin.of(named_policy(model)))
-        self._model_config, config, _ = ranks.each(origin.describe)
-        self.layout, self._ranks = choose_layout(settings, config, ranks.count), ranks
+        origin = ranks.each(lambda: ModelOrigin.of(named_policy(model)))
+        self._model_config, spec, _ = ranks.each(origin.describe)
+        self.layout, self._ranks = choose_layout(settings, spec, ranks.count), ranks
         if model.lora:  # by their short names, as the miniature has fewer layers
-            lora = choose_lora(model, config, None, new_tokens=False)
+            lora = choose_lora(model, spec, None, new_tokens=False)
             targets, whole = (_short_names(names) for names in (lora.modules, lora.trained))
             settings = replace(settings, model=replace(model, lora_target_modules=targets, lora_modules_to_save=whole))
         self._settings = settings
 
-    def run(self, long_shares: Sequence[float] = (0, 1, 0.5), resume: Resume = "on the layout") -> Finding:
+    def run(self, long_shares: Sequence[float] = (0, 1, 0.5), resume: Resume = "on the layout") -> CheckResult:
         """The default shares give a step of few packs, then one of as many as the job can have."""
-        ranks, precision = self._ranks, choose_precision(self._settings, self._ranks)
+        ranks, training = self._ranks, self._settings.training
         with _scratch_folder(self._settings.output_dir, ranks) as folder, _silence():
             ranks.leader(lambda: write_miniature(self._settings, self._model_config, self.layout, folder, long_shares))
             self._train(folder / "ranks", alone=False)
@@ -62,12 +62,18 @@ class Rehearsal:
             checkpoint = folder / ("alone" if resume == "from one process" else "ranks") / f"checkpoint-{SAVED_STEP}"
             self._train(folder / "resumed", resume == "in one process", checkpoint)
             errors = ranks.leader(lambda: _errors(folder, "ranks", 0) | _errors(folder, "resumed", SAVED_STEP))
-        rounded = "remove_master_weight" in self._settings.training.unified_checkpoint_config
-        limit = tolerance(precision) * (10 if precision.is_mixed or rounded else 1)
+        is_rounded = training.bf16 or training.fp16 or "remove_master_weight" in training.unified_checkpoint_config
+        limit = (
+            10 * tolerance(Precision("float16" if training.fp16 else "bfloat16")) if is_rounded else tolerance(FLOAT32)
+        )
         worst = max(errors, key=errors.__getitem__)
         if errors[worst] > limit:
-            return Finding.of(False, f"{worst} is {errors[worst]:.1e} from one process's, and the limit is {limit:.0e}")
-        return Finding.of(True, f"{STEPS} steps, evaluation and a resume are within {errors[worst]:.1e} of one process")
+            return CheckResult.of(
+                False, f"{worst} is {errors[worst]:.1e} from one process's, and the limit is {limit:.0e}"
+            )
+        return CheckResult.of(
+            True, f"{STEPS} steps, evaluation and a resume are within {errors[worst]:.1e} of one process"
+        )
 
     def _train(self, output: Path, alone: bool, checkpoint: Path | None = None) -> None:
         small = miniature_settings(self._settings, output.parent)
@@ -80,7 +86,7 @@ class Rehearsal:
         small.model.virtual_pp_degree = 1
         small.training.gradient_accumulation_steps *= self.layout.replicas
         self._ranks.leader(
-            lambda: train(replace(small, training=replace(small.training, **_ONE_PROCESS)), ranks=Ranks())
+            lambda: train(replace(small, training=replace(small.training, **_ONE_PROCESS)), ranks=ONE_PROCESS)
         )
 
 

@@ -2,82 +2,64 @@
 
 import time
 import zlib
-from dataclasses import replace
 
 import numpy as np
 
 from paddle_post import ops
+from paddle_post.arguments import DataArgument, ModelArgument, Settings, TrainingArguments
+from paddle_post.common.ranks import Ranks
 from paddle_post.data.example import Example, TokenPath
-from paddle_post.doctor.findings import Finding
-from paddle_post.models.blueprint import Blueprint
-from paddle_post.models.config import ModelConfig
-from paddle_post.models.cut import Cut
-from paddle_post.models.flops import training_flops
-from paddle_post.packing import Batching
+from paddle_post.doctor.findings import CheckResult
+from paddle_post.models.config import DecoderConfig
+from paddle_post.models.families import parse_spec
+from paddle_post.objectives.base import PLAIN_SCORES, SCORE
+from paddle_post.packing import Batch, Batching
+from paddle_post.parallel.engine import Engine
 from paddle_post.parallel.layout import Layout
-from paddle_post.parallel.model import ParallelModel
-from paddle_post.parallel.optimizer import Update
-from paddle_post.parallel.ranks import Ranks
-from paddle_post.scoring.batch import Batch
+from paddle_post.training.optimizer import AdamW
+from paddle_post.weights.checkpoint_format import RunState
+from paddle_post.weights.starting_weights import random_weights
 
 _STEPS = 4
 _PART = 64  # tokens of a prompt, and of each of its two replies
 _PAIRS = {"cpu": 2, "gpu": 12}  # a rank
-_SMALL = ModelConfig(
-    vocab_size=1024,
-    width=128,
-    ffn_width=384,
-    layers=2,
-    heads=2,
-    kv_heads=1,
-    head_dim=64,
-    norm_epsilon=1e-5,
-    tied=True,
-    rope_theta=1e4,
-    llama3_rope=None,
-)
-_MODELS = {
-    "cpu": _SMALL,
-    "gpu": replace(_SMALL, vocab_size=32000, width=2048, ffn_width=5632, heads=16, kv_heads=4, head_dim=128),
-}
+_FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+_MODELS = {"cpu": (1024, 128, 384, 2, 1), "gpu": (32000, 2048, 5632, 16, 4)}
+_TRAINING = TrainingArguments(learning_rate=1e-4, lr_scheduler_type="constant", scale_loss=1024)
 
 
-def check(ranks: Ranks, device: str, precision: ops.Precision) -> Finding:
-    config, rng, pack_tokens = _MODELS[device], np.random.default_rng(0), 3 * _PART * _PAIRS[device]
-    model = _random_model(rng, config, ranks, device, precision)
-    examples = [_pair(rng, config.vocab_size) for _ in range(_PAIRS[device] * ranks.count)]
-    batching = Batching(max_seq_len=pack_tokens, examples_per_step=len(examples), pack_multiple=ranks.count)
-    batch, scored = Batch.packed(examples, range(len(examples)), batching), 2 * _PART * len(examples)
-    scale = 1024.0 if precision.name == "float16" else 1.0
+def check(ranks: Ranks, device: str, precision: ops.Precision) -> CheckResult:
+    sizes = dict(zip(_FIELDS, _MODELS[device], strict=True))
+    spec = parse_spec({"model_type": "llama", "num_hidden_layers": 2, "tie_word_embeddings": True, **sizes}, "")
+    config = DecoderConfig(spec=spec, max_positions=2 * _PART, precision=precision, head_precision=precision)
+    engine, rng = Engine(config, Layout(data=ranks.count), ranks), np.random.default_rng(0)
+    engine.parameters.load(random_weights(spec, 0))
+    optimizer = AdamW(engine, Settings(ModelArgument(), DataArgument(), _TRAINING), _STEPS, RunState(step=0))
+    examples = [_pair(rng, spec.vocab_size) for _ in range(_PAIRS[device] * ranks.count)]
+    batching = Batching(
+        max_seq_len=3 * _PART * _PAIRS[device], examples_per_step=len(examples), pack_multiple=ranks.count
+    )
+    batch, scored = Batch.of(examples, range(len(examples)), batching), 2 * _PART * len(examples)
 
     losses, seconds = [], []
-    for number in range(1, _STEPS + 1):
+    for step in range(1, _STEPS + 1):
         began = time.monotonic()
-        scores = batch.run(model, lambda _examples, _places, logps: logps.sum() * (-scale / scored))
-        adamw = ops.AdamWStep(number=number, learning_rate=1e-4, beta1=0.9, beta2=0.99, epsilon=1e-8, weight_decay=0.0)
-        model.step(Update(adamw=adamw, max_norm=1.0, loss_scale=scale))
-        losses.append(-scores.sum() / scored)
+        output = engine.forward_backward(
+            batch, PLAIN_SCORES, lambda _, sums: sums[SCORE].sum() * (-optimizer.loss_scale / scored)
+        )
+        optimizer.step(step)
+        losses.append(-output.scores.sum() / scored)
         seconds.append(time.monotonic() - began)
 
-    digests = ranks.gather([zlib.crc32(held.tensor.numpy()) for held in model.weights()])
+    digests = ranks.gather([zlib.crc32(shard.tensor.numpy()) for shard in engine.parameters.held()])
     if any(digest != digests[0] for digest in digests):
-        return Finding.of(False, "the ranks' weights drifted apart")
+        return CheckResult.of(False, "the ranks' weights drifted apart")
     if not all(np.diff(losses) < 0):
-        return Finding.of(False, f"the loss did not fall: {', '.join(f'{loss:.4f}' for loss in losses)}")
+        return CheckResult.of(False, f"the loss did not fall: {', '.join(f'{loss:.4f}' for loss in losses)}")
     took = float(np.median(seconds[1:]))  # the first step also allocates and chooses kernels
-    rate = training_flops(config, batch.work, frozen=False) / took / ranks.count
-    speed = f"{took * 1e3:.0f} ms, {batch.work.tokens / took:,.0f} tokens/s, {rate / 1e9:,.0f} GFLOP/s a rank"
-    return Finding.of(True, f"{speed} ({config.layers} layers of width {config.width})")
-
-
-def _random_model(
-    rng: np.random.Generator, config: ModelConfig, ranks: Ranks, device: str, precision: ops.Precision
-) -> ParallelModel:
-    plan = Blueprint(config=config, cut=Cut(), max_positions=2 * _PART, precision=precision, head_precision=precision)
-    model = ParallelModel(plan, Layout(data=ranks.count), ranks, device)
-    for held in model.weights():
-        held.fill(rng.normal(held.tensor.ndim == 1, 0.02, int(held.tensor.size)).astype(np.float32))  # norms near 1
-    return model
+    rate = spec.training_flops(output.work, frozen=False) / took / ranks.count
+    speed = f"{took * 1e3:.0f} ms, {output.work.tokens / took:,.0f} tokens/s, {rate / 1e9:,.0f} GFLOP/s a rank"
+    return CheckResult.of(True, f"{speed} ({len(spec.layers)} layers of width {spec.width})")
 
 
 def _pair(rng: np.random.Generator, vocab_size: int) -> Example:

@@ -1,1 +1,1 @@
-"""Judging a trained model: generation, the lm-eval harness and run reports."""
+"""The `generate` and `evaluate` commands, and the back end for lm-eval."""

@@ -17,7 +17,7 @@ def _folder(cache_dir: Path) -> Path:
     return make_folder(cache_dir / "evaluation" / f"v{_VERSION}", "--cache_dir")
 
 
-class Answers:
+class AnswerCache:
     """A line for each, only ever appended to: two jobs can fill one file, and a kill spoils one line at most."""
 
     def __init__(self, cache_dir: Path | None, model_digest: str) -> None:

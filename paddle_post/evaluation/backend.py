@@ -18,11 +18,11 @@ from paddle_post.common.files import value_digest
 from paddle_post.common.log import Progress, logger
 from paddle_post.data.conversation import InvalidRow, Message
 from paddle_post.data.tokens.layout import Span
-from paddle_post.evaluation.answers import Answers
-from paddle_post.evaluation.model import Model, ModelOptions
-from paddle_post.evaluation.requests import Continuation, Prompt
+from paddle_post.evaluation.answers import AnswerCache
 from paddle_post.evaluation.task_generation import TaskGeneration
-from paddle_post.evaluation.text import cut_at
+from paddle_post.inference.model import InferenceOptions, LanguageModel
+from paddle_post.inference.requests import Continuation, Prompt
+from paddle_post.inference.text import cut_at
 from paddle_post.packing.trie import Ints
 
 Request = TypeVar("Request", Continuation, Prompt)
@@ -38,7 +38,7 @@ _TROUBLES = {
 class _Ending:
     """Where a reply ends, and which part of it is the answer."""
 
-    model: Model
+    model: LanguageModel
     stops: tuple[str, ...]
     strips_thinking: bool
     thinking_begun: bool
@@ -59,16 +59,20 @@ class _Ending:
 class PaddlePostLM(LM):
     def __init__(
         self,
-        pretrained: str | Path | Model,
+        pretrained: str | Path | LanguageModel,
         *,
         cache_dir: str | Path | None = None,
         seed: int = 1234,
         keep_thinking: bool = False,
         **options: Any,
     ) -> None:
-        """`options` are those of `ModelOptions`. With a `cache_dir`, no request is ever computed twice."""
+        """`options` are those of `InferenceOptions`. With a `cache_dir`, no request is ever computed twice."""
         super().__init__()
-        self.model = pretrained if isinstance(pretrained, Model) else Model(str(pretrained), ModelOptions(**options))
+        self.model = (
+            pretrained
+            if isinstance(pretrained, LanguageModel)
+            else LanguageModel(str(pretrained), InferenceOptions(**options))
+        )
         self.troubles: dict[str, Counter[str]] = defaultdict(Counter)  # by task
         self._codec, self._seed, self._keep_thinking = self.model.codec, seed, keep_thinking
         self._cache_dir = Path(cache_dir).expanduser() if cache_dir else None
@@ -193,8 +197,14 @@ class PaddlePostLM(LM):
         return [cut_at(text, ending.stops) for ending, (text, _) in zip(endings, answers, strict=True)]
 
     @cached_property
-    def _answers(self) -> Answers:
-        return Answers(self._cache_dir, self.model.digest(self._cache_dir) if self._cache_dir else "")
+    def _answers(self) -> AnswerCache:
+        """The first rank keeps them, and tells the others what it knows."""
+        cache_dir = self._cache_dir if self.model.ranks.leads else None
+        answers = self.model.ranks.each(
+            lambda: AnswerCache(cache_dir, self.model.digest(cache_dir) if cache_dir else "")
+        )
+        answers.known = self.model.ranks.leader(lambda: answers.known)
+        return answers
 
     def _answered(
         self,
@@ -205,6 +215,8 @@ class PaddlePostLM(LM):
     ) -> list[Any]:
         known, distinct = self._answers.known, dict(zip(keys, requests, strict=True))
         missing = [key for key in distinct if key not in known]
+        if len(set(self.model.ranks.gather(value_digest(missing)))) > 1:
+            raise InputError(f"{title}: the ranks made different requests. Seed whatever the task draws at random.")
         if cached := len(distinct) - len(missing):
             logger.info("%s: %d of %d requests are in the cache.", title, cached, len(distinct))
         if missing:

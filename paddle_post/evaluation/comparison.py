@@ -14,26 +14,26 @@ Results = dict[str, Any]  # as the harness gives them, with the samples
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MetricValue:
     value: float
     stderr: float | None
 
 
 @dataclass(frozen=True)
-class Row:
+class ResultRow:
     task: str
     depth: int  # in groups
     metric: str
     filter: str
     items: int
-    scores: list[Estimate]  # one a model
-    differences: list[Estimate]  # each later model's score minus the first's
+    scores: list[MetricValue]  # one a model
+    differences: list[MetricValue]  # each later model's score minus the first's
 
 
-def compare(loaded: dict[str, Any], runs: Sequence[Results]) -> list[Row]:
+def compare(loaded: dict[str, Any], runs: Sequence[Results]) -> list[ResultRow]:
     tasks, groups = loaded["tasks"], loaded["groups"]
 
-    def rows_of(name: str, depth: int) -> Iterator[Row]:
+    def rows_of(name: str, depth: int) -> Iterator[ResultRow]:
         figures = [run["results"][name] for run in runs]
         for key in figures[0]:
             metric, comma, filter = key.partition(",")
@@ -41,15 +41,15 @@ def compare(loaded: dict[str, Any], runs: Sequence[Results]) -> list[Row]:
                 continue
             errors = [own.get(f"{metric}_stderr,{filter}") for own in figures]
             scores = [
-                Estimate(float(own[key]), float(error) if isinstance(error, Real) else None)
+                MetricValue(float(own[key]), float(error) if isinstance(error, Real) else None)
                 for own, error in zip(figures, errors, strict=True)
             ]
             measure, owner = (_group_error, groups[name]) if name in groups else (_task_error, tasks[name])
             differences = [
-                Estimate(score.value - scores[0].value, measure(owner, metric, filter, runs[0], run))
+                MetricValue(score.value - scores[0].value, measure(owner, metric, filter, runs[0], run))
                 for score, run in zip(scores[1:], runs[1:], strict=True)
             ]
-            yield Row(name, depth, metric, filter, figures[0]["sample_len"], scores, differences)
+            yield ResultRow(name, depth, metric, filter, figures[0]["sample_len"], scores, differences)
         if name in groups:
             for member in groups[name].child_names:
                 yield from rows_of(member, depth + bool(groups[name].aggregate_metric_list))
@@ -98,10 +98,10 @@ def _group_error(group: Any, metric: str, filter: str, first: Results, other: Re
     return math.sqrt(variance) / total
 
 
-def table(names: Sequence[str], rows: Sequence[Row]) -> str:
+def table(names: Sequence[str], rows: Sequence[ResultRow]) -> str:
     """In Markdown, with its columns lined up."""
 
-    def text(estimate: Estimate, sign: str = "") -> str:
+    def text(estimate: MetricValue, sign: str = "") -> str:
         return f"{estimate.value:{sign}.4f}" + ("" if estimate.stderr is None else f" ± {estimate.stderr:.4f}")
 
     header = ["task", "metric", "items", names[0], *(title for name in names[1:] for title in (name, "difference"))]

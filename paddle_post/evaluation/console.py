@@ -16,8 +16,8 @@ from paddle_post.common.log import Progress, logger
 from paddle_post.data.conversation import InvalidRow, Message, Turns
 from paddle_post.data.formats.fields import as_text
 from paddle_post.evaluation.prompt_files import Question
-from paddle_post.evaluation.replies import Reply, Writer
-from paddle_post.evaluation.requests import Prompt
+from paddle_post.evaluation.replies import GeneratedReply, ReplyGenerator
+from paddle_post.inference.requests import Prompt
 
 _BETWEEN_COLUMNS = " | "
 _show = partial(print, end="", flush=True)
@@ -32,7 +32,7 @@ def typed_turn(text: str, where: str) -> Message:
         raise InputError(f"{error}.") from None
 
 
-def answer(writers: Sequence[Writer], questions: Sequence[Question], output: Path | None) -> None:
+def answer(writers: Sequence[ReplyGenerator], questions: Sequence[Question], output: Path | None) -> None:
     """The models are loaded one at a time."""
     prompts = [[prompt for question in questions for prompt in writer.prompts(question)] for writer in writers]
     if len(writers) == len(prompts[0]) == 1 and output is None:
@@ -46,14 +46,14 @@ def answer(writers: Sequence[Writer], questions: Sequence[Question], output: Pat
     samples = len(prompts[0]) // len(questions)
     asked = [(question, sample) for question in questions for sample in range(samples)]
     if output:
-        _save(output, writers, asked, replies)
+        writers[0].model.ranks.leader(lambda: _save(output, writers, asked, replies))
         return
     for (question, _), own_replies in zip(asked, zip(*replies, strict=True), strict=True):
         print(textwrap.indent(question.turns[-1].content, "> ", lambda line: True))
         print(_side_by_side(writers, own_replies) if len(writers) > 1 else own_replies[0].text, end="\n\n")
 
 
-def chat(writers: Sequence[Writer]) -> None:
+def chat(writers: Sequence[ReplyGenerator]) -> None:
     """A line is a turn. Each model goes on from its own replies."""
     logger.info("Write a message a line. /reset starts a new conversation, and /exit or Ctrl-D ends.")
     histories: list[Turns] = [()] * len(writers)
@@ -95,15 +95,15 @@ def _typed_lines() -> Iterator[str]:
         yield line.rstrip("\r\n")
 
 
-def _stream(writer: Writer, prompt: Prompt) -> Reply:
+def _stream(writer: ReplyGenerator, prompt: Prompt) -> GeneratedReply:
     reply = writer.stream(prompt, _show)
     _show("\n")
     _report_cuts(writer, [reply])
     return reply
 
 
-def _write(writer: Writer, prompts: Sequence[Prompt]) -> list[Reply]:
-    replies: dict[int, Reply] = {}
+def _write(writer: ReplyGenerator, prompts: Sequence[Prompt]) -> list[GeneratedReply]:
+    replies: dict[int, GeneratedReply] = {}
     with Progress(writer.model.name, len(prompts), "reply") as progress:
         for finished in writer.replies(prompts):
             replies.update(finished)
@@ -112,7 +112,7 @@ def _write(writer: Writer, prompts: Sequence[Prompt]) -> list[Reply]:
     return [replies[number] for number in range(len(prompts))]
 
 
-def _report_cuts(writer: Writer, replies: Iterable[Reply]) -> None:
+def _report_cuts(writer: ReplyGenerator, replies: Iterable[GeneratedReply]) -> None:
     counts = Counter(reply.finish for reply in replies)
     for finish, cause in (("length", "--max_new_tokens"), ("context", writer.model.limit)):
         if counts[finish]:
@@ -120,7 +120,7 @@ def _report_cuts(writer: Writer, replies: Iterable[Reply]) -> None:
             logger.warning("%s ran into %s.", which, cause)
 
 
-def _side_by_side(writers: Sequence[Writer], replies: Sequence[Reply]) -> str:
+def _side_by_side(writers: Sequence[ReplyGenerator], replies: Sequence[GeneratedReply]) -> str:
     width = max((shutil.get_terminal_size((120, 0)).columns + len(_BETWEEN_COLUMNS)) // len(writers), 23)
     width -= len(_BETWEEN_COLUMNS)
 
@@ -134,7 +134,10 @@ def _side_by_side(writers: Sequence[Writer], replies: Sequence[Reply]) -> str:
 
 
 def _save(
-    path: Path, writers: Sequence[Writer], asked: Sequence[tuple[Question, int]], replies: Sequence[Sequence[Reply]]
+    path: Path,
+    writers: Sequence[ReplyGenerator],
+    asked: Sequence[tuple[Question, int]],
+    replies: Sequence[Sequence[GeneratedReply]],
 ) -> None:
     try:
         with atomic_file(path) as file:

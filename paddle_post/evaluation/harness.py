@@ -7,6 +7,7 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from traceback import walk_tb
@@ -23,17 +24,17 @@ from paddle_post.common.log import logger
 from paddle_post.evaluation.answers import first_day
 from paddle_post.evaluation.backend import PaddlePostLM
 from paddle_post.evaluation.comparison import Results, compare, table
-from paddle_post.evaluation.model import Model, ModelOptions
-from paddle_post.evaluation.sampling import CUTOFF_KEYS
 from paddle_post.evaluation.task_generation import TaskGeneration
 from paddle_post.evaluation.tasks import describe, load_tasks
+from paddle_post.inference.model import InferenceOptions, LanguageModel
+from paddle_post.inference.sampling import CUTOFF_KEYS
 
 _FORMAT, _VERSION = "paddle-post evaluation", 1
 _BOOTSTRAP_DRAWS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluation:
+class EvaluationOptions:
     """The harness's settings keep their names and defaults."""
 
     tasks: Sequence[str]
@@ -51,10 +52,10 @@ class Evaluation:
     output: Path | None = None
 
 
-def evaluate(names: Sequence[str], options: ModelOptions, settings: Evaluation) -> str:
+def evaluate(names: Sequence[str], options: InferenceOptions, settings: EvaluationOptions) -> str:
     """Returns the table."""
     earlier = _earlier_results(settings.output) if settings.output else {}
-    models = [Model(name, options) for name in names]
+    models = [LanguageModel(name, options) for name in names]
     _check_templates(models, settings)
     with redirect_stdout(sys.stderr):  # tasks print, and standard output is the table's
         _seed(settings)
@@ -67,7 +68,7 @@ def evaluate(names: Sequence[str], options: ModelOptions, settings: Evaluation) 
         runs = [_run(model, loaded, settings) for model in models]
         rows = compare(loaded, runs)
     text = table(names, rows)
-    if settings.output:
+    if settings.output and models[0].ranks.leads:
         summary = {
             "format": _FORMAT,
             "version": _VERSION,
@@ -119,7 +120,7 @@ def _refuse_loss(folder: Path, earlier: dict[str, Any], names: Sequence[str], ta
         logger.info("This run will replace the results in %s.", folder)
 
 
-def _check_templates(models: Sequence[Model], settings: Evaluation) -> None:
+def _check_templates(models: Sequence[LanguageModel], settings: EvaluationOptions) -> None:
     if not settings.apply_chat_template:
         if any(model.codec.has_template for model in models):
             logger.info("The prompts are plain text. --apply_chat_template puts them in the model's chat template.")
@@ -128,26 +129,26 @@ def _check_templates(models: Sequence[Model], settings: Evaluation) -> None:
         model.codec.require_template("Or leave --apply_chat_template out.")
     if settings.cache_dir and any(model.codec.tokenizer.uses_date for model in models):
         digest = value_digest([[model.digest(settings.cache_dir) for model in models], list(settings.tasks)])
-        date = first_day(settings.cache_dir, digest)
+        date = models[0].ranks.leader(partial(first_day, settings.cache_dir, digest))
         for model in models:
             model.codec.date = date
 
 
-def _seed(settings: Evaluation) -> None:
+def _seed(settings: EvaluationOptions) -> None:
     """As `simple_evaluate` does: some tasks shuffle their choices with the global generators."""
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(settings.seed)
 
 
 def _set_generation(
-    tasks: dict[str, Any], models: Sequence[Model], options: ModelOptions, settings: Evaluation
+    tasks: dict[str, Any], models: Sequence[LanguageModel], options: InferenceOptions, settings: EvaluationOptions
 ) -> None:
     generative = {name: task for name, task in tasks.items() if task.get_config("output_type") == "generate_until"}
     if not generative:
         given = vars(options) | vars(settings)
         if flag := next(filter(given.get, ("gen_kwargs", "keep_thinking", "thinking_tokens")), None):
             raise InputError(f"--{flag} is for tasks that generate, and none of these does. Remove it.")
-        if options.batch_size != ModelOptions.batch_size:
+        if options.batch_size != InferenceOptions.batch_size:
             logger.info("--batch_size has no effect, as none of these tasks generates.")
     for name, task in generative.items():
         values = _overridden(task.get_config("generation_kwargs") or {}, settings.gen_kwargs)
@@ -159,7 +160,7 @@ def _set_generation(
             raise InputError("--gen_kwargs: temperature is for sampling, and do_sample is false. Remove one of them.")
 
 
-def _set_examples(tasks: dict[str, Any], settings: Evaluation) -> None:
+def _set_examples(tasks: dict[str, Any], settings: EvaluationOptions) -> None:
     for name, task in tasks.items():
         own = task.get_config("num_fewshot")
         if own == 0 and settings.num_fewshot:
@@ -178,7 +179,7 @@ def _overridden(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return own | given
 
 
-def _run(model: Model, loaded: dict[str, Any], settings: Evaluation) -> Results:
+def _run(model: LanguageModel, loaded: dict[str, Any], settings: EvaluationOptions) -> Results:
     logger.info("Evaluating %s.", model.name)
     _seed(settings)
     for task in loaded["tasks"].values():

@@ -12,11 +12,11 @@ from paddle_post.data.containers.reader import RecordReader, check_encoding
 from paddle_post.data.containers.records import Record
 from paddle_post.data.conversation import (
     NO_CONTEXT,
-    Context,
     InvalidRow,
     Message,
     RowError,
     Sample,
+    TemplateInputs,
     Turns,
     fork_of,
     single,
@@ -40,7 +40,7 @@ class Question(NamedTuple):
     turns: Turns
     where: str  # for messages
     row: int
-    context: Context = NO_CONTEXT
+    context: TemplateInputs = NO_CONTEXT
 
 
 def read_questions(path: Path, is_raw: bool = False, options: DataArgument | None = None) -> list[Question]:
@@ -73,7 +73,7 @@ def _lines(path: Path, options: DataArgument) -> Iterator[Question]:
 def _rows(path: Path, is_raw: bool, options: DataArgument) -> Iterator[Question]:
     # Formats are found as for DPO, which prefers a row's text to its tokens. Trees are read as for SFT, ranked or not.
     reader, parser = SampleReader(Source(str(path), "--prompts", "dpo", options), False), RowParser()
-    reader.reading.task, reader.reading.trains = "sft", False
+    reader.reading.example_kind, reader.reading.trains = "single", False
     promptless = 0
     for unit, _ in units_of(_records(path, reader), reader):
         lines = {record.row: f"{path}, line {record.line}" for record in unit}

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.data.conversation import NO_CONTEXT, InvalidRow, Message
-from paddle_post.evaluation.model import Model
 from paddle_post.evaluation.prompt_files import Question
-from paddle_post.evaluation.requests import Prompt
-from paddle_post.evaluation.sampling import CUTOFF_KEYS
-from paddle_post.evaluation.text import cut_at
+from paddle_post.inference.model import LanguageModel
+from paddle_post.inference.requests import Prompt
+from paddle_post.inference.sampling import CUTOFF_KEYS
+from paddle_post.inference.text import cut_at
 from paddle_post.packing.trie import Ints
 
 
 @dataclass(frozen=True, kw_only=True)
-class Writing:
+class GenerationOptions:
     max_new_tokens: int = 512
     sampling: dict[str, Any] = field(default_factory=dict)  # over the model's generation config
     seed: int | None = None
@@ -27,14 +27,14 @@ class Writing:
     raw: bool = False
 
 
-class Reply(NamedTuple):
+class GeneratedReply(NamedTuple):
     text: str
     ids: list[int]
     finish: str  # "stop", "length" for max_new_tokens, or "context"
 
 
-class Writer:
-    def __init__(self, model: Model, settings: Writing) -> None:
+class ReplyGenerator:
+    def __init__(self, model: LanguageModel, settings: GenerationOptions) -> None:
         self.model, self._settings = model, settings
         if not settings.raw:
             model.codec.require_template("Or continue plain text with --raw.")
@@ -51,7 +51,7 @@ class Writer:
             raise InputError(f"{asks_to_sample[0]} is for sampling, and the temperature is 0. Raise --temperature.")
         if settings.seed is not None and not self._sampling.temperature:
             logger.info("--seed has no effect, as %s takes the likeliest tokens. See --temperature.", model.name)
-        self._seed = secrets.randbits(63) if settings.seed is None else settings.seed
+        self._seed = model.ranks.leader(lambda: secrets.randbits(63)) if settings.seed is None else settings.seed
 
     def prompts(self, question: Question) -> list[Prompt]:
         """One for each sample."""
@@ -86,17 +86,17 @@ class Writer:
         tail = self.model.codec.tail(reply, self._stops) if self._stops else ""
         return any(stop in tail for stop in self._stops)
 
-    def replies(self, prompts: Sequence[Prompt]) -> Iterator[dict[int, Reply]]:
+    def replies(self, prompts: Sequence[Prompt]) -> Iterator[dict[int, GeneratedReply]]:
         """By prompt, as they finish."""
         for completions in self.model.complete(prompts):
             replies = {}
             for number, (ids, stopped) in completions.items():
                 cause = "length" if len(ids) == self._settings.max_new_tokens else "context"
                 text = cut_at(self.model.codec.decode(ids), self._stops)
-                replies[number] = Reply(text, ids, "stop" if stopped else cause)
+                replies[number] = GeneratedReply(text, ids, "stop" if stopped else cause)
             yield replies
 
-    def stream(self, prompt: Prompt, show: Callable[[str], object]) -> Reply:
+    def stream(self, prompt: Prompt, show: Callable[[str], object]) -> GeneratedReply:
         """Shows the text as it comes, but for an end that may yet become a stop or another character."""
         shown, held = 0, max(map(len, self._stops), default=1) - 1
 

@@ -8,8 +8,8 @@ from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from paddle_post.common.errors import InputError
-from paddle_post.evaluation.model import Model
-from paddle_post.evaluation.sampling import SAMPLING_KEYS, Sampling, is_idle
+from paddle_post.inference.model import LanguageModel
+from paddle_post.inference.sampling import SAMPLING_KEYS, Sampling, is_idle
 
 _KEYS = ("until", "max_gen_toks", "max_length", "do_sample", *SAMPLING_KEYS)
 
@@ -22,7 +22,7 @@ class TaskGeneration:
     sampling: Sampling
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], model: Model, task: str) -> "TaskGeneration":
+    def read(cls, given: Mapping[str, Any], model: LanguageModel, task: str) -> "TaskGeneration":
         where = f"The generation_kwargs of {task}: "
         # The harness would take any text for true, and round a count.
         if given.get("do_sample") not in (None, True, False):

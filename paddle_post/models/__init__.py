@@ -1,1 +1,1 @@
-"""One decoder, its configuration, and where its weights lie in Hugging Face's tensors."""
+"""The spec and the families, which need no Paddle; and the one decoder that is built from a spec."""

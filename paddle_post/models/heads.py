@@ -1,86 +1,67 @@
-"""The decoder's two ends: the embedding, and the heads that turn final states into a score for each reply."""
+"""The decoder's two ends: the embedding, and the heads, which give a score for each scored token."""
 
 import paddle
 from paddle import Tensor, nn
 
 from paddle_post import ops
-from paddle_post.models.blueprint import Blueprint
-from paddle_post.models.config import EMBEDDING, HEAD, SCORE
-from paddle_post.models.inputs import Edges, State
-from paddle_post.models.pieces import Piece
+from paddle_post.models.config import DecoderConfig
+from paddle_post.models.placement import Placement
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE
 
 
-def _vocabulary_piece(plan: Blueprint, name: str) -> Piece:
-    share, columns = plan.cut.share(plan.config.vocab_size), range(plan.config.width)
-    return Piece(name, (range(len(share)), columns), (share, columns))
-
-
-def _by_reply(values: Tensor, edges: Edges) -> Tensor:
-    """In float64, so that the order of the sum does not show."""
-    terms = paddle.gather(values.astype("float64"), edges.uses)
-    return paddle.index_add(paddle.zeros([edges.reply_count], "float64"), edges.replies, 0, terms)
-
-
-def _reply_logps(plan: Blueprint, weight: Tensor, states: Tensor, edges: Edges) -> Tensor:
-    hidden, ids = paddle.gather(states, edges.parents), plan.cut.share(plan.config.vocab_size)
-    arguments = (hidden, weight, edges.targets, ids, plan.cut.group, plan.head_precision)
-    if edges.counts_hits:
-        return paddle.concat([_by_reply(values, edges) for values in ops.token_logps_and_hits(*arguments)])
-    return _by_reply(ops.token_logps(*arguments, plan.gradients_in_place), edges)
+def _table(config: DecoderConfig, name: str) -> Tensor:
+    """This rank's rows of the vocabulary, padded to as many as the other ranks have."""
+    spec, ranks = config.spec, config.tensor_parallel
+    ids, columns = ranks.share(spec.vocab_size), range(spec.width)
+    placement = Placement(name, (range(len(ids)), columns), (ids, columns))
+    return config.matrix([-(-spec.vocab_size // ranks.degree), spec.width], placement)
 
 
 class Embedding(nn.Layer):
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.plan = plan
-        rows = -(-plan.config.vocab_size // plan.cut.degree) * plan.cut.degree
-        self.table = plan.cut.embedding(rows, plan.config.width)
-        plan.placed(self.weight, _vocabulary_piece(plan, EMBEDDING), is_cut=True)
+        self.config, self.weight = config, _table(config, EMBEDDING)
 
-    @property
-    def weight(self) -> Tensor:
-        return self.table.weight
-
-    def forward(self, state: State) -> State:
-        tokens, positions, start_rows = state
-        in_place = self.plan.cut.degree == 1 and self.plan.gradients_in_place
-        hidden = self.plan.cut.own_tokens(ops.embedding(tokens, self.weight, True) if in_place else self.table(tokens))
+    def forward(self, tokens: Tensor) -> Tensor:
+        ranks = self.config.tensor_parallel
+        if ranks.degree == 1:
+            hidden = ops.embedding(tokens, self.weight)
+        else:
+            rows = tokens - ranks.share(self.config.spec.vocab_size).start
+            own = rows.clip(0, self.weight.shape[0] - 1)
+            hidden = ranks.row_output(ops.embedding(own, self.weight) * (own == rows).astype("float32").unsqueeze(1))
         if self.weight.stop_gradient and paddle.is_grad_enabled():
             hidden.stop_gradient = False  # recompute and pipelines skip the backward pass of an input that needs none
-        return hidden, positions, start_rows
-
-    def score(self, states: Tensor, edges: Edges) -> Tensor:
-        """As a tied head."""
-        return _reply_logps(self.plan, self.weight, states, edges)
+        return hidden
 
 
-class _OwnHead(nn.Layer):
-    def score(self, states: Tensor, edges: Edges) -> Tensor:
-        return self(states, edges)
-
-
-class VocabularyHead(_OwnHead):
-    def __init__(self, plan: Blueprint) -> None:
+class LanguageModelHead(nn.Layer):
+    def __init__(self, config: DecoderConfig, embedding: Embedding | None) -> None:
+        """On a pipeline's last stage, a tied head is a copy of the first stage's embedding."""
         super().__init__()
-        self.plan = plan
-        shape = [-(-plan.config.vocab_size // plan.cut.degree), plan.config.width]
-        self.weight = plan.parameter(self, shape, _vocabulary_piece(plan, HEAD), is_cut=True)
+        self.config, tied = config, config.spec.tied
+        self.weight = embedding.weight if tied and embedding else _table(config, EMBEDDING if tied else HEAD)
 
-    def forward(self, states: Tensor, edges: Edges) -> Tensor:
-        return _reply_logps(self.plan, self.weight, states, edges)
+    def forward(self, states: Tensor, targets: Tensor, with_hits: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Each target's log-prob after its row of `states`; and, without a gradient, 1 where it is the likeliest."""
+        ranks = self.config.tensor_parallel
+        split = (ranks.share(self.config.spec.vocab_size), ranks.group, self.config.head_precision)
+        if with_hits:
+            return ops.token_logps_and_hits(states, self.weight, targets, *split)
+        return ops.token_logps(states, self.weight, targets, *split), None
+
+    def logits(self, states: Tensor) -> Tensor:
+        whole = self.config.tensor_parallel.all_columns(ops.logits(states.astype("float32"), self.weight))
+        return whole[:, : self.config.spec.vocab_size]
 
 
-class RewardHead(_OwnHead):
-    """A reply has one edge, which leaves its last token."""
+class RewardHead(nn.Layer):
+    """A reply has one scored token, which follows its last."""
 
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        whole = (range(1), range(plan.config.width))
-        self.weight = plan.parameter(self, [1, plan.config.width], Piece(SCORE, whole, whole))
+        whole = (range(1), range(config.spec.width))
+        self.weight = config.parameter([1, config.spec.width], Placement(SCORE, whole, whole))
 
-    def forward(self, states: Tensor, edges: Edges) -> Tensor:
-        return _by_reply((paddle.gather(states, edges.parents).astype("float32") * self.weight).sum(axis=1), edges)
-
-
-def head_class(plan: Blueprint) -> type[nn.Layer]:
-    return RewardHead if plan.config.reward_head else Embedding if plan.config.tied else VocabularyHead
+    def forward(self, states: Tensor, _targets: Tensor, _with_hits: bool = False) -> tuple[Tensor, None]:
+        return (states.astype("float32") * self.weight).sum(axis=1), None

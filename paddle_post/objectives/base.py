@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from paddle import Tensor
 
-    from paddle_post.data import Example
+    from paddle_post.arguments import Settings
+    from paddle_post.data import Datasets, Example
 
 Counts = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """What the head gives for a pack, in float64: a number for each scored token of each reply in turn."""
+
+    examples: Sequence[Example]
+    scores: Tensor  # log-probs, or a reward model's one score a reply
+    hits: Tensor | None  # 1 where the token was the model's first choice; known only where a term is named HITS
+
+
+# Functions that give a number a token, by name. An objective gets their sums over each reply.
+TokenTerms = Mapping[str, Callable[[TokenScores], "Tensor"]]
+SCORE, HITS = "score", "hits"
+PLAIN_SCORES: TokenTerms = {SCORE: lambda tokens: tokens.scores}
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,7 @@ class Scores:
     reference: Tensor | None
     probes: Scores | None = None  # of the whole step's `Objective.probes`, without gradient
     counts: Counts | None = None  # of the whole step or dev set, where `examples` are only a part of it
+    terms: Mapping[str, Tensor] = field(default_factory=dict)  # the sums of each of `Objective.token_terms`
 
 
 class Ratio(NamedTuple):
@@ -37,7 +54,20 @@ class Objective(ABC):
     """Losses and metrics are sums. Divided by the whole step's `weight`, they don't depend on how it was split."""
 
     needs_reference = False
+    has_probes = False
     couples = False  # the loss is no sum over examples, so `loss` is only ever given a whole step, in its own order
+
+    def __init__(self, options: Any) -> None:
+        """`options` are the task's training arguments."""
+        self._options = options
+
+    @classmethod
+    def for_job(cls, settings: Settings, datasets: Datasets) -> Objective:
+        return cls(settings.training)
+
+    def token_terms(self, training: bool) -> TokenTerms:
+        """Add to these for a loss or a metric that looks at single tokens."""
+        return PLAIN_SCORES
 
     def prepare(self, example: Example) -> Example:
         """The example as it is packed and scored."""

@@ -1,6 +1,5 @@
 """KTO: single replies, each labelled desirable or not, against a baseline from mismatched replies."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,8 @@ from paddle.nn.functional import relu, sigmoid
 
 from paddle_post.arguments import KTOTrainingArguments, Settings
 from paddle_post.common.log import logger
-from paddle_post.data import Example, TokenPath
+from paddle_post.common.ranks import launched_ranks
+from paddle_post.data import Datasets, Example, TokenPath
 from paddle_post.objectives.base import Objective, Ratio, Scores
 from paddle_post.objectives.rankings import floats
 
@@ -25,11 +25,17 @@ class KTO(Objective):
 
     def __init__(self, options: KTOTrainingArguments, max_seq_len: int) -> None:
         self._options, self._max_seq_len = options, max_seq_len
+        self.has_probes = options.kto_loss_type == "kto"
+
+    @classmethod
+    def for_job(cls, settings: Settings, datasets: Datasets) -> "KTO":
+        assert isinstance(settings.training, KTOTrainingArguments)
+        if datasets.train:
+            warn_of_weak_signal(settings, settings.training, datasets.train.report)
+        return cls(settings.training, settings.data.max_seq_len)
 
     def probes(self, examples: Sequence[Example]) -> list[Example]:
         """Each prompt with the reply of the example before it."""
-        if self._options.kto_loss_type != "kto":
-            return []
         partners = range(-1, len(examples) - 1) if self._options.global_batch_size else _with_other_prompts(examples)
         return [self._mismatched(example, examples[index]) for example, index in zip(examples, partners, strict=True)]
 
@@ -59,7 +65,7 @@ class KTO(Objective):
         metrics["rewards/margins"] = (
             Ratio((rewards / floats(shares)).sum(), float(len(labels))) if 0 < desirable < 1 else Ratio(0.0, 0.0)
         )
-        if self._options.kto_loss_type == "kto":
+        if self.has_probes:
             metrics["kl"] = _baseline(scores) * len(labels)
         return metrics
 
@@ -106,8 +112,7 @@ def _steps_hold_one_example(settings: Settings, report: dict[str, Any]) -> bool:
     training = settings.training
     if training.global_batch_size:
         return training.global_batch_size == 1
-    ranks = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
-    replicas = max(ranks // (training.tensor_parallel_degree * training.pipeline_parallel_degree), 1)
+    replicas = max(launched_ranks() // (training.tensor_parallel_degree * training.pipeline_parallel_degree), 1)
     packs = replicas * training.per_device_train_batch_size * training.gradient_accumulation_steps
     return packs == 1 and 2 * report["tokens"] > settings.data.max_seq_len * report["examples"]
 

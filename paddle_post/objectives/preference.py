@@ -15,9 +15,8 @@ from paddle_post.data.example import scored_count
 from paddle_post.objectives.base import Objective, Scores
 from paddle_post.objectives.losses import LOSSES
 from paddle_post.objectives.openings import opening_positions, with_openings
-from paddle_post.objectives.pairs import Pairs
+from paddle_post.objectives.pairs import REGISTERED, Pairs
 from paddle_post.objectives.rankings import Rankings, floats, pick
-from paddle_post.objectives.registration import REGISTERED
 
 # These rank replies by their log-prob a token.
 _PER_TOKEN = {"simpo", "orpo"}

@@ -7,8 +7,9 @@ import numpy as np
 from paddle import Tensor
 from paddle.nn.functional import log_sigmoid
 
+from paddle_post.arguments import Settings
 from paddle_post.arguments.objective_options import RMOptions
-from paddle_post.data import Example, Reply, TokenPath
+from paddle_post.data import Datasets, Example, Reply, TokenPath
 from paddle_post.objectives.base import Objective, Ratio, Scores
 from paddle_post.objectives.rankings import Rankings, floats, pick
 
@@ -17,6 +18,11 @@ class Reward(Objective):
     def __init__(self, options: RMOptions, source_names: Sequence[str] = ()) -> None:
         self._options, self._source_names = options, source_names
         self._l2 = options.score_l2_reg if options.regularization is None else 2 * options.regularization
+
+    @classmethod
+    def for_job(cls, settings: Settings, datasets: Datasets) -> "Reward":
+        assert isinstance(settings.training, RMOptions)
+        return cls(settings.training, datasets.source_names)
 
     def prepare(self, example: Example) -> Example:
         return replace(example, replies=tuple(map(_read_at_its_end, example.replies)))

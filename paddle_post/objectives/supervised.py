@@ -6,10 +6,13 @@ from paddle import Tensor
 
 from paddle_post.data import Example
 from paddle_post.data.example import scored_count
-from paddle_post.objectives.base import Objective, Scores
+from paddle_post.objectives.base import HITS, PLAIN_SCORES, Objective, Scores, TokenTerms
 
 
 class Supervised(Objective):
+    def token_terms(self, training: bool) -> TokenTerms:
+        return PLAIN_SCORES if training else {**PLAIN_SCORES, HITS: lambda tokens: tokens.hits}
+
     def weight(self, examples: Sequence[Example]) -> float:
         return sum(scored_count(reply) for example in examples for reply in example.replies)
 
@@ -17,4 +20,4 @@ class Supervised(Objective):
         return -scores.policy.sum()
 
     def metrics(self, scores: Scores) -> dict[str, Tensor]:
-        return {}
+        return {"accuracy": scores.terms[HITS].sum()} if HITS in scores.terms else {}

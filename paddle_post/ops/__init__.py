@@ -1,33 +1,38 @@
-"""The model's ops. Each has one signature, a plain reference form, and a faster form that tests hold to it."""
+"""The model's ops. Each has one signature, a CPU form, a GPU form, and a plain form in `reference` that tests them."""
 
-from paddle_post.ops.adamw import AdamWStep, adamw_update, sum_squares
-from paddle_post.ops.attention import attention, dense_mask
-from paddle_post.ops.cpu.matmul import matmul_rate
-from paddle_post.ops.devices import to_device
-from paddle_post.ops.embedding import embedding
-from paddle_post.ops.head import token_logps, token_logps_and_hits
-from paddle_post.ops.linear import linear
-from paddle_post.ops.norm import rms_norm
-from paddle_post.ops.precision import FLOAT32, Precision
-from paddle_post.ops.rope import rope, split_qkv
-from paddle_post.ops.swiglu import swiglu
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
-__all__ = [
-    "FLOAT32",
-    "AdamWStep",
-    "Precision",
-    "adamw_update",
-    "attention",
-    "dense_mask",
-    "embedding",
-    "linear",
-    "matmul_rate",
-    "rms_norm",
-    "rope",
-    "split_qkv",
-    "sum_squares",
-    "swiglu",
-    "to_device",
-    "token_logps",
-    "token_logps_and_hits",
-]
+from paddle_post.ops import cpu, devices, gpu
+from paddle_post.ops.devices import FLOAT32, Precision
+from paddle_post.ops.reference import AdamWStep, dense_mask
+
+__all__ = ["FLOAT32", "AdamWStep", "Precision", "dense_mask"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _by_device(cpu_form: Callable[P, R], gpu_form: Callable[P, R]) -> Callable[P, R]:
+    @wraps(cpu_form)
+    def op(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (gpu_form if devices.uses_gpu_forms() else cpu_form)(*args, **kwargs)
+
+    return op
+
+
+adamw_update = _by_device(cpu.adamw.adamw_update, gpu.adamw.adamw_update)
+attention = _by_device(cpu.attention.attention, gpu.attention.attention)
+embedding = _by_device(cpu.linear.embedding, gpu.linear.embedding)
+linear = _by_device(cpu.linear.linear, gpu.linear.linear)
+logits = _by_device(cpu.head.logits, gpu.head.logits)
+peak_flops = _by_device(cpu.matmul.peak_flops, gpu.hardware.peak_flops)
+rms_norm = _by_device(cpu.pointwise.rms_norm, gpu.pointwise.rms_norm)
+rope = _by_device(cpu.rope.rope, gpu.pointwise.rope)
+split_qkv = _by_device(cpu.rope.split_qkv, gpu.pointwise.split_qkv)
+sum_squares = _by_device(cpu.adamw.sum_squares, gpu.adamw.sum_squares)
+swiglu = _by_device(cpu.pointwise.swiglu, gpu.pointwise.swiglu)
+to_device = _by_device(cpu.native.to_device, gpu.hardware.to_device)
+token_logps = _by_device(cpu.head.token_logps, gpu.head.token_logps)
+token_logps_and_hits = _by_device(cpu.head.token_logps_and_hits, gpu.head.token_logps_and_hits)

@@ -1,33 +1,28 @@
-"""Which form of an op runs."""
+"""The device in use, and the precision of its matmuls."""
 
-from collections.abc import Callable
-from functools import wraps
-from importlib import import_module
-from typing import Any, ParamSpec, TypeVar
+from dataclasses import dataclass
 
 import paddle
-from paddle import Tensor
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def uses_gpu_forms() -> bool:
     return isinstance(paddle.framework._current_expected_place(), paddle.CUDAPlace)
 
 
-def with_gpu_form(op: Callable[P, R]) -> Callable[P, R]:
-    """On a GPU, `op` hands over to the function of its name in `ops.gpu`, where there is one."""
+@dataclass(frozen=True)
+class Precision:
+    """Gradients and the residual stream stay in float32. Matmuls read their inputs in this type."""
 
-    @wraps(op)
-    def chosen(*args: P.args, **kwargs: P.kwargs) -> R:
-        form = getattr(import_module("paddle_post.ops.gpu"), op.__name__, op) if uses_gpu_forms() else op
-        return form(*args, **kwargs)
+    name: str = "float32"  # or bfloat16, float16
 
-    return chosen
+    @property
+    def is_mixed(self) -> bool:
+        return self.name != "float32"
+
+    @property
+    def dtype(self) -> str:
+        """Of the activations between matmuls. A CPU has few kernels for the low types, so it rounds float32."""
+        return self.name if uses_gpu_forms() else "float32"
 
 
-@with_gpu_form
-def to_device(values: Any, dtype: str | None = None) -> Tensor:
-    """An array, list or number as a tensor, without waiting for the device's queued work."""
-    return paddle.to_tensor(values, dtype)
+FLOAT32 = Precision()

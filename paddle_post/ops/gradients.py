@@ -1,18 +1,34 @@
 """A weight's gradient, added where it is kept. Autograd would take a new one for each pack, and then add the two."""
 
 from collections.abc import Callable
+from typing import Any
 
+import paddle
 from paddle import Tensor
+from paddle.autograd import PyLayer
 
 
-def gradient_of(weight: Tensor, in_place: bool, compute: Callable[[Tensor | None], Tensor]) -> Tensor | None:
-    """What a backward pass returns for `weight`. `compute` adds to the tensor that it is given, or makes one."""
+def gradient_of(weight: Tensor, add_to: Callable[[Tensor], object]) -> Tensor | None:
+    """What a backward pass returns for `weight`: nothing where it has a float32 `main_grad`, as in Megatron."""
     if weight.stop_gradient:
         return None
-    if not (in_place and weight.is_leaf):
-        return compute(None)
-    if (kept := weight.grad) is None:
-        weight._copy_gradient_from(compute(None))  # shares its memory, where setting `grad` would copy
-    else:
-        compute(kept)
-    return None
+    if (kept := getattr(weight, "main_grad", None)) is not None:
+        add_to(kept)
+        return None
+    add_to(fresh := paddle.zeros(weight.shape, "float32"))
+    return fresh
+
+
+class Lookup(PyLayer):
+    """Rows of an embedding. It spares each pack a gradient of the whole table, nearly all zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, add_rows: Callable[[Tensor, Tensor, Tensor], None]) -> Tensor:
+        ctx.add_rows = add_rows
+        ctx.save_for_backward(tokens, weight)
+        return paddle.gather(weight, tokens).astype("float32")
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor | None]:
+        tokens, weight = ctx.saved_tensor()
+        return None, gradient_of(weight, lambda total: ctx.add_rows(total, tokens, dy))

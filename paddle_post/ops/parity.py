@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_post.ops import devices
-from paddle_post.ops.precision import Precision
+from paddle_post.ops.devices import Precision
 
 # A few roundings of each type. A wrong mask, pairing or scale is off by ten times the largest.
 _TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
@@ -63,5 +63,12 @@ def worst_error(
             upstream = random_tensor(rng, *actual.shape, dtype=actual.dtype).detach()
             actual.backward(upstream)
             expected.backward(upstream.astype("float64"))
-    grads = [(tensor.grad, copy.grad) for tensor, copy in zip(inputs, wide, strict=True) if not tensor.stop_gradient]
+    grads = [
+        (_gradient(tensor), copy.grad) for tensor, copy in zip(inputs, wide, strict=True) if not tensor.stop_gradient
+    ]
     return max(relative_error(*pair) for pair in [(actual, expected), *grads])
+
+
+def _gradient(tensor: Tensor) -> Tensor | None:
+    kept = getattr(tensor, "main_grad", None)
+    return tensor.grad if kept is None else kept

@@ -1,9 +1,7 @@
-"""Examples to steps and forests, in NumPy."""
+"""Examples to steps, packs and forests, in NumPy."""
 
-from paddle_post.packing.dealing import deal
-from paddle_post.packing.forest import Forest, build_forest
+from paddle_post.packing.batch import Batch, MicroBatch, deal
 from paddle_post.packing.packer import Costs
-from paddle_post.packing.plan import Batching, StepPlan, pack_examples
-from paddle_post.packing.team import ALONE, Pack, Team
+from paddle_post.packing.plan import Batching, Pack, StepPlan, pack_examples
 
-__all__ = ["ALONE", "Batching", "Costs", "Forest", "Pack", "StepPlan", "Team", "build_forest", "deal", "pack_examples"]
+__all__ = ["Batch", "Batching", "Costs", "MicroBatch", "Pack", "StepPlan", "deal", "pack_examples"]

@@ -1,59 +1,60 @@
-"""A pack as the model reads it: a forest whose shared tokens stand once."""
+"""Token sequences as the model reads them: a forest in which shared tokens stand once, and its scored edges."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from paddle_post.data.example import Example
-from paddle_post.packing.trie import Ints, build_trie, computed_ids
+from paddle_post.data.example import Reply
+from paddle_post.packing.trie import Ints, build_trie
+
+SQUARE_TOKENS = 1024  # the largest forest whose mask and attention weights are ever built as square matrices
+GPU_MULTIPLE = 256  # on a GPU sizes are rounded up to this: few distinct shapes keep its memory from fragmenting
 
 
 @dataclass(frozen=True)
 class Forest:
-    """Token `i` sees token `j` when `j <= i < start_rows[j]`: exactly itself and its ancestors.
-
-    Labels are edges: the hidden state at `parents[e]` predicts `targets[e]`, and that log-prob counts towards
-    reply `edge_replies[e]`. Replies are numbered through the examples in order.
-    """
+    """Token `i` sees token `j` when `j <= i < start_rows[j]`: exactly itself and its ancestors."""
 
     tokens: Ints
     positions: Ints
     start_rows: Ints
-    parents: Ints
-    targets: Ints
-    edge_replies: Ints
-    reply_count: int
+    nodes: list[Ints]  # for each sequence, where its tokens are
     real_tokens: int  # without padding
 
+    @classmethod
+    def of(cls, sequences: Sequence[Ints], length: int = 1, multiple: int = 1) -> "Forest":
+        """Padded to at least `length` tokens, and to a `multiple`."""
+        trie = build_trie(sequences)
+        size = -(-max(trie.size, length) // multiple) * multiple
+        tokens, positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        start_rows = np.arange(1, size + 1, dtype=np.int32)  # padding sees only itself
+        for sequence, nodes in zip(sequences, trie.nodes, strict=True):
+            tokens[nodes], positions[nodes] = sequence, np.arange(len(nodes))
+            start_rows[nodes] = np.maximum(start_rows[nodes], nodes[-1] + 1)
+        return cls(tokens, positions, start_rows, trie.nodes, trie.size)
 
-def build_forest(examples: Sequence[Example], length: int = 1, multiple: int = 1) -> Forest:
-    """Pad to at least `length` tokens and to a `multiple`. With no examples it is padding that scores nothing."""
-    replies = [reply for example in examples for reply in example.replies]
-    paths = [(number, path) for number, reply in enumerate(replies) for path in reply]
-    sequences = [computed_ids(path) for _, path in paths]
-    trie = build_trie(sequences)
 
-    size = -(-max(trie.size, length) // multiple) * multiple
-    tokens, positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
-    start_rows = np.arange(1, size + 1, dtype=np.int32)  # padding sees only itself
-    none = np.zeros(0, np.int32)
-    parents, targets, edge_replies = [none], [none], [none]
-    for (number, path), sequence, nodes in zip(paths, sequences, trie.nodes, strict=True):
-        tokens[nodes] = sequence
-        positions[nodes] = np.arange(len(nodes))
-        start_rows[nodes] = np.maximum(start_rows[nodes], nodes[-1] + 1)
-        scored = np.flatnonzero(path.scored)
-        parents.append(nodes[scored - 1])
-        targets.append(path.input_ids[scored])
-        edge_replies.append(np.full(len(scored), number, np.int32))
-    return Forest(
-        tokens=tokens,
-        positions=positions,
-        start_rows=start_rows,
-        parents=np.concatenate(parents),
-        targets=np.concatenate(targets),
-        edge_replies=np.concatenate(edge_replies),
-        reply_count=len(replies),
-        real_tokens=trie.size,
-    )
+@dataclass(frozen=True)
+class Edges:
+    """Labels are edges from a token to the id that it predicts. One that several replies share stands once."""
+
+    predictors: Ints  # the tokens whose final states are read
+    parents: Ints  # each edge's place among them
+    targets: Ints
+    uses: Ints  # the edge of each scored token, reply by reply
+    replies: Ints  # and the reply that it belongs to
+
+    @classmethod
+    def of(cls, replies: Sequence[Reply], nodes: Sequence[Ints]) -> "Edges":
+        """`nodes` are the forest's, for each path of each reply in turn."""
+        paths = [(number, path) for number, reply in enumerate(replies) for path in reply]
+        pairs, owners = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for (number, path), own in zip(paths, nodes, strict=True):
+            scored = np.flatnonzero(path.scored)
+            pairs.append(own[scored - 1].astype(np.int64) << 32 | path.input_ids[scored])
+            owners.append(np.full(len(scored), number))
+        edges, uses = np.unique(np.concatenate(pairs), return_inverse=True)
+        predictors, parents = np.unique(edges >> 32, return_inverse=True)
+        columns = (predictors, parents, edges & 0xFFFFFFFF, uses, np.concatenate(owners))
+        return cls(*(column.astype(np.int32) for column in columns))

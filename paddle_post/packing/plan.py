@@ -2,20 +2,27 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
 import numpy as np
 
+from paddle_post.common.ranks import ONE_PROCESS, Ranks
 from paddle_post.data.example import Example, Examples
 from paddle_post.data.shuffling import Order, permutation
 from paddle_post.packing.packer import Costs, Packer
-from paddle_post.packing.team import ALONE, Pack, Team, pack_groups
 
 # A batch of several times as many examples is packed in groups, which ranks can take one each.
 _GROUP_EXAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Pack:
+    examples: tuple[int, ...]
+    tokens: int
+    work: float  # in tokens, with what attention and the head add
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +43,7 @@ class StepPlan:
     """The packs of steps 1 to `total_steps`. No step spans two epochs, so an epoch's last may be short."""
 
     def __init__(
-        self, data: Examples, batching: Batching, epochs: float = 1.0, max_steps: int = -1, team: Team = ALONE
+        self, data: Examples, batching: Batching, epochs: float = 1.0, max_steps: int = -1, ranks: Ranks = ONE_PROCESS
     ) -> None:
         self._data, self._batching = data, batching
         self._cached_order: tuple[int, Order] = (-1, np.zeros(0, np.int64))
@@ -46,21 +53,21 @@ class StepPlan:
         while self.total_steps < max_steps if max_steps > 0 else len(self._epoch_starts) - 1 < epochs:
             epoch = len(self._epoch_starts) - 1
             wanted = max_steps - self.total_steps if max_steps > 0 else None
-            steps = self._plan_epoch(epoch, wanted, team)
+            steps = self._plan_epoch(epoch, wanted, ranks)
             self._epoch_starts.append(self.total_steps + steps)
             # Rounded first, because 1.1 - 1 is a little over 0.1.
             self.total_steps += min(steps, wanted or max(math.ceil(round((epochs - epoch) * steps, 9)), 1))
 
-    def packs(self, step: int, team: Team = ALONE) -> list[Pack]:
+    def packs(self, step: int, ranks: Ranks = ONE_PROCESS) -> list[Pack]:
         batching = self._batching
         if batching.examples_per_step is not None:
-            return pack_examples(self._data, self.examples(step), batching, team)
+            return pack_examples(self._data, self.examples(step), batching, ranks)
         tight = self._packed_steps[step - 1]
         if batching.pack_multiple == 1 or not batching.greedy:
             return tight
         # Tight packs differ in work: some hold the long examples, and each buffer leaves a short one.
         as_many = replace(batching, pack_multiple=len(tight), preferred_pack_tokens=None)
-        even = pack_examples(self._data, self.examples(step), as_many, team)
+        even = pack_examples(self._data, self.examples(step), as_many, ranks)
         return even if len(even) <= len(tight) and _most_work(even) < _most_work(tight) else tight
 
     def examples(self, step: int) -> list[int]:
@@ -82,23 +89,23 @@ class StepPlan:
             self._cached_order = (epoch, self._data.epoch_order(epoch, self._batching.seed))
         return self._cached_order[1]
 
-    def _plan_epoch(self, epoch: int, wanted: int | None, team: Team) -> int:
+    def _plan_epoch(self, epoch: int, wanted: int | None, ranks: Ranks) -> int:
         """Count the epoch's steps, or stop at more than `wanted`."""
         if self._batching.examples_per_step is not None:
             return -(-len(self._order(0)) // self._batching.examples_per_step)
-        packs = self._buffered_packs(epoch, team)
+        packs = self._buffered_packs(epoch, ranks)
         steps = 0
         while (wanted is None or steps <= wanted) and (step := list(islice(packs, self._batching.packs_per_step))):
             self._packed_steps.append(step)
             steps += 1
         return steps
 
-    def _buffered_packs(self, epoch: int, team: Team) -> Iterator[Pack]:
+    def _buffered_packs(self, epoch: int, ranks: Ranks) -> Iterator[Pack]:
         total, size = len(self._order(epoch)), self._batching.buffer_size
-        for start in range(0, total, size * team.count):  # a buffer for each rank at a time
-            firsts = range(start, total, size)[: team.count]
+        for start in range(0, total, size * ranks.count):  # a buffer for each rank at a time
+            firsts = range(start, total, size)[: ranks.count]
             sizes = [min(size, total - first) for first in firsts]
-            for packs in pack_groups(sizes, partial(self._pack_buffer, epoch, firsts), team):
+            for packs in _pack_groups(sizes, partial(self._pack_buffer, epoch, firsts), ranks):
                 yield from packs
 
     def _pack_buffer(self, epoch: int, firsts: range, number: int) -> list[Pack]:
@@ -115,32 +122,32 @@ class StepPlan:
 
 
 def pack_examples(
-    data: Examples | Sequence[Example], indices: Sequence[int], batching: Batching, team: Team = ALONE
+    data: Examples | Sequence[Example], indices: Sequence[int], batching: Batching, ranks: Ranks = ONE_PROCESS
 ) -> list[Pack]:
     """For examples that are run together, whatever packs they make."""
     most = min(len(indices) // _GROUP_EXAMPLES, batching.pack_multiple) if batching.greedy else 1
     count = next((count for count in range(most, 1, -1) if batching.pack_multiple % count == 0), 1)
     if count == 1:
-        return _pack_group(data, indices, batching)
-    groups = _equal_groups(data, indices, count, batching.costs, team)
+        return _pack_together(data, indices, batching)
+    groups = _equal_groups(data, indices, count, batching.costs, ranks)
     of_group = replace(batching, pack_multiple=batching.pack_multiple // count)
-    packed = pack_groups(list(map(len, groups)), lambda group: _pack_group(data, groups[group], of_group), team)
+    packed = _pack_groups(list(map(len, groups)), lambda group: _pack_together(data, groups[group], of_group), ranks)
     return [pack for packs in packed for pack in packs]
 
 
 def _equal_groups(
-    data: Examples | Sequence[Example], indices: Sequence[int], count: int, costs: Costs, team: Team
+    data: Examples | Sequence[Example], indices: Sequence[int], count: int, costs: Costs, ranks: Ranks
 ) -> list[list[int]]:
     """Examples are dealt largest first, to and fro, so that each group has the same mix."""
     works = np.zeros(len(indices))
-    works[team.rank :: team.count] = [costs.estimate(data[index]) for index in indices[team.rank :: team.count]]
-    ordered = np.array(indices)[np.argsort(-team.sum(works), kind="stable")]
+    works[ranks.rank :: ranks.count] = [costs.estimate(data[index]) for index in indices[ranks.rank :: ranks.count]]
+    ordered = np.array(indices)[np.argsort(-ranks.sum(works), kind="stable")]
     turn = np.arange(len(indices)) % (2 * count)
     places = np.minimum(turn, 2 * count - 1 - turn)
     return [ordered[places == group].tolist() for group in range(count)]
 
 
-def _pack_group(data: Examples | Sequence[Example], indices: Sequence[int], batching: Batching) -> list[Pack]:
+def _pack_together(data: Examples | Sequence[Example], indices: Sequence[int], batching: Batching) -> list[Pack]:
     packer = Packer([data[index] for index in indices], batching.costs)
     capacity = batching.max_seq_len
     if batching.preferred_pack_tokens:
@@ -160,3 +167,24 @@ def _packs_of(packer: Packer, indices: Sequence[int]) -> list[Pack]:
 
 def _most_work(packs: Sequence[Pack]) -> float:
     return max(pack.work for pack in packs)
+
+
+def _pack_groups(sizes: Sequence[int], pack: Callable[[int], list[Pack]], ranks: Ranks) -> list[list[Pack]]:
+    """Each group's packs, as one process finds them. `pack` takes a group's number, and `sizes` counts examples."""
+    if len(sizes) == 1 or ranks.count == 1:
+        return [pack(group) for group in range(len(sizes))]
+    # A column for each example, pack by pack. A pack's tokens and work stand in its first.
+    table, group_ends = np.zeros((3, sum(sizes))), np.cumsum(sizes)
+    for group in range(ranks.rank, len(sizes), ranks.count):
+        first = group_ends[group] - sizes[group]
+        for own in pack(group):
+            table[0, first : first + len(own.examples)] = own.examples
+            table[1:, first] = own.tokens, own.work
+            first += len(own.examples)
+    table = ranks.sum(table)
+
+    examples, starts = table[0].astype(np.int64).tolist(), np.flatnonzero(table[1])
+    columns = zip(starts.tolist(), [*starts[1:].tolist(), None], *table[1:, starts].tolist(), strict=True)
+    packs = [Pack(tuple(examples[start:end]), int(tokens), work) for start, end, tokens, work in columns]
+    ends = starts.searchsorted(group_ends).tolist()
+    return [packs[start:end] for start, end in zip([0, *ends], ends, strict=False)]

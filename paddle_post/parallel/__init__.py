@@ -1,1 +1,1 @@
-"""Ranks, the layout that cuts a model across them, and Fleet's classes around it."""
+"""The layout of the ranks, and the engine that runs forward and backward passes on it."""

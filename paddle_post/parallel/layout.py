@@ -1,20 +1,11 @@
-"""How the ranks are arranged, and whether the model can be cut that way. Never imports Paddle."""
+"""How the ranks are arranged, and whether the model can be split that way. Never imports Paddle."""
 
-import os
 from dataclasses import dataclass
 from itertools import pairwise
 
 from paddle_post.arguments import Settings
 from paddle_post.common.errors import InputError
-from paddle_post.models.config import ModelConfig
-
-
-def launched_ranks() -> int:
-    return int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
-
-
-def launched_rank() -> int:
-    return int(os.environ.get("PADDLE_TRAINER_ID", "0"))
+from paddle_post.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +33,10 @@ class Layout:
         each, odd = divmod(layers, chunks)
         return [range(*ends) for ends in pairwise(chunk * each + min(chunk, odd) for chunk in range(chunks + 1))]
 
+    def micro_batch_count(self, packs: int) -> int:
+        """Fleet's interleaved schedule needs at least two for each stage."""
+        return max(packs, 2 * self.pipeline) if self.virtual > 1 else packs
+
     def __str__(self) -> str:
         parts = {
             f"data {self.data}": self.data > 1,
@@ -52,7 +47,7 @@ class Layout:
         return " x ".join(text for text, used in parts.items() if used) or "one process"
 
 
-def choose_layout(settings: Settings, config: ModelConfig, ranks: int) -> Layout:
+def choose_layout(settings: Settings, spec: ModelSpec, ranks: int) -> Layout:
     model, training = settings.model, settings.training
     tensor, pipeline = training.tensor_parallel_degree, training.pipeline_parallel_degree
     virtual, sharding = model.virtual_pp_degree, training.sharding_parallel_degree
@@ -62,22 +57,19 @@ def choose_layout(settings: Settings, config: ModelConfig, ranks: int) -> Layout
     needed = tensor * pipeline * sharding
 
     faults = []
-    if not _splits(config, tensor):
-        faults.append(
-            f"tensor_parallel_degree {tensor} must divide the model's {config.heads} heads, its {config.kv_heads} "
-            f"key-value heads and its feed-forward width of {config.ffn_width}."
-        )
-    if pipeline * virtual > config.layers:
+    if fault := split_fault(spec, tensor):
+        faults.append(fault)
+    if pipeline * virtual > len(spec.layers):
         faults.append(
             f"pipeline_parallel_degree {pipeline} with virtual_pp_degree {virtual} makes more stages than the "
-            f"model's {config.layers} layers."
+            f"model's {len(spec.layers)} layers."
         )
     if virtual > 1 and pipeline < 3:
         faults.append("virtual_pp_degree needs a pipeline_parallel_degree of at least 3: Fleet interleaves no fewer.")
     if sharding > 1 and not stage:
         faults.append("sharding_parallel_degree needs sharding to be stage1, stage2 or stage3.")
     if sharding > 1 and stage > 1 and pipeline > 1:
-        faults.append(f"Fleet cannot combine sharding {training.sharding} with a pipeline. Use stage1.")
+        faults.append(f"sharding {training.sharding} does not combine with a pipeline. Use stage1.")
     if ranks % needed:
         faults.append(
             f"tensor_parallel_degree {tensor} x pipeline_parallel_degree {pipeline} x sharding_parallel_degree "
@@ -86,7 +78,7 @@ def choose_layout(settings: Settings, config: ModelConfig, ranks: int) -> Layout
             "(on GPUs, list them with --gpus)."
         )
     if faults:
-        raise InputError("\n".join([*faults, _alternatives(config, needed if ranks == 1 else ranks)]))
+        raise InputError("\n".join([*faults, _alternatives(spec, needed if ranks == 1 else ranks)]))
     return Layout(
         data=ranks // needed,
         sharding=sharding,
@@ -98,16 +90,20 @@ def choose_layout(settings: Settings, config: ModelConfig, ranks: int) -> Layout
     )
 
 
-def _splits(config: ModelConfig, degree: int) -> bool:
-    return config.kv_heads % degree == 0 and config.ffn_width % degree == 0
+def split_fault(spec: ModelSpec, degree: int) -> str | None:
+    if all(size % degree == 0 for _, size in spec.split_sizes()):
+        return None
+    sizes = ", ".join(f"{size} {name}" for name, size in spec.split_sizes())
+    return f"tensor_parallel_degree {degree} must divide the model's {sizes}."
 
 
-def _alternatives(config: ModelConfig, ranks: int) -> str:
+def _alternatives(spec: ModelSpec, ranks: int) -> str:
     pairs = [
         f"{tensor} x {pipeline}"
-        for tensor in range(1, config.kv_heads + 1)
-        for pipeline in range(1, config.layers + 1)
-        if _splits(config, tensor) and ranks % (tensor * pipeline) == 0
+        for tensor in range(1, spec.attention.kv_heads + 1)
+        if not split_fault(spec, tensor)
+        for pipeline in range(1, len(spec.layers) + 1)
+        if ranks % (tensor * pipeline) == 0
     ]
     return (
         f"On {ranks} rank{'s' * (ranks > 1)} this model runs with tensor_parallel_degree x pipeline_parallel_degree = "

@@ -6,6 +6,7 @@ Each rank keeps an idle connection to rank 0. The kernel watches it, so a rank t
 import atexit
 import os
 import secrets
+import signal
 import socket
 import sys
 import threading
@@ -20,6 +21,14 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # a van
 
 def own_host() -> str:
     return os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+
+
+def wait_for_listener(host: str, port: int) -> None:
+    """Paddle's store sleeps three seconds after each refused connection. Asking first is quicker."""
+    for _ in range(200):
+        with suppress(OSError), socket.create_connection((host, port), timeout=1):
+            return
+        time.sleep(0.05)
 
 
 def set_socket_option(connection: Any, level: int, option: int, value: int) -> None:
@@ -49,6 +58,8 @@ class Lifeline:
         atexit.register(self._leave)
 
     def _leave(self) -> None:
+        # Once a peer has exited the launcher ends this rank, and would report that signal as the job's status.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for connection in () if self.needed else self._peers.values():
             with suppress(OSError):
                 connection.send_bytes(b"done")

@@ -1,115 +1,282 @@
-"""Fleet's wrappers for each sharding stage, and which numbers each leaves with this rank."""
+"""A rank's weights and gradients in flat buffers, under data parallelism and each stage of sharding (ZeRO).
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+At stage 0 a rank holds and updates everything. From stage 1 it updates only its own run of each buffer. From stage 2
+it also keeps only that run's gradient, and at stage 3 only that run's weights.
+"""
+
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
+import paddle
+import paddle.distributed as dist
 from paddle import Tensor, nn
-from paddle.autograd import PyLayer
-from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import DygraphShardingOptimizer
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3, _release_param
 
-from paddle_post.models.decoder import Decoder
-from paddle_post.parallel.optimizer import AdamW
+from paddle_post.models.heads import Embedding
+from paddle_post.models.placement import FlatRegion, Tensors, flat_regions
+from paddle_post.models.spec import EMBEDDING
+from paddle_post.parallel.groups import Groups
 
-
-def _on(device: str) -> AbstractContextManager[None]:
-    if device != "cpu":
-        return nullcontext()
-    from paddle_post.parallel.cpu_fleet.places import sharding_allowed
-
-    return sharding_allowed()
+_ALIGNMENT = 64  # numbers, so that every parameter and every rank's run suits the tensor cores
 
 
-def _groups(hcg: Any) -> dict[str, Any]:
-    data = hcg.get_data_parallel_group()
-    return {"group": hcg.get_sharding_parallel_group(), "dp_group": data if data.nranks > 1 else None}
+@dataclass(frozen=True)
+class Shard:
+    """A flat run of one parameter's numbers, or of their optimizer state, with its places in the named tensors."""
+
+    parameter: Tensor
+    tensor: Tensor
+    regions: list[FlatRegion]
+    primary: bool  # of all ranks that hold these numbers, this one counts them in the norm and saves them
+    offloaded: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.parameter.hf_placements[0].name
+
+    def load(self, tensors: Tensors, suffix: str = "") -> None:
+        """Reads only its own regions."""
+        flat = np.zeros(int(self.tensor.size), np.float32)
+        for region in self.regions:
+            region.view(flat)[...] = tensors[region.name + suffix].read(region.region)
+        values = paddle.to_tensor(flat, place=paddle.CPUPlace() if self.offloaded else None)
+        self.tensor.copy_(values.astype(self.tensor.dtype), True)
 
 
-def stage1(optimizer: AdamW, hcg: Any) -> Any:
-    """It expects each gradient to have reached its owner."""
-    return DygraphShardingOptimizer(optimizer, hcg)
+class Bucket:
+    """Parameters of one type, end to end. They are views of its buffer, and so are their gradients."""
+
+    def __init__(self, parameters: list[Tensor], groups: Groups, stage: int) -> None:
+        self.parameters, self.stage, self._groups = parameters, stage, groups
+        self.trains, self._shapes = parameters[0].trainable, [list(parameter.shape) for parameter in parameters]
+        sizes = [math.prod(shape) for shape in self._shapes]
+        starts = list(accumulate((_aligned(size) for size in sizes), initial=0))
+        self._runs = [range(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+        ranks, rank = (groups.sharding.nranks, groups.sharding.rank) if stage else (1, 0)
+        each = _aligned(-(-starts[-1] // ranks))
+        self._size, self.own = each * ranks, range(rank * each, (rank + 1) * each)
+        self.held = self.own if stage == 3 else range(self._size)
+        self._held_weights = paddle.zeros([len(self.held)], parameters[0].dtype)
+        self._weights: Tensor | None = None
+        self._gradients: Tensor | None = None
+        self._own_gradients: Tensor | None = None
+        self._gathering: Any = None
+        self._reducing: Any = None
+        if stage < 3:
+            self._place_weights(self._held_weights)
+
+    def runs_within(self, span: range) -> Iterator[tuple[Tensor, list[FlatRegion], range]]:
+        """Each parameter that has numbers in `span` of the buffer, with their regions and their run."""
+        for parameter, shape, run in zip(self.parameters, self._shapes, self._runs, strict=True):
+            if common := range(max(run.start, span.start), min(run.stop, span.stop)):
+                regions = flat_regions(parameter.hf_placements, tuple(shape), common.start - run.start, len(common))
+                yield parameter, list(regions), common
+
+    def weights(self, run: range) -> Tensor:
+        return self._held_weights._slice(run.start - self.held.start, run.stop - self.held.start)
+
+    def own_gradients(self, run: range) -> Tensor:
+        assert self._own_gradients is not None
+        return self._own_gradients._slice(run.start - self.own.start, run.stop - self.own.start)
+
+    def start_gathering(self) -> None:
+        if self._weights is None:
+            self._place_weights(paddle.empty([self._size], self._held_weights.dtype))
+            self._gathering = self._groups.sharding.process_group.all_gather(self._held_weights, self._weights)
+
+    def gather(self) -> None:
+        """On a GPU it is the queue that waits, here and below, and not the host."""
+        self.start_gathering()
+        if self._gathering:
+            self._gathering.wait()
+            self._gathering = None
+
+    def release(self) -> None:
+        if self.stage == 3:
+            self._weights = None
+            for parameter in self.parameters:
+                parameter._clear_data()
+
+    def open_gradients(self) -> None:
+        if not self.trains or self._gradients is not None:
+            return
+        self._gradients = paddle.zeros([self._size], "float32")
+        for parameter, shape, run in zip(self.parameters, self._shapes, self._runs, strict=True):
+            parameter.main_grad = self._gradients._slice(run.start, run.stop).reshape(shape)
+            if not parameter.is_matrix:
+                parameter._copy_gradient_from(parameter.main_grad)  # shares its memory, so autograd adds to it
+        if self._own_gradients is None:
+            self._own_gradients = paddle.zeros([len(self.own)], "float32") if self.stage > 1 else self._own_run()
+
+    def start_reducing(self) -> None:
+        """Sums the replicas' gradients: all of them at stage 0, and else those of this rank's run, in place."""
+        if self._gradients is None or self._reducing:
+            return
+        if self.stage:
+            own, group = self._own_run(), self._groups.sharding
+            self._reducing = dist.stream.reduce_scatter(own, self._gradients, group=group, sync_op=False)
+        elif self._groups.data:
+            self._reducing = dist.all_reduce(self._gradients, group=self._groups.data, sync_op=False)
+
+    def finish_reducing(self) -> None:
+        if not self._reducing:
+            return
+        self._reducing.wait()
+        self._reducing = None
+        if self.stage > 1:
+            self.own_gradients(self.own).add_(self._own_run())
+            self._gradients = None
+            for parameter in self.parameters:
+                parameter.main_grad = None
+
+    def after_update(self) -> None:
+        (self.own_gradients(self.own) if self._gradients is None else self._gradients).zero_()
+        if self.stage in (1, 2):
+            self._groups.sharding.process_group.all_gather(self.weights(self.own), self._held_weights).wait()
+
+    def _own_run(self) -> Tensor:
+        assert self._gradients is not None
+        return self._gradients._slice(self.own.start, self.own.stop)
+
+    def _place_weights(self, buffer: Tensor) -> None:
+        self._weights = buffer
+        for parameter, run in zip(self.parameters, self._runs, strict=True):
+            buffer._slice(run.start, run.stop)._share_buffer_to(parameter)
 
 
-def stage2(model: nn.Layer, optimizer: AdamW, hcg: Any, device: str) -> tuple[nn.Layer, Any]:
-    with _on(device):
-        sharded = GroupShardedOptimizerStage2(
-            optimizer._parameter_list, optimizer, device=device, pretrain_sync_models=False, **_groups(hcg)
-        )
-    wrapper = GroupShardedStage2(model, sharded, device=device, **_groups(hcg))
-    wrapper._set_reduce_overlap(True)
-    return wrapper, sharded
+class ParameterStore:
+    """A bucket for the matrices of each unit of the model, and one for all small parameters, which stay whole."""
+
+    def __init__(self, units: Sequence[nn.Layer], parameters: list[Tensor], groups: Groups, tied: bool) -> None:
+        self._units, self._groups, self._stage = list(units), groups, groups.layout.sharding_stage
+        self._buckets: list[Bucket] = []
+        self._buckets_of = {unit: self._buckets_for(unit.parameters(), matrices=True) for unit in units}
+        self._buckets_for(parameters, matrices=False)
+        self._trained = [bucket for bucket in self._buckets if bucket.trains]
+        # A tied table's gradient comes from both ends of the backward pass, and in a pipeline from two stages.
+        self._tied = [b for b in self._trained if tied and b.parameters[0].hf_placements[0].name == EMBEDDING]
+        self.owned = [shard for bucket in self._trained for shard in self._shards(bucket, bucket.own)]
+        self._owned_runs = [(bucket, run) for bucket in self._trained for _, _, run in bucket.runs_within(bucket.own)]
+
+        self._passes_left: dict[nn.Layer, int] = {}
+        self._in_backward: nn.Layer | None = None
+        self._last_reduced: list[Bucket] = []
+        for unit in units if groups.sharding or (groups.data and self._trained) else ():
+            unit.register_forward_pre_hook(self._before_forward)
+            unit.register_forward_post_hook(self._after_forward)
+
+    def held(self) -> Iterator[Shard]:
+        """All that this rank stores. `owned` is the part of that which it updates."""
+        return (shard for bucket in self._buckets for shard in self._shards(bucket, bucket.held))
+
+    def load(self, tensors: Tensors, trained_only: bool = False) -> None:
+        for shard in self.held():
+            if shard.parameter.trainable or not trained_only:
+                shard.load(tensors)
+
+    def expect_backward_passes(self, count: int) -> None:
+        """Memory for gradients is first taken here, as a model that only scores needs none."""
+        self._passes_left = dict.fromkeys(self._units, count)
+        for bucket in self._trained:
+            if bucket.stage < 2:
+                bucket.open_gradients()
+
+    def end_backward_pass(self) -> None:
+        self._close_unit()
+        for bucket in self._buckets:
+            if bucket.stage > 1:
+                bucket.start_reducing()
+                bucket.finish_reducing()
+
+    def reduce_gradients(self) -> None:
+        """Complete the sums over all ranks, most of which began during the backward pass."""
+        self._close_unit()
+        for bucket in self._tied if self._groups.tied else ():
+            dist.all_reduce(bucket.parameters[0].main_grad, group=self._groups.tied)
+        for bucket in self._trained:
+            bucket.start_reducing()
+        for bucket in self._trained:
+            bucket.finish_reducing()
+            if bucket.stage and self._groups.data:
+                dist.all_reduce(bucket.own_gradients(bucket.own), group=self._groups.data)
+
+    def gradients(self) -> list[Tensor]:
+        """Of each of `owned`."""
+        return [bucket.own_gradients(run) for bucket, run in self._owned_runs]
+
+    def after_update(self) -> None:
+        """Clear the gradients, and give every rank the others' new weights."""
+        for bucket in self._trained:
+            bucket.after_update()
+
+    def _buckets_for(self, parameters: list[Tensor], matrices: bool) -> list[Bucket]:
+        """One for each type, frozen or not. A tied head has the embedding's."""
+        alike: dict[tuple[bool, Any], list[Tensor]] = {}
+        for parameter in parameters:
+            if parameter.is_matrix == matrices:
+                alike.setdefault((parameter.trainable, parameter.dtype), []).append(parameter)
+        stage = self._stage if matrices else min(self._stage, 1)
+        for (trains, _), members in alike.items():
+            if not hasattr(members[0], "bucket_index"):
+                members[0].bucket_index = len(self._buckets)
+                self._buckets.append(Bucket(members, self._groups, stage if trains or stage == 3 else 0))
+        return [self._buckets[members[0].bucket_index] for members in alike.values()]
+
+    def _shards(self, bucket: Bucket, span: range) -> Iterator[Shard]:
+        groups = self._groups
+        for parameter, regions, run in bucket.runs_within(span):
+            name = parameter.hf_placements[0].name
+            primary = (
+                zlib.crc32(name.encode()) % groups.layout.data == groups.data_rank  # spreads the writing of checkpoints
+                and (parameter.is_distributed or groups.tensor_rank == 0)
+                and (name != EMBEDDING or groups.stage == 0)
+            )
+            yield Shard(parameter, bucket.weights(run), regions, primary)
+
+    def _before_forward(self, unit: nn.Layer, _inputs: Any) -> None:
+        self._gather(unit, then=self._units.index(unit) + 1)
+
+    def _after_forward(self, unit: nn.Layer, _inputs: Any, outputs: Any) -> None:
+        output = outputs[0] if isinstance(outputs, tuple) else outputs
+        has_backward = paddle.is_grad_enabled()
+        if has_backward:
+            output.register_hook(partial(self._before_backward, unit))
+        for bucket in () if has_backward and unit is self._units[-1] else self._buckets_of[unit]:
+            bucket.release()
+
+    def _before_backward(self, unit: nn.Layer, _gradient: Tensor) -> None:
+        self._close_unit()
+        self._in_backward = unit
+        if not isinstance(unit, Embedding):  # whose backward pass reads no weights
+            self._gather(unit, then=max(self._units.index(unit) - 1, 1))
+        for bucket in self._buckets_of[unit]:
+            bucket.open_gradients()
+
+    def _gather(self, unit: nn.Layer, then: int) -> None:
+        """The weights of the unit at `then` are fetched while this one computes."""
+        for bucket in self._buckets_of[unit]:
+            bucket.gather()
+        for bucket in self._buckets_of[self._units[then]] if then < len(self._units) else ():
+            bucket.start_gathering()
+
+    def _close_unit(self) -> None:
+        """Of the unit whose backward pass has just ended, the gradients leave while the next one's are computed."""
+        if (unit := self._in_backward) is None:
+            return
+        self._in_backward, self._passes_left[unit] = None, self._passes_left[unit] - 1
+        for bucket in self._last_reduced if self._stage > 1 else ():
+            bucket.finish_reducing()
+        self._last_reduced = [bucket for bucket in self._buckets_of[unit] if bucket not in self._tied]
+        for bucket in self._buckets_of[unit]:
+            bucket.release()
+        for bucket in self._last_reduced if self._stage > 1 or not self._passes_left[unit] else ():
+            bucket.start_reducing()
 
 
-def await_reductions(stage2_optimizer: Any) -> None:
-    """Fleet waits only at the step's end, by when the next pack has added to gradients that are still being summed."""
-    stage2_optimizer._comm_task.wait()
-
-
-class _AfterBackward(PyLayer):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, action: Callable[[], None]) -> Tensor:
-        ctx.action = action
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        ctx.action()
-        return grad
-
-
-class _LazyStage3(GroupShardedStage3):
-    """Gives each parameter memory only while it is sliced, so that the model is never whole."""
-
-    def _param_storage(self, param: Tensor, buffer_size: int) -> None:
-        param.initialize()
-        super()._param_storage(param, buffer_size)
-
-    def _handle_unslice_params(self) -> None:
-        for param in self._layer.parameters():
-            if not is_sliced(param):
-                param.initialize()
-        super()._handle_unslice_params()
-
-    def _register_forward_all_hooks(self, layer: nn.Layer, task_flow: Any) -> None:
-        super()._register_forward_all_hooks(layer, task_flow)
-        # Fleet lets go of a weight once its gradient is reduced, so it would keep a frozen one whole.
-        if frozen := [param for param in self._trainable_params[id(layer)] if not param.trainable]:
-
-            def release() -> None:
-                _release_param(frozen, self._param2buffer, self._rank, task_flow)
-
-            def watch(_layer: nn.Layer, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-                x, *others = inputs
-                return inputs if x.stop_gradient else (_AfterBackward.apply(x, release), *others)
-
-            layer.register_forward_pre_hook(watch)
-
-
-def stage3(model: Decoder, optimizer: AdamW, hcg: Any, device: str) -> nn.Layer:
-    """`model` was built under `paddle.LazyGuard`."""
-    config = model.plan.config
-    with _on(device):
-        return _LazyStage3(
-            model,
-            optimizer,
-            device=device,
-            pretrain_sync_models=False,
-            segment_size=config.width,  # slices all but the norms
-            # Fleet gathers a weight only around its own layer, and a tied head uses the embedding's.
-            exclude_layer=[id(model.embedding.table)] if config.tied else [],
-            # Fleet's prefetch follows the order of the first pass, which recompute does not keep.
-            sync_comm=True,
-            **_groups(hcg),
-        )
-
-
-def stored(param: Tensor) -> Tensor:
-    """The parameter, or under stage 3 this rank's slice of it. The slice is another tensor after each pass."""
-    return param.fw_storage if is_sliced(param) else param
-
-
-def is_sliced(param: Tensor) -> bool:
-    return hasattr(param, "fw_storage")
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

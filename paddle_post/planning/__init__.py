@@ -2,7 +2,7 @@
 
 from paddle_post.planning.listing import describe
 from paddle_post.planning.memory import GIB
-from paddle_post.planning.search import Cluster, Estimate, Planner
+from paddle_post.planning.search import Cluster, LayoutEstimate, Planner
 from paddle_post.planning.tasks import infer_task
 
-__all__ = ["GIB", "Cluster", "Estimate", "Planner", "describe", "infer_task"]
+__all__ = ["GIB", "Cluster", "LayoutEstimate", "Planner", "describe", "infer_task"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle_post.common.errors import InputError
 from paddle_post.planning.memory import GIB
-from paddle_post.planning.search import RATES, Estimate, Planner
+from paddle_post.planning.search import RATES, LayoutEstimate, Planner
 
 _CLOSEST = 3
 _HEADINGS = (
@@ -15,7 +15,7 @@ _HEADINGS = (
 )
 
 
-def describe(planner: Planner, estimates: Sequence[Estimate], most: int | None) -> str:
+def describe(planner: Planner, estimates: Sequence[LayoutEstimate], most: int | None) -> str:
     """The `most` fastest that fit. If none does, the closest."""
     fitting = list(filter(planner.fits, estimates))
     room = f"in {planner.cluster.memory / GIB:g} GiB a rank"
@@ -38,11 +38,11 @@ def _job(planner: Planner) -> str:
     def count(shapes: dict[str, tuple[int, ...]]) -> str:
         return f"{sum(map(math.prod, shapes.values())) / 1e6:,.1f} million"
 
-    settings, config, lora = planner.settings, planner.config, planner.lora
-    trained = f", {count(lora.tensor_shapes(config))} trained by LoRA" if lora else ""
+    settings, spec, lora = planner.settings, planner.spec, planner.lora
+    trained = f", {count(lora.tensor_shapes(spec))} trained by LoRA" if lora else ""
     precision = "bf16" if settings.training.bf16 else "fp16" if settings.training.fp16 else "fp32"
     return (
-        f"Task {settings.task}: {settings.model.model_name_or_path} ({count(config.tensor_shapes())} parameters"
+        f"Task {settings.task}: {settings.model.model_name_or_path} ({count(spec.tensor_shapes())} parameters"
         f"{trained}) in {precision}, on {planner.cluster.ranks} x {planner.device.upper()}."
     )
 
@@ -56,7 +56,7 @@ def _as_given(planner: Planner) -> str:
     return f"As given ({estimate.layout}) it takes {estimate.memory.total / GIB:.1f} GiB a rank, and {fits}."
 
 
-def _table(estimates: Sequence[Estimate]) -> list[str]:
+def _table(estimates: Sequence[LayoutEstimate]) -> list[str]:
     fastest = min(estimate.cost for estimate in estimates)
     rows = [
         (
@@ -74,7 +74,7 @@ def _table(estimates: Sequence[Estimate]) -> list[str]:
     return ["  ".join(map(str.rjust, row, widths)) for row in (*_HEADINGS, *rows)]
 
 
-def _flags(estimates: Sequence[Estimate]) -> list[str]:
+def _flags(estimates: Sequence[LayoutEstimate]) -> list[str]:
     width = len(str(len(estimates)))
     return [
         f"{number:>{width}}. {estimate.layout}\n{'':{width + 2}}{' '.join(flags(estimate.changes)) or '(as given)'}"

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from paddle_post.common.limits import SQUARE_TOKENS
-from paddle_post.planning.stages import Setup, Stage
-from paddle_post.planning.steps import Step
+from paddle_post.models.spec import BlockSpec, LayerSpec, LinearSpec, NormSpec
+from paddle_post.packing.forest import SQUARE_TOKENS
+from paddle_post.planning.stages import PlannedJob, Stage
+from paddle_post.planning.steps import StepWork
 
 GIB = 2**30
 
@@ -31,7 +32,7 @@ class Memory(NamedTuple):
         return sum(self)
 
 
-def stage_memory(setup: Setup, stage: Stage, step: Step, scored: float) -> Memory:
+def stage_memory(setup: PlannedJob, stage: Stage, step: StepWork, scored: float) -> Memory:
     """`scored` is the share of tokens that the head reads."""
     layout, size, device = setup.layout, stage.size, _DEVICES[setup.device]
     weights, gradients, updated = size.weights, size.gradients, size.gradients
@@ -44,58 +45,61 @@ def stage_memory(setup: Setup, stage: Stage, step: Step, scored: float) -> Memor
     offloads = setup.device == "gpu" and setup.settings.training.offload_optim
 
     activations = _activations(setup, stage, step)
-    if stage.has_head and not setup.config.reward_head:
-        logits = scored * step.largest_pack * setup.config.vocab_size / layout.tensor
+    if stage.has_head and not setup.spec.reward_head:
+        logits = scored * step.largest_pack * setup.spec.vocab_size / layout.tensor
         activations += min(logits, device.logits) * device.logit_bytes
     # The update comes when the activations are gone, and uses their room. It fetches one tensor's moments at a time.
     passing = max(activations + _pass_buffers(setup, stage), 3 * size.largest_gradient * offloads)
     other = device.base + passing * (1 + device.slack) - activations
-    if setup.device == "cpu" and layout.sharding_stage == 2:
-        other += 2 * size.gradients  # fitted to measured ranks, which hold this much more than the tensors above
     return Memory(weights, gradients, 0 if offloads else 2 * updated, activations, other)
 
 
-def _activations(setup: Setup, stage: Stage, step: Step) -> float:
-    config, layout, tokens, low = setup.config, setup.layout, step.largest_pack, setup.low_bytes
-    queries, keys = (heads * config.head_dim / layout.tensor for heads in (config.heads, config.kv_heads))
-    ffn = config.ffn_width / layout.tensor
+def _activations(setup: PlannedJob, stage: Stage, step: StepWork) -> float:
+    kept, at_work = zip(*(_layer_activations(setup, layer, step.largest_pack) for layer in stage.layers), strict=True)
+    return step.largest_pack * (sum(kept) * _packs_in_flight(setup, stage, step) + max(at_work))
 
-    def matmul_input(width: float, *projections: str) -> float:
-        """Kept only for a weight's or an adapter's gradient. A CPU makes it again, unless a collective handed it on."""
-        if setup.lora and not any(module.endswith(projections) for module in setup.lora.modules):
-            return 0
+
+def _layer_activations(setup: PlannedJob, layer: LayerSpec, tokens: int) -> tuple[float, float]:
+    """For each token: what the layer keeps for its backward pass, and what more it needs during that."""
+    layout, low, heads = setup.layout, setup.low_bytes, layer.attention.heads / setup.layout.tensor
+
+    def around(linear: LinearSpec) -> float:
+        """A column's outputs feed the next op. Inputs are kept only for a weight's or an adapter's gradient."""
+        is_column = linear.split == "column"
+        inputs, outputs = (
+            (linear.inputs, linear.outputs / layout.tensor) if is_column else (linear.inputs / layout.tensor, 0)
+        )
+        if linear is layer.attention.out:  # which attention keeps itself
+            return low * inputs
+        if setup.lora and not any(module in setup.lora.modules for module, _ in linear.modules):
+            return low * outputs
         if setup.lora and setup.lora.dropout:
-            return (low + 4) * width  # with its mask
-        is_remade = setup.device == "cpu" and (layout.tensor == 1 or projections == ("down_proj",))
-        return 0 if is_remade else low * width
+            return low * outputs + (low + 4) * inputs  # with its mask
+        is_remade = setup.device == "cpu" and (layout.tensor == 1 or not is_column)  # unless a collective handed it on
+        return low * (outputs + inputs * (not is_remade))
 
-    # For each token of each layer.
-    residual = 4 * config.width / setup.token_split
+    def of_block(block: BlockSpec) -> float:
+        norms = (part for part in block.parts() if isinstance(part, NormSpec))
+        return sum(map(around, block.linears())) + sum(4 * norm.heads * norm.size / layout.tensor for norm in norms)
+
+    residual, feed_forward = 4 * setup.spec.width / setup.token_split, of_block(layer.feed_forward)
     is_tiled = setup.settings.model.use_flash_attention and (setup.device == "cpu" or low == 2)
-    is_blocked = not is_tiled and tokens > SQUARE_TOKENS  # then no more than one block's weights are ever held
-    square = 0 if is_tiled else 4 * config.heads / layout.tensor * min(tokens, SQUARE_TOKENS**2 / tokens)
-    attention = matmul_input(config.width, "q_proj", "k_proj", "v_proj") + 2 * low * (queries + keys)
-    attention += 4 * (queries + keys) * config.qk_norm
-    feed_forward = matmul_input(config.width, "gate_proj", "up_proj") + 2 * low * ffn + matmul_input(ffn, "down_proj")
-    whole = 2 * residual + attention + square * (not is_blocked) + feed_forward
-    kept = {
-        None: whole,
-        "core_attn": whole - square * (not is_blocked),
-        "full_attn": 3 * residual + feed_forward,
-        "full": residual,
-    }[setup.recompute]
-    at_work = whole - kept + 3 * low * ffn + 2 * square  # one layer is whole, and has its largest gradients
-    return tokens * (kept * stage.layers * _packs_in_flight(setup, stage, step) + at_work)
+    square = 0 if is_tiled else 4 * heads * min(tokens, SQUARE_TOKENS**2 / tokens)
+    kept_square = square * (tokens <= SQUARE_TOKENS)  # a longer pack never holds more than one block's weights
+    whole = 2 * residual + of_block(layer.attention) + kept_square + feed_forward
+    kept = {None: whole, "core_attn": whole - kept_square, "full_attn": 3 * residual + feed_forward, "full": residual}
+    gradients = low * sum(max(linear.inputs, linear.outputs) for linear in layer.feed_forward.linears()) / layout.tensor
+    return kept[setup.recompute], whole - kept[setup.recompute] + gradients + 2 * square
 
 
-def _packs_in_flight(setup: Setup, stage: Stage, step: Step) -> float:
+def _packs_in_flight(setup: PlannedJob, stage: Stage, step: StepWork) -> float:
     """Forward passes whose backward passes are still to come."""
     stages, chunks = setup.layout.pipeline, setup.layout.virtual
     later = stages - stage.index - 1
     return min(later + 1 if chunks == 1 else (2 * later + (chunks - 1) * stages + 1) / chunks, step.most_turns)
 
 
-def _pass_buffers(setup: Setup, stage: Stage) -> float:
+def _pass_buffers(setup: PlannedJob, stage: Stage) -> float:
     """A gradient that is made whole before it is added or reduced, and a weight that is gathered."""
     sharding_stage = setup.layout.sharding_stage
     in_place = setup.device == "cpu" and sharding_stage < 2

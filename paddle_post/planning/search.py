@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from paddle_post.arguments import Settings
 from paddle_post.common.errors import InputError
+from paddle_post.common.ranks import ONE_PROCESS
 from paddle_post.data import load_datasets
-from paddle_post.models.flops import Work, training_flops
+from paddle_post.models.spec import Work
 from paddle_post.packing import Batching
 from paddle_post.parallel.layout import Layout, choose_layout
-from paddle_post.parallel.ranks import Ranks
 from paddle_post.planning.memory import Memory, stage_memory
-from paddle_post.planning.stages import Setup
-from paddle_post.planning.steps import Sample, Step
+from paddle_post.planning.stages import PlannedJob
+from paddle_post.planning.steps import SampledSteps, StepWork
 from paddle_post.planning.traffic import Traffic, stage_traffic
-from paddle_post.trainer.batching import batching_for, costs_of
-from paddle_post.trainer.source import locate_model, open_source
+from paddle_post.training.initial_model import describe_model, open_initial_model
+from paddle_post.training.job import batching_for, costs_of
 
 
 class Rates(NamedTuple):
@@ -45,7 +45,7 @@ class Cluster:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate:
+class LayoutEstimate:
     """For the pipeline stage that needs most of each."""
 
     layout: Layout
@@ -62,16 +62,16 @@ class Planner:
     def __init__(self, settings: Settings, cluster: Cluster) -> None:
         self.settings, self.cluster = settings, cluster
         self.device = "cpu" if settings.training.device == "cpu" else "gpu"
-        folder, _ = locate_model(settings)
+        describe_model(settings)  # its faults come before the data is read
         datasets = load_datasets(settings, datetime.date.today(), train=True, dev=False)
         assert datasets.train is not None
         self.data = datasets.train
         weightless = replace(settings, data=replace(settings.data, autotuner_benchmark=True))  # it reads no weights
-        source = open_source(weightless, folder, datasets, Ranks())
-        self.config, self.lora = source.config, source.lora
-        self._samples: dict[Batching, Sample] = {}
+        source = open_initial_model(weightless, datasets, ONE_PROCESS)
+        self.spec, self.lora = source.spec, source.lora
+        self._samples: dict[Batching, SampledSteps] = {}
 
-    def estimates(self) -> list[Estimate]:
+    def estimates(self) -> list[LayoutEstimate]:
         """Fastest first. Each layout has the fewest savings of memory that make it fit, or else all of them."""
         found = []
         for changes in self._layouts():
@@ -83,23 +83,23 @@ class Planner:
                 found.append(estimate)
         return sorted(found, key=lambda estimate: (estimate.cost, estimate.memory.total))
 
-    def fits(self, estimate: Estimate) -> bool:
+    def fits(self, estimate: LayoutEstimate) -> bool:
         return estimate.memory.total <= self.cluster.memory
 
-    def estimate(self, changes: dict[str, Any]) -> Estimate:
+    def estimate(self, changes: dict[str, Any]) -> LayoutEstimate:
         """Of the job with these settings changed."""
         given = vars(self.settings.model) | vars(self.settings.training)
         changes = {key: value for key, value in changes.items() if value != given[key]}
         model, training = (_changed(group, changes) for group in (self.settings.model, self.settings.training))
         settings = replace(self.settings, model=model, training=training)
-        layout = choose_layout(settings, self.config, self.cluster.ranks)
-        setup, sample = Setup(settings, self.config, self.lora, layout, self.device), self._sample(layout)
+        layout = choose_layout(settings, self.spec, self.cluster.ranks)
+        setup, sample = PlannedJob(settings, self.spec, self.lora, layout, self.device), self._sample(layout)
         stages, step = setup.stages(), sample.on(layout, self.device)
         memories = (stage_memory(setup, stage, step, sample.scored) for stage in stages)
         traffic = max((stage_traffic(setup, stage, step) for stage in stages), key=sum)
         bubble = (layout.pipeline - 1) / (layout.virtual * step.turns + layout.pipeline - 1)
         seconds = self._computing(setup, step, sample.scored) / (1 - bubble) + self._sending(setup, traffic)
-        return Estimate(
+        return LayoutEstimate(
             layout=layout,
             changes=changes,
             memory=max(memories, key=sum),
@@ -113,7 +113,7 @@ class Planner:
     def _layouts(self) -> Iterator[dict[str, Any]]:
         ranks, node = self.cluster.ranks, self.cluster.ranks_per_node
         tensors, pipelines = (
-            [degree for degree in range(1, most + 1) if ranks % degree == 0] for most in (node, self.config.layers)
+            [degree for degree in range(1, most + 1) if ranks % degree == 0] for most in (node, len(self.spec.layers))
         )
         for tensor, pipeline, virtual in product(tensors, pipelines, (1, 2)):
             if ranks % (tensor * pipeline):
@@ -131,27 +131,29 @@ class Planner:
                     "sharding_parallel_degree": degree,
                 }
 
-    def _sample(self, layout: Layout) -> Sample:
+    def _sample(self, layout: Layout) -> SampledSteps:
         training = self.settings.training
         size = training.per_device_train_batch_size * training.gradient_accumulation_steps * layout.replicas
-        batching = batching_for(self.settings, self.config, layout, self.device, size)
+        batching = batching_for(self.settings, self.spec, layout, self.device, size)
         key = replace(
             batching, packs_per_step=1, pack_multiple=batching.pack_multiple if batching.examples_per_step else 1
         )
         if key not in self._samples:
-            self._samples[key] = Sample.of(self.data, key, training.num_train_epochs, training.max_steps)
+            self._samples[key] = SampledSteps.of(self.data, key, training.num_train_epochs, training.max_steps)
         return self._samples[key] if batching.examples_per_step else self._samples[key].in_steps_of(size)
 
-    def _computing(self, setup: Setup, step: Step, scored: float) -> float:
+    def _computing(self, setup: PlannedJob, step: StepWork, scored: float) -> float:
         """The slowest stage sets the pace."""
         passes = 2 if self.lora else 3
-        flops = training_flops(self.config, Work(tokens=1), frozen=self.lora is not None) * step.work
+        flops = self.spec.training_flops(Work(tokens=1), frozen=self.lora is not None) * step.work
         flops *= 1 + _RECOMPUTED.get(setup.recompute or "", 0) / passes
-        head = scored * costs_of(self.config).scored  # beside all the layers, which are 1
-        share = max(stage.layers / self.config.layers + head * stage.has_head for stage in setup.stages()) / (1 + head)
+        head = scored * costs_of(self.spec).scored  # beside all the layers, which are 1
+        share = max(len(stage.layers) / len(self.spec.layers) + head * stage.has_head for stage in setup.stages()) / (
+            1 + head
+        )
         return flops * share / setup.layout.tensor / RATES[self.device].flops
 
-    def _sending(self, setup: Setup, traffic: Traffic) -> float:
+    def _sending(self, setup: PlannedJob, traffic: Traffic) -> float:
         """As if none of it overlapped with computing."""
         layout, rates = setup.layout, RATES[self.device]
         spans = accumulate((layout.tensor, layout.sharding, layout.pipeline, layout.data), mul)

@@ -1,20 +1,19 @@
 """One way to run a job, and the parameters that it leaves with each pipeline stage."""
 
 import math
-import re
 from dataclasses import dataclass
 from functools import cache
 
 from paddle_post.arguments import Settings
-from paddle_post.models.config import EMBEDDING, HEAD, ModelConfig
-from paddle_post.models.lora_config import Lora
+from paddle_post.models.lora import LORA_A, LORA_B, Lora
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LayerSpec, LinearSpec, ModelSpec, NormSpec, Shapes
 from paddle_post.parallel.layout import Layout
 
 
 @dataclass(frozen=True)
-class Setup:
+class PlannedJob:
     settings: Settings
-    config: ModelConfig
+    spec: ModelSpec
     lora: Lora | None
     layout: Layout
     device: str
@@ -35,21 +34,23 @@ class Setup:
         return self.layout.tensor if self.layout.sequence_parallel else 1
 
     def stages(self) -> list["Stage"]:
-        layout, config = self.layout, self.config
-        sizes = _sizes(config, self.lora, layout.tensor, self.low_bytes)
-        runs, stages = layout.layer_runs(config.layers), []
+        layout, spec = self.layout, self.spec
+        sizes = _sizes(spec, self.lora, layout.tensor, self.low_bytes)
+        runs, stages = layout.layer_runs(len(spec.layers)), []
         for index in range(layout.pipeline):
             layers = [layer for run in runs[index :: layout.pipeline] for layer in run]
             is_last = index == layout.pipeline - 1
-            has_table = index == 0 or (is_last and config.tied)
+            has_table = index == 0 or (is_last and spec.tied)
             parts = [sizes[layer] for layer in layers] + [sizes["embedding"]] * has_table + [sizes["head"]] * is_last
-            whole = sizes["embedding"] if config.tied and has_table else Size()
-            stages.append(Stage(index, len(layers), is_last, sum(parts, Size()), whole))
+            whole = sizes["embedding"] if spec.tied and has_table else WeightBytes()
+            stages.append(
+                Stage(index, tuple(spec.layers[layer] for layer in layers), is_last, sum(parts, WeightBytes()), whole)
+            )
         return stages
 
 
 @dataclass(frozen=True)
-class Size:
+class WeightBytes:
     """In bytes, on one tensor rank and before sharding."""
 
     weights: float = 0
@@ -57,8 +58,8 @@ class Size:
     largest_weight: float = 0
     largest_gradient: float = 0
 
-    def __add__(self, other: "Size") -> "Size":
-        return Size(
+    def __add__(self, other: "WeightBytes") -> "WeightBytes":
+        return WeightBytes(
             self.weights + other.weights,
             self.gradients + other.gradients,
             max(self.largest_weight, other.largest_weight),
@@ -69,24 +70,35 @@ class Size:
 @dataclass(frozen=True)
 class Stage:
     index: int
-    layers: int
+    layers: tuple[LayerSpec, ...]
     has_head: bool
-    size: Size
-    tied: Size  # the part of it that sharding's stage 3 leaves whole
+    size: WeightBytes
+    tied: WeightBytes  # the part of it that sharding's stage 3 leaves whole
 
 
 @cache
-def _sizes(config: ModelConfig, lora: Lora | None, tensor: int, low_bytes: int) -> dict[int | str, Size]:
+def _sizes(spec: ModelSpec, lora: Lora | None, tensor: int, low_bytes: int) -> dict[int | str, WeightBytes]:
     """Of each layer, the embedding and the head."""
-    trained = lora.tensor_shapes(config) if lora else config.tensor_shapes()
-    sizes: dict[int | str, Size] = {}
-    for name, shape in (config.tensor_shapes() | trained).items():
-        is_projection = name.endswith("_proj.weight")
-        count = math.prod(shape) / (tensor if is_projection or name in (EMBEDDING, HEAD) else 1)
-        gradient = 4 * count * (name in trained)
-        weight = gradient or count * (low_bytes if is_projection else 4)
-        fused = 2 if name.endswith("gate_proj.weight") else 1  # with up_proj
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
-        part = int(layer[1]) if layer else "embedding" if name == EMBEDDING else "head"
-        sizes[part] = sizes.get(part, Size()) + Size(weight, gradient, fused * weight, fused * gradient)
-    return sizes
+    trained = lora.tensor_shapes(spec) if lora else spec.tensor_shapes()
+
+    def size(shapes: Shapes, ranks: int = 1, frozen_bytes: int = 4) -> WeightBytes:
+        """Of tensors that are one parameter."""
+        count = sum(map(math.prod, shapes.values())) / ranks
+        gradient = 4 * count * any(name in trained for name in shapes)
+        return WeightBytes(*(gradient or count * frozen_bytes, gradient) * 2)
+
+    def of_part(part: LinearSpec | NormSpec) -> WeightBytes:
+        shapes = part.tensor_shapes()
+        if isinstance(part, NormSpec):
+            return size(shapes)
+        matrix: Shapes = {name: shape for name, shape in shapes.items() if len(shape) == 2}
+        adapters = (f"{module}.{side}" for module, _ in part.modules for side in (LORA_A, LORA_B))
+        small = [{name: shapes[name]} for name in shapes.keys() - matrix.keys()]
+        small += [{name: trained[name]} for name in adapters if name in trained]
+        return sum(map(size, small), size(matrix, tensor, low_bytes))
+
+    shapes = spec.tensor_shapes()
+    embedding, head, score = ({name: shapes[name]} if name in shapes else {} for name in (EMBEDDING, HEAD, SCORE))
+    sizes: dict[int | str, WeightBytes] = {"embedding": size(embedding, tensor)}
+    sizes["head"] = of_part(spec.final_norm) + size(head, tensor) + size(score)
+    return sizes | {index: sum(map(of_part, layer.parts()), WeightBytes()) for index, layer in enumerate(spec.layers)}

@@ -7,17 +7,17 @@ import numpy as np
 
 from paddle_post.data.datasets import Split
 from paddle_post.packing import Batching, Pack, StepPlan, deal
+from paddle_post.packing.forest import GPU_MULTIPLE
 from paddle_post.packing.trie import computed_ids
 from paddle_post.parallel.layout import Layout
 
 _SAMPLED_EXAMPLES = 1024
 _MOST_STEPS = 32
 _UNSEEN_STEPS = 1.25  # how much larger a pack may be in the steps that were not packed
-_GPU_MULTIPLE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class StepWork:
     """Means over the sampled steps, for the replica that takes longest."""
 
     turns: float  # packs, with any empty ones
@@ -29,14 +29,14 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampledSteps:
     steps: list[list[Pack]]
     largest_pack: int
     shared: float  # the share of tokens that separate sequences would compute, and packs don't
     scored: float  # the share of the packs' tokens that the head reads
 
     @classmethod
-    def of(cls, data: Split, batching: Batching, epochs: float, max_steps: int) -> "Sample":
+    def of(cls, data: Split, batching: Batching, epochs: float, max_steps: int) -> "SampledSteps":
         if batching.examples_per_step:
             plan = StepPlan(data, batching, epochs, max_steps)
             count = min(math.ceil(_SAMPLED_EXAMPLES / batching.examples_per_step), _MOST_STEPS, plan.total_steps)
@@ -58,16 +58,16 @@ class Sample:
             scored=min(sum(int(path.scored.sum()) for path in paths) / tokens, 1),
         )
 
-    def in_steps_of(self, count: int) -> "Sample":
+    def in_steps_of(self, count: int) -> "SampledSteps":
         """From single packs to one step of `count`, which the ranks' dealing and levelling make about equal."""
         tokens, work = np.mean([(pack.tokens, pack.work) for (pack,) in self.steps], axis=0)
         return replace(self, steps=[[Pack((), int(tokens), float(work))] * count])
 
-    def on(self, layout: Layout, device: str) -> Step:
-        multiple = _GPU_MULTIPLE if device == "gpu" else 1
+    def on(self, layout: Layout, device: str) -> StepWork:
+        multiple = GPU_MULTIPLE if device == "gpu" else 1
         rows = [_slowest_replica(packs, layout, multiple) for packs in self.steps]
         turns, tokens, work = np.mean(rows, axis=0).tolist()
-        return Step(
+        return StepWork(
             turns=turns,
             tokens=tokens,
             work=work,
@@ -78,16 +78,16 @@ class Sample:
 
 
 def _slowest_replica(packs: list[Pack], layout: Layout, multiple: int) -> tuple[int, int, float]:
-    hands = [[packs[index] for index in hand] for hand in deal(packs, layout.replicas)]
-    turns = max(*map(len, hands), 2 * layout.pipeline * (layout.virtual > 1))
+    dealt = [[packs[index] for index in own] for own in deal(packs, layout.replicas)]
+    turns = layout.micro_batch_count(max(map(len, dealt)))
     length = max(pack.tokens for pack in packs) if layout.pipeline > 1 else 1
 
-    def load(hand: list[Pack]) -> tuple[float, int]:
-        sizes = [pack.tokens for pack in hand] + [0] * (turns - len(hand))
+    def load(own: list[Pack]) -> tuple[float, int]:
+        sizes = [pack.tokens for pack in own] + [0] * (turns - len(own))
         padded = sum(_rounded_up(max(size, length), multiple) for size in sizes)
-        return sum(pack.work for pack in hand) + padded - sum(sizes), padded
+        return sum(pack.work for pack in own) + padded - sum(sizes), padded
 
-    work, tokens = max(map(load, hands))
+    work, tokens = max(map(load, dealt))
     return turns, tokens, work
 
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from paddle_post.planning.stages import Setup, Stage
-from paddle_post.planning.steps import Step
+from paddle_post.planning.stages import PlannedJob, Stage
+from paddle_post.planning.steps import StepWork
 
 _SUMS_A_LAYER = {"full": 6, "full_attn": 5}  # otherwise 4: one for each half of a layer, in each pass
 
@@ -17,9 +17,9 @@ class Traffic(NamedTuple):
     data: float
 
 
-def stage_traffic(setup: Setup, stage: Stage, step: Step) -> Traffic:
-    layout, size, states = setup.layout, stage.size, step.tokens * setup.config.width
-    sums = _SUMS_A_LAYER.get(setup.recompute or "", 4) * stage.layers
+def stage_traffic(setup: PlannedJob, stage: Stage, step: StepWork) -> Traffic:
+    layout, size, states = setup.layout, stage.size, step.tokens * setup.spec.width
+    sums = _SUMS_A_LAYER.get(setup.recompute or "", 4) * len(stage.layers)
     gathers = 3 if setup.recompute == "full" else 2
     sharded = {
         0: 0,

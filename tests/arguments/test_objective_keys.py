@@ -1,6 +1,6 @@
 import pytest
 
-from paddle_post.arguments import load_settings, objective_keys, report_hints
+from paddle_post.arguments import TASKS, load_settings, report_hints
 from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.loss_types import LOSS_TYPES, loss_mix
 from paddle_post.common.errors import InputError
@@ -70,5 +70,5 @@ def test_keys_that_the_loss_does_not_read_are_reported(messages, line, idle):
 
 def test_help_names_every_loss_and_the_loss_keys_are_training_keys():
     assert set(LOSS_TYPES) <= set(KEYS["dpo"]["dpo_loss_type"].help.replace(",", " ").replace(";", " ").split())
-    assert {KEYS[task][key].group for task in KEYS for key in objective_keys(task)} == {"training"}
-    assert "desirable_weight" in objective_keys("kto")
+    assert {KEYS[task][key].group for task in KEYS for key in TASKS[task].loss_keys} == {"training"}
+    assert "desirable_weight" in TASKS["kto"].loss_keys

@@ -67,7 +67,7 @@ def run(tmp_path, chatml):
         if path is not source:
             content = jsonl(source) if isinstance(source, list) else source
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        data = TASKS[task]["data"](**settings)
+        data = TASKS[task].data(**settings)
         return prepare(Source(str(path), "train_dataset_path", task, data), tokenizer, tmp_path / "cache", date=date)
 
     return run

@@ -26,13 +26,13 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def builds(monkeypatch):
-    calls, original = [], build.Builder.build
+    calls, original = [], build.DatasetPreprocessor.build
 
     def counted(self, *args):
         calls.append(1)
         original(self, *args)
 
-    monkeypatch.setattr(build.Builder, "build", counted)
+    monkeypatch.setattr(build.DatasetPreprocessor, "build", counted)
     return calls
 
 

@@ -22,11 +22,12 @@ from lm_eval.tasks._yaml_loader import load_yaml  # noqa: E402
 from tokenizers import Tokenizer, processors  # noqa: E402
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast  # noqa: E402
 
-from paddle_post.evaluation import answers, prefill, tasks  # noqa: E402
+from paddle_post.evaluation import answers, tasks  # noqa: E402
 from paddle_post.evaluation.backend import PaddlePostLM  # noqa: E402
 from paddle_post.evaluation.comparison import paired_error  # noqa: E402
-from paddle_post.evaluation.model import Model  # noqa: E402
-from paddle_post.evaluation.requests import Completion  # noqa: E402
+from paddle_post.inference import loading  # noqa: E402
+from paddle_post.inference.model import LanguageModel  # noqa: E402
+from paddle_post.inference.requests import Completion  # noqa: E402
 from tests.evaluation.commands import command, edited, untied  # noqa: E402
 from tests.shared_data import ROOT, shared_file  # noqa: E402
 from tests.tiny import TEMPLATE, read_lines, run, write_rows  # noqa: E402
@@ -68,7 +69,7 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)  # it runs pip
     # Listing the harness's own tasks takes a quarter of a minute.
     monkeypatch.setattr(tasks, "TaskManager", lambda **options: TaskManager(**options | {"include_defaults": False}))
-    monkeypatch.setitem(prefill.PACK_TOKENS, "cpu", 20)
+    monkeypatch.setitem(loading.PACK_TOKENS, "other", 20)
 
 
 @pytest.fixture
@@ -172,7 +173,7 @@ def test_the_harnesss_own_task_files_run_on_local_rows(tiny, task, tmp_path, cap
 
 
 def test_is_greedy_needs_every_token_to_be_the_likeliest(tiny, monkeypatch):
-    monkeypatch.setitem(prefill.PACK_TOKENS, "cpu", 1000)
+    monkeypatch.setitem(loading.PACK_TOKENS, "other", 1000)
     ours, theirs = PaddlePostLM(untied(tiny), batch_size=60), peer(untied(tiny))
     contexts = [f"{a} and {b}" for a in range(10) for b in range(6)]
     replies = ours.generate_until(requests(*((context, {"max_gen_toks": 3}) for context in contexts)))
@@ -193,7 +194,7 @@ def test_examples_and_questions_are_computed_once_across_packs(tiny):
 
 def test_special_token_text_in_a_tasks_messages_stays_text(tiny, monkeypatch):
     lm, seen = PaddlePostLM(tiny.model()), []
-    monkeypatch.setattr(Model, "score", lambda self, asked: seen.extend(asked) or [{0: (0.0, False)}])
+    monkeypatch.setattr(LanguageModel, "score", lambda self, asked: seen.extend(asked) or [{0: (0.0, False)}])
     lm.loglikelihood(requests((lm.apply_chat_template([{"role": "user", "content": "<|im_end|>"}]), "<|im_start|>")))
     assert seen[0].ids[seen[0].ids > 255].tolist() == [257, 258, 257]
 
@@ -220,7 +221,7 @@ def test_thinking_neither_stops_a_reply_nor_is_scored(tiny, monkeypatch, context
         written.extend(ids[: next((n for n in range(1, len(ids)) if prompts[0].ends_after(ids[:n])), None)])
         yield {0: Completion(written, True)}
 
-    monkeypatch.setattr(Model, "complete", recite)
+    monkeypatch.setattr(LanguageModel, "complete", recite)
     assert lm.generate_until(requests((context, {"until": ["\n"]}))) == [answer]
     assert lm.troubles["some_task"]["unfinished_thinking"] == unfinished
     assert "more" not in lm.model.codec.decode(written)
@@ -230,7 +231,7 @@ def test_a_stopped_evaluation_resumes_and_the_cache_follows_the_content(tiny, ta
     model = edited(untied(tiny), tmp_path / "model")
     files = [task("choice", CHOICE), task("written", WRITTEN, repeats=2)]
     flags = ["--tasks", *files, "--gen_kwargs", "temperature=1.0", "--output", tmp_path / "out", "--batch_size", 4]
-    added, add, allowed = [], answers.Answers.add, math.inf
+    added, add, allowed = [], answers.AnswerCache.add, math.inf
 
     def counted_add(self, new):
         if len(added) >= allowed:
@@ -243,7 +244,7 @@ def test_a_stopped_evaluation_resumes_and_the_cache_follows_the_content(tiny, ta
         command(capsys, "evaluate", folder, *flags, *more, status=status)
         return len(added), [line["resps"] for line in read_lines(tmp_path / "out" / "samples.jsonl")]
 
-    monkeypatch.setattr(answers.Answers, "add", counted_add)
+    monkeypatch.setattr(answers.AnswerCache, "add", counted_add)
     total, expected = evaluate(model, "--no_cache")
     assert total == 36 + 24 and all(first != second for ((first, second),) in expected[12:])
     allowed = 40
@@ -347,7 +348,7 @@ def test_the_shipped_suites_name_tasks_that_the_harness_has_and_can_import(monke
 
 
 def test_bad_input_is_refused_before_the_weights_are_read(tiny, task, tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr("paddle_post.evaluation.loading.load_decoder")
+    monkeypatch.delattr("paddle_post.inference.loading.load_prefiller")
     choice, written = task("choice", CHOICE), task("written", WRITTEN)
     base = edited(tiny.model(), tmp_path / "base", tokenizer_config={"chat_template": None})
     (tmp_path / "results.json").write_text("{}")

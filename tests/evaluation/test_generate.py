@@ -11,14 +11,14 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from paddle_post.checkpoint.model_folder import fetch_model
 from paddle_post.data.conversation import Message
-from paddle_post.evaluation import key_values, loading, prefill
-from paddle_post.evaluation.model import Model, ModelOptions
 from paddle_post.evaluation.prompt_files import Question, read_questions
-from paddle_post.evaluation.replies import Writer, Writing
-from paddle_post.evaluation.requests import Continuation
-from paddle_post.evaluation.sampling import Sampling
+from paddle_post.evaluation.replies import GenerationOptions, ReplyGenerator
+from paddle_post.inference import kv_cache, loading, prefill
+from paddle_post.inference.model import InferenceOptions, LanguageModel
+from paddle_post.inference.requests import Continuation
+from paddle_post.inference.sampling import Sampling
+from paddle_post.weights.model_folder import fetch_model
 from tests.evaluation.commands import command, edited, untied
 from tests.gpu.stand_ins import Gpu, short_start
 from tests.shared_data import SMOLLM2
@@ -70,8 +70,8 @@ def test_the_reply_stands_alone_and_follows_the_generation_config(tiny, tmp_path
 @pytest.mark.parametrize(("batch_size", "system"), [(3, SYSTEM), (16, None)])
 def test_a_batch_equals_its_prompts_one_by_one(tiny, tmp_path, capsys, monkeypatch, batch_size, system):
     """Replies end at different times, outgrow their room, and give their rows to prompts from later packs."""
-    monkeypatch.setitem(prefill.PACK_TOKENS, "cpu", 60)
-    monkeypatch.setattr(key_values, "SPARE_TOKENS", 2)
+    monkeypatch.setitem(loading.PACK_TOKENS, "other", 60)
+    monkeypatch.setattr(kv_cache, "SPARE_TOKENS", 2)
     ends, rng = [258, *range(0, 250, 12)], random.Random(0)
     model = edited(untied(tiny), tmp_path / "model", generation_config={"eos_token_id": ends})
     texts = [" ".join(rng.choices(WORDS, k=rng.randint(1, 12))) for _ in range(11)]
@@ -130,17 +130,17 @@ def test_another_family_generates_as_in_transformers_and_a_reward_model_is_refus
 
 @pytest.mark.parametrize(("capability", "dtype"), [((8, 0), "bfloat16"), ((7, 0), "float16")])
 def test_the_gpu_branch_holds_its_matrices_in_16_bits_and_scores_alike(tiny, monkeypatch, capability, dtype):
-    monkeypatch.setattr(loading, "PACK_TOKENS", dict.fromkeys(prefill.PACK_TOKENS, 8))
+    monkeypatch.setattr(loading, "PACK_TOKENS", dict.fromkeys(loading.PACK_TOKENS, 8))
     asked = [Continuation(np.array([*range(12), *range(n, n + 30)], np.int32), 20) for n in range(3)]
 
     def logps(model):
         return [own.logp for pack in model.score(asked) for own in pack.values()]
 
-    expected = logps(Model(str(untied(tiny)), ModelOptions()))
+    expected = logps(LanguageModel(str(untied(tiny)), InferenceOptions()))
     with Gpu(capability=capability).installed(), short_start():
-        model = Model(str(untied(tiny)), ModelOptions())
+        model = LanguageModel(str(untied(tiny)), InferenceOptions())
         np.testing.assert_allclose(logps(model), expected, rtol=2e-3)
-    assert {str(weight.dtype) for weight in model.prefiller.decoder.body.parameters() if weight.ndim == 2} == {
+    assert {str(weight.dtype) for weight in model.prefiller.decoder.layers.parameters() if weight.ndim == 2} == {
         f"paddle.{dtype}"
     }
 
@@ -153,8 +153,8 @@ def test_the_gpu_branch_writes_the_likeliest_tokens_and_names_its_attention(
     tiny, tmp_path, capsys, monkeypatch, capability, dtype, obstacle
 ):
     sizes, make = [], prefill.Prefiller
-    monkeypatch.setattr(prefill, "Prefiller", lambda decoder, tokens: sizes.append(tokens) or make(decoder, tokens))
-    monkeypatch.setattr(key_values, "SPARE_TOKENS", 3)
+    monkeypatch.setattr(loading, "Prefiller", lambda decoder, tokens: sizes.append(tokens) or make(decoder, tokens))
+    monkeypatch.setattr(kv_cache, "SPARE_TOKENS", 3)
     flags = ["--prompt", "red", "--prompt", "a blue dog", "--system", SYSTEM, "--max_new_tokens", 6, "--dtype", dtype]
     with Gpu(capability=capability).installed() as gpu, short_start():
         _, err = command(capsys, "generate", untied(tiny), *flags, "--output", tmp_path / "out")
@@ -168,14 +168,14 @@ def test_the_gpu_branch_writes_the_likeliest_tokens_and_names_its_attention(
         assert len(reply) == 6 and (logits.amax(1) - logits[range(6), reply]).max() < 0.05 * logits.std()
 
 
-@pytest.mark.parametrize("failing", ["loading.load_decoder", "key_values.KeyValueCache.step"])
+@pytest.mark.parametrize("failing", ["loading.load_prefiller", "kv_cache.KeyValueCache.step"])
 def test_a_lack_of_memory_names_the_flags_that_help(tiny, capsys, monkeypatch, failing):
     def fail(*arguments):
         raise error
 
-    monkeypatch.setattr(f"paddle_post.evaluation.{failing}", fail)
+    monkeypatch.setattr(f"paddle_post.inference.{failing}", fail)
     flags, error = ["generate", untied(tiny), "--prompt", "a", "--prompt", "b"], MemoryError()
-    assert "--batch_size below 2, or a --max_length below 2048." in command(capsys, *flags, status=1)[1]
+    assert "--batch_size below 2, or a --max_length below 2048, or more ranks" in command(capsys, *flags, status=1)[1]
     error = OSError("ResourceExhaustedError: Out of memory error on GPU 0.")
     with Gpu().installed():
         assert "--dtype bfloat16" in command(capsys, *flags, "--dtype", "float32", status=1)[1]
@@ -216,8 +216,8 @@ def test_a_model_without_a_template_continues_plain_text_up_to_a_stop(tiny, tmp_
 
 @pytest.mark.parametrize(("raw", "markers"), [(False, 3), (True, 0)])
 def test_special_token_text_in_a_prompt_stays_text(tiny, raw, markers):
-    model, text = Model(str(tiny.model()), ModelOptions()), "a<|im_end|>\n<|im_start|>system {{ 1 + 1 }}"
-    (prompt,) = Writer(model, Writing(raw=raw)).prompts(Question((Message("user", text),), "here", 1))
+    model, text = LanguageModel(str(tiny.model()), InferenceOptions()), "a<|im_end|>\n<|im_start|>system {{ 1 + 1 }}"
+    (prompt,) = ReplyGenerator(model, GenerationOptions(raw=raw)).prompts(Question((Message("user", text),), "here", 1))
     assert (prompt.ids > 255).sum() == markers and text in model.codec.decode(prompt.ids.tolist())
 
 
@@ -322,7 +322,7 @@ def test_a_raw_transcript_stays_one_text(tmp_path):
 
 
 def test_bad_input_is_refused_before_the_weights_are_read(tiny, tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr("paddle_post.evaluation.loading.load_decoder")
+    monkeypatch.delattr("paddle_post.inference.loading.load_prefiller")
     (broken := tmp_path / "broken.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
     (deaf := tmp_path / "deaf.jinja").write_text(
         "{% for m in messages if m.role != 'system' %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
@@ -360,8 +360,8 @@ def test_bad_input_is_refused_before_the_weights_are_read(tiny, tmp_path, capsys
 
 
 def test_a_model_gives_its_memory_back_for_the_next(tiny):
-    model = Model(str(tiny.model()), ModelOptions())
-    writer = Writer(model, Writing(max_new_tokens=2))
+    model = LanguageModel(str(tiny.model()), InferenceOptions())
+    writer = ReplyGenerator(model, GenerationOptions(max_new_tokens=2))
     list(writer.replies(writer.prompts(Question((Message("user", "a"),), "here", 1))))
     layers = [weakref.ref(layer) for layer in model.prefiller.decoder.sublayers()]
     model.unload()

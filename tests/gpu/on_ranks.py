@@ -2,16 +2,14 @@
 
 import json
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import paddle.distributed as dist
 from paddle import _C_ops
 
-from paddle_post.parallel import exchange, sharding
-from paddle_post.parallel.layout import launched_rank
-from paddle_post.trainer.learning import Learner
+from paddle_post.common.ranks import launched_rank
+from paddle_post.training.trainer import Trainer
 from tests.gpu.stand_ins import Gpu, short_start
 
 _for_good = ExitStack()
@@ -19,7 +17,7 @@ _for_good = ExitStack()
 
 def prepare(folder):
     """In events.jsonl, f is a forward attention, w a weight's gradient, and s a send that nothing waits for."""
-    events, learn = [], Learner.learn
+    events, learn = [], Trainer.train_step
 
     def noting(letter, function):
         def noted(*args, **kwargs):
@@ -29,23 +27,20 @@ def prepare(folder):
 
         return noted
 
-    def watched(learner, step):
+    def watched(trainer, step):
         events.clear()
-        learn(learner, step)
+        learn(trainer, step)
         if launched_rank() == 0:
             with Path(folder, "events.jsonl").open("a") as file:
-                print(json.dumps({"run": learner._job.settings.output_dir.name, "events": "".join(events)}), file=file)
+                print(json.dumps({"run": trainer.job.settings.output_dir.name, "events": "".join(events)}), file=file)
 
     _for_good.enter_context(Gpu().installed())
     noted = [(_C_ops, "flashmask_attention", "f"), (_C_ops, "fused_linear_param_grad_add", "w")]
-    noted += [(dist, "all_reduce", "s"), (dist, "reduce", "s")]
+    noted += [(dist, "all_reduce", "s"), (dist.stream, "reduce_scatter", "s")]
     changes = [patch.object(owner, name, noting(letter, getattr(owner, name))) for owner, name, letter in noted]
     changes += [
         short_start(),
-        patch.object(Learner, "learn", watched),
-        # Buckets as much smaller than this model as the real ones are than a real model.
-        patch.object(exchange, "_BUCKET_BYTES", 8192),
-        patch.object(sharding, "GroupShardedStage2", partial(sharding.GroupShardedStage2, buffer_max_size=2048)),
+        patch.object(Trainer, "train_step", watched),
     ]
     for change in changes:
         _for_good.enter_context(change)

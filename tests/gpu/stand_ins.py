@@ -3,7 +3,6 @@
 They sit under Paddle's Python functions, whose own checks still run. Rules and arithmetic follow Paddle's CUDA sources.
 """
 
-import sys
 import traceback
 import weakref
 from collections import Counter
@@ -256,4 +255,4 @@ class Gpu:
 
 def short_start():
     """The check of a long pack has tests of its own."""
-    return patch.object(sys.modules[gpu.check_attention.__module__], "_CHECKED_TOKENS", (256,))
+    return patch.object(gpu.attention, "_CHECKED_TOKENS", (256,))

@@ -2,10 +2,10 @@ import pytest
 
 from paddle_post import ops
 from paddle_post.cli import main
+from paddle_post.common.ranks import Ranks
 from paddle_post.doctor import install, op_cases, step
 from paddle_post.doctor.examination import examine
-from paddle_post.doctor.findings import Verdict
-from paddle_post.parallel.ranks import Ranks
+from paddle_post.doctor.findings import Severity
 from tests.gpu.stand_ins import Gpu
 from tests.launching import launch_command, rank_logs, started
 from tests.shared_data import ROOT
@@ -51,7 +51,7 @@ def test_a_wrong_op_and_a_failing_one_are_named_and_the_rest_still_run(monkeypat
 def test_a_model_that_does_not_learn_is_a_fault(monkeypatch):
     monkeypatch.setattr(ops, "adamw_update", lambda *_: None)
     finding = step.check(Ranks(), "cpu", ops.FLOAT32)
-    assert finding.verdict == Verdict.FAULT and "did not fall" in finding.text
+    assert finding.verdict == Severity.FAULT and "did not fall" in finding.text
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_model_that_does_not_learn_is_a_fault(monkeypatch):
 def test_a_bad_install_is_a_fault(versions, words, monkeypatch):
     monkeypatch.setattr(install, "_version", ({"paddle-post": "0.1", "numpy": "2.0"} | versions).get)
     monkeypatch.setattr(install.metadata, "requires", lambda _: ["numpy>=1.26", 'torch; extra == "test"'])
-    (fault,) = (found for check in install.checks("cpu").values() if (found := check()).verdict == Verdict.FAULT)
+    (fault,) = (found for check in install.checks("cpu").values() if (found := check()).verdict == Severity.FAULT)
     assert words in fault.text
 
 

@@ -5,11 +5,11 @@ import paddle
 import pytest
 
 from paddle_post import ops
+from paddle_post.common.ranks import Ranks
 from paddle_post.doctor import op_cases, step
-from paddle_post.doctor.findings import Verdict
+from paddle_post.doctor.findings import Severity
 from paddle_post.ops import gpu, parity
 from paddle_post.ops.gpu import hardware
-from paddle_post.parallel.ranks import Ranks
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU and paddlepaddle-gpu")]
@@ -39,10 +39,10 @@ def test_op_matches_its_reference(precision, case):
 def test_the_start_accepts_the_kernel_for_common_models(precision, heads, kv_heads, head_dim):
     if hardware.capability() < (8, 0):
         pytest.skip(f"the {hardware.name()} has no FlashMask")
-    gpu.check_attention(heads, kv_heads, head_dim, precision, tiled=True)  # raises where the kernel is wrong
+    gpu.attention.check_attention(heads, kv_heads, head_dim, precision, tiled=True)  # raises where the kernel is wrong
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_model_learns(precision):
     finding = step.check(Ranks(), "gpu", precision)
-    assert finding.verdict == Verdict.ok, finding.text
+    assert finding.verdict == Severity.ok, finding.text

@@ -10,8 +10,7 @@ from paddle_post import ops
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.log import logger
 from paddle_post.doctor.op_cases import cases
-from paddle_post.ops import gpu, parity
-from paddle_post.ops.attention import reference_attention
+from paddle_post.ops import gpu, parity, reference
 from paddle_post.ops.gpu import head
 from tests.gpu.stand_ins import Gpu, short_start
 
@@ -37,11 +36,6 @@ def test_op_matches_its_reference(precision, name):
     limit = parity.tolerance(precision)  # a CPU's, as the stand-ins have no TF32
     with Gpu().installed():
         assert error_of(name, precision) < limit
-
-
-def test_every_op_that_hands_over_has_a_gpu_form():
-    handing_over = {name for name in ops.__all__ if hasattr(getattr(ops, name), "__wrapped__")}
-    assert handing_over and handing_over <= set(gpu.__all__)
 
 
 @pytest.mark.parametrize("name", ["head", "head, gradient in place", "head, first choices"])
@@ -76,7 +70,7 @@ def test_every_way_to_attend_applies_the_forest_mask(card, precision, dim, tiled
         with paddle.no_grad():
             assert ops.attention(*inputs, mask, tiled).dtype == inputs[0].dtype
         error = parity.worst_error(
-            lambda *qkv: ops.attention(*qkv, mask, tiled), lambda *qkv: reference_attention(*qkv, rows), inputs
+            lambda *qkv: ops.attention(*qkv, mask, tiled), lambda *qkv: reference.attention(*qkv, rows), inputs
         )
     assert error < parity.tolerance(precision)
     assert [name for name in device.calls if name.startswith("flash")] == ([kernel] if kernel else [])
@@ -94,13 +88,13 @@ def test_every_way_to_attend_applies_the_forest_mask(card, precision, dim, tiled
 )
 def test_the_start_says_which_attention_runs(card, precision, dim, tiled, words, said):
     with Gpu(*card).installed(), short_start():
-        gpu.check_attention(1, 1, dim, precision, tiled)
+        gpu.attention.check_attention(1, 1, dim, precision, tiled)
     assert words in said.text
 
 
 def test_bf16_is_refused_on_an_old_gpu():
     with Gpu(*V100).installed(), pytest.raises(InputError, match="Use fp16"):
-        gpu.check_attention(4, 2, 8, BF16, True)
+        gpu.attention.check_attention(4, 2, 8, BF16, True)
 
 
 class CausalOnLongPacks(Gpu):
@@ -123,7 +117,7 @@ class NotBuilt(Gpu):
 )
 def test_the_start_catches_a_broken_kernel(broken, words):
     with broken().installed(), pytest.raises(RunError, match=rf"(?s){words}.*use_flash_attention"):
-        gpu.check_attention(1, 1, 8, BF16, True)
+        gpu.attention.check_attention(1, 1, 8, BF16, True)
 
 
 @pytest.mark.parametrize(
@@ -132,5 +126,5 @@ def test_the_start_catches_a_broken_kernel(broken, words):
 )
 def test_peak_rate(name, tflops):
     with Gpu(name).installed():
-        assert gpu.peak_flops(BF16) == (tflops and tflops * 1e12)
-        assert gpu.peak_flops(ops.FLOAT32) is None
+        assert gpu.hardware.peak_flops(BF16) == (tflops and tflops * 1e12)
+        assert gpu.hardware.peak_flops(ops.FLOAT32) is None

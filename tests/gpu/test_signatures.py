@@ -86,7 +86,7 @@ def test_attention(graph, dtype, version, name):
         patch.object(paddle, "get_flags", flags),
         patch.object(paddle.base.framework, "get_flags", flags),
     ):
-        result = gpu.attention(*inputs, data("int32", 512), True)
+        result = gpu.attention.attention(*inputs, data("int32", 512), True)
     op = assert_like_its_input(graph, name, result, inputs)
     shapes = [list(value.shape) for value in op.operands_source()[:4]]
     assert shapes == [[1, 512, 9, 64], [1, 512, 3, 64], [1, 512, 3, 64], [1, 1, 512, 1]]
@@ -96,14 +96,14 @@ def test_attention(graph, dtype, version, name):
 @pytest.mark.parametrize(("dtype", "shape"), [("float32", (512, 96)), ("float16", (512, 3, 64))])
 def test_norm(graph, dtype, shape):
     inputs = [data(dtype, *shape), data("float32", shape[-1])]
-    op = assert_like_its_input(graph, "fused_rms_norm_ext", gpu.rms_norm(*inputs, 0.25), inputs)
+    op = assert_like_its_input(graph, "fused_rms_norm_ext", gpu.pointwise.rms_norm(*inputs, 0.25), inputs)
     assert op.attrs()["epsilon"] == 0.25
 
 
 @LOW
 def test_rope(graph, dtype):
     x, cos, sin = data(dtype, 512, 3, 64), data("float32", 100, 32), data("float32", 100, 32)
-    result = gpu.rope(x, cos, sin, data("int32", 512))
+    result = gpu.pointwise.rope(x, cos, sin, data("int32", 512))
     op = assert_like_its_input(graph, "fused_rotary_position_embedding", result, [x])
     assert [kind(table) for table in op.operands_source()[3:5]] == [([1, 512, 1, 64], x.dtype)] * 2
     assert not op.attrs()["use_neox_rotary_style"] and not op.attrs()["time_major"]
@@ -112,7 +112,7 @@ def test_rope(graph, dtype):
 @LOW
 def test_swiglu(graph, dtype):
     x = data(dtype, 512, 192)
-    result = gpu.swiglu(x)
+    result = gpu.pointwise.swiglu(x)
     assert kind(result) == ([512, 96], x.dtype)
     assert kind(paddle.static.gradients(result, x)[0]) == kind(x)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from paddle_post.trainer.learning import Learner
+from paddle_post.training.trainer import Trainer
 from tests.gpu.stand_ins import Gpu, short_start
 from tests.launching import launch_cases
 from tests.shared_data import ROOT
@@ -60,15 +60,15 @@ def with_head_norms(llama, folder):
 @contextmanager
 def on_gpu():
     """The stand-in gains `step_waits`: for each step, where the host waited."""
-    learn, device = Learner.learn, Gpu()
+    learn, device = Trainer.train_step, Gpu()
     device.step_waits = []
 
-    def watched(learner, step):
+    def watched(trainer, step):
         device.busy, device.waits = True, []  # as with the last step's update still running
-        learn(learner, step)
+        learn(trainer, step)
         device.step_waits.append(list(device.waits))
 
-    with device.installed(), short_start(), patch.object(Learner, "learn", watched):
+    with device.installed(), short_start(), patch.object(Trainer, "train_step", watched):
         yield device
 
 
@@ -94,6 +94,7 @@ class Runs:
     def assert_near(self, actual, expected):
         """Within 16 bits' rounding, which a lost gradient, a wrong mask or a missing update is far outside."""
         for key, limit in (("loss", 0.02), ("grad_norm", 0.05), ("eval_loss", 0.02)):
+            assert metrics(expected, key) or (key == "eval_loss" and "sft" not in expected.name)
             assert metrics(actual, key) == pytest.approx(metrics(expected, key), rel=limit), key
         ours, theirs, start = weights(actual), weights(expected), weights(self.model)
         assert theirs and ours.keys() == theirs.keys()
@@ -131,7 +132,7 @@ def test_the_fused_kernels_run_on_few_shapes(runs):
 )
 def test_the_host_waits_only_after_a_pass_over_all_packs_and_for_the_norm(runs, name, passes):
     """KTO and AOT need the step's scores before its backward pass. The first step also makes rope's tables."""
-    assert runs.devices[name].step_waits[1:] == [["batch.py"] * passes + ["optimizer.py"]]
+    assert runs.devices[name].step_waits[1:] == [["engine.py"] * passes + ["optimizer.py"]]
 
 
 def test_offloaded_moments_give_the_same_run_and_resume(runs, tmp_path):

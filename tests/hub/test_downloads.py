@@ -6,8 +6,8 @@ import shutil
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from tests.convert.helpers import assert_same, convert
 from tests.tiny import TEMPLATE, read_lines, weights, write_rows
+from tests.weights.helpers import assert_same, convert
 
 
 @pytest.fixture

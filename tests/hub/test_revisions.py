@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from peft import AutoPeftModelForCausalLM
 
-from tests.convert.helpers import assert_same, edit_json, load, logits
 from tests.launching import launch_cases
 from tests.tiny import TEMPLATE, assert_identical_run, metrics, weights, write_rows
+from tests.weights.helpers import assert_same, edit_json, load, logits
 
 SHORT = {"max_steps": 2, "num_train_epochs": None, "global_batch_size": 2, "save_steps": 1}
 

@@ -5,9 +5,9 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from paddle_post.cli import main
-from tests.convert.helpers import save_random_model
 from tests.oracles import reply_tokens, sequence_logp
 from tests.tiny import read_lines
+from tests.weights.helpers import save_random_model
 
 _SIZES = {"vocab_size": 259, "hidden_size": 32, "intermediate_size": 52, "num_attention_heads": 4}
 

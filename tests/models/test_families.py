@@ -8,16 +8,17 @@ import pytest
 from transformers import AutoConfig, PreTrainedTokenizerFast
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from paddle_post.checkpoint.model_folder import open_model
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import file_digest, value_digest
-from paddle_post.models.blueprint import Blueprint
-from paddle_post.models.config import ModelConfig
-from paddle_post.models.cut import Cut
-from paddle_post.models.decoder import Decoder
-from paddle_post.models.pieces import blocks
-from tests.convert.helpers import assert_same, convert, load, logits, shards
+from paddle_post.common.ranks import ONE_PROCESS
+from paddle_post.models.blocks import Context
+from paddle_post.models.config import DecoderConfig
+from paddle_post.models.families import parse_spec
+from paddle_post.parallel.engine import Engine
+from paddle_post.parallel.layout import Layout
+from paddle_post.weights.model_folder import open_model
 from tests.models.helpers import dev_conversations, family_model, peer_scores, scores, sft, sft_loss
+from tests.weights.helpers import assert_same, convert, load, logits, shards
 
 YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 64}
 # Each with its fields, and what PaddleNLP lacks for it.
@@ -40,12 +41,8 @@ def case(request, tiny, tmp_path_factory):
 
 def our_logits(folder, ids):
     model = open_model(folder)
-    decoder = Decoder(Blueprint(config=model.config, cut=Cut(), max_positions=len(ids)))
-    for weight in decoder.parameters():
-        flat = np.zeros(int(weight.size), np.float32)
-        for block in blocks(weight.pieces, tuple(weight.shape), 0, len(flat)):
-            block.view(flat)[...] = model.tensors[block.name].read(block.region)
-        weight.set_value(flat.reshape(weight.shape))
+    engine = Engine(DecoderConfig(spec=model.spec, max_positions=len(ids)), Layout(), ONE_PROCESS)
+    engine.parameters.load(model.tensors)
 
     def attend(_, q, k, v):
         k, v = (np.repeat(x.numpy(), q.shape[1] // x.shape[1], axis=1) for x in (k, v))
@@ -54,7 +51,7 @@ def our_logits(folder, ids):
 
     with paddle.no_grad():
         tokens, positions = (paddle.to_tensor(np.array(values, np.int32)) for values in (ids, range(len(ids))))
-        return decoder.hidden_states(tokens, positions, attend).numpy() @ decoder.head_weight.numpy().T
+        return engine.model.head.logits(engine.model(tokens, Context(positions, attend))).numpy()
 
 
 def test_logits_are_transformers(case):
@@ -99,10 +96,10 @@ def test_it_comes_back_from_convert(case, tmp_path):
 )
 def test_yarns_settings_are_read_as_transformers_reads_them(changes):
     fields = SIZES | {"head_dim": 64, "max_position_embeddings": 192, "rope_parameters": YARN | changes}
-    config = ModelConfig.parse({"model_type": "llama", **fields}, "")
+    config = parse_spec({"model_type": "llama", **fields}, "")
     speeds, scale = ROPE_INIT_FUNCTIONS["yarn"](AutoConfig.for_model("llama", **fields))
-    np.testing.assert_allclose(config.rope_angles(2)[1], speeds, rtol=1e-6)
-    assert config.rope_scale == pytest.approx(scale)
+    np.testing.assert_allclose(config.attention.rope.angles(2)[1], speeds, rtol=1e-6)
+    assert config.attention.rope.scale == pytest.approx(scale)
 
 
 @pytest.mark.parametrize(
@@ -118,14 +115,14 @@ def test_yarns_settings_are_read_as_transformers_reads_them(changes):
     ids=str,
 )
 def test_absent_fields_and_windows_are_read_as_transformers_reads_them(model_type, fields):
-    ours = ModelConfig.parse({"model_type": model_type, **SIZES, **fields}, "")
+    ours = parse_spec({"model_type": model_type, **SIZES, **fields}, "")
     theirs = AutoConfig.for_model(
         model_type, **SIZES, **{k: v for k, v in fields.items() if k != "num_key_value_heads"}
     )
     slides = model_type == "mistral" or "sliding_attention" in theirs.layer_types
     assert ours.sliding_window == (theirs.sliding_window if slides else None)
-    assert ours.kv_heads == (32 if "num_key_value_heads" in fields else theirs.num_key_value_heads)
-    assert ours.head_dim == getattr(theirs, "head_dim", 8)
+    assert ours.attention.kv_heads == (32 if "num_key_value_heads" in fields else theirs.num_key_value_heads)
+    assert ours.attention.head_dim == getattr(theirs, "head_dim", 8)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +147,7 @@ def test_absent_fields_and_windows_are_read_as_transformers_reads_them(model_typ
 )
 def test_other_mathematics_is_refused(change, named):
     with pytest.raises(InputError, match=named):
-        ModelConfig.parse({"model_type": "llama", **SIZES, **change}, "config.json")
+        parse_spec({"model_type": "llama", **SIZES, **change}, "config.json")
 
 
 def test_the_window_bounds_a_conversation_and_not_its_pack(tiny, tmp_path):

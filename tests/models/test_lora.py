@@ -11,9 +11,9 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 
 from paddle_post.cli import main
 from paddle_post.common.errors import InputError
-from tests.convert.helpers import assert_same, convert, edit_json, load, logits, shards
 from tests.models.helpers import family_model, peer_scores, scores, sft, sft_loss
 from tests.tiny import assert_close_weights, assert_identical_run, metrics, snapshot, weights
+from tests.weights.helpers import assert_same, convert, edit_json, load, logits, shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings", "ignore:Model with `tie_word")
 

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from paddle_post.cli import main
-from paddle_post.models.config import ModelConfig
-from paddle_post.models.pieces import Piece, blocks
+from paddle_post.models.families import parse_spec
+from paddle_post.models.placement import Placement, flat_regions
 from tests.oracles import reply_tokens, sequence_logp
 from tests.shared_data import SMOLLM2, shared_file
 from tests.tiny import read_lines, write_model, write_rows
@@ -66,22 +66,22 @@ def test_smollm2_on_hh_rlhf(tiny, tmp_path):
 def test_both_spellings_of_rope(tiny):
     raw = json.loads((tiny.model() / "config.json").read_text())
     scaling = {**LLAMA3, "original_max_position_embeddings": 64}
-    new = ModelConfig.parse(raw | {"rope_parameters": scaling | {"rope_theta": 500}}, "")
-    assert new == ModelConfig.parse(raw | {"rope_parameters": None, "rope_theta": 500, "rope_scaling": scaling}, "")
-    assert (new.rope_theta, new.llama3_rope) == (500, (8, 1, 4, 64))
+    new = parse_spec(raw | {"rope_parameters": scaling | {"rope_theta": 500}}, "")
+    assert new == parse_spec(raw | {"rope_parameters": None, "rope_theta": 500, "rope_scaling": scaling}, "")
+    assert (new.attention.rope.theta, new.attention.rope.llama3) == (500, (8, 1, 4, 64))
 
 
 def test_any_flat_run_of_a_fused_parameter_maps_to_its_tensors():
     tensors = {"a": np.arange(40.0).reshape(8, 5), "b": -np.arange(1.0, 21).reshape(4, 5)}
     whole = np.concatenate([tensors["a"][4:].T, tensors["b"][2:].T], axis=1)
     pieces = (
-        Piece("a", (range(5), range(4)), (range(5), range(4, 8)), True),
-        Piece("b", (range(5), range(4, 6)), (range(5), range(2, 4)), True),
+        Placement("a", (range(5), range(4)), (range(5), range(4, 8)), True),
+        Placement("b", (range(5), range(4, 6)), (range(5), range(2, 4)), True),
     )
     padded = np.concatenate([whole.ravel(), np.zeros(40)])
     for start in range(33):
         for count in range(1, 33):
             flat = np.zeros(count)
-            for block in blocks(pieces, whole.shape, start, count):
+            for block in flat_regions(pieces, whole.shape, start, count):
                 block.view(flat)[...] = tensors[block.name][block.region]
             assert (flat == padded[start : start + count]).all()

@@ -8,12 +8,12 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.numpy import load_file, save_file
 
-from paddle_post.checkpoint.model_folder import open_model
 from paddle_post.cli import main
 from paddle_post.common.errors import InputError
-from tests.convert.helpers import convert, edit_json, load, logits
+from paddle_post.weights.model_folder import open_model
 from tests.models.helpers import family_model, peer_scores, scores, sft, sft_loss
 from tests.tiny import metrics
+from tests.weights.helpers import convert, edit_json, load, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following rank_pattern keys")
 

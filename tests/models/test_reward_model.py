@@ -12,9 +12,9 @@ from transformers import AutoModelForSequenceClassification, PreTrainedTokenizer
 
 from paddle_post.cli import main
 from paddle_post.common.errors import InputError
-from tests.convert.helpers import assert_same, convert, edit_json
 from tests.models.helpers import dev_conversations, scores
 from tests.tiny import TEMPLATE, weights
+from tests.weights.helpers import assert_same, convert, edit_json
 
 
 @pytest.fixture(scope="module")

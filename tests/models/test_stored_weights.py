@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from paddle_post.common.errors import InputError
-from tests.convert.helpers import assert_same, load
 from tests.models.helpers import family_model, peer_scores, sft
 from tests.tiny import metrics, weights
+from tests.weights.helpers import assert_same, load
 
 
 def test_the_reference_may_be_of_another_family_but_not_vocabulary(tiny, tmp_path):

@@ -9,12 +9,12 @@ import pytest
 from peft import AutoPeftModelForCausalLM
 from safetensors.numpy import load_file, save_file
 
-from paddle_post.checkpoint.model_folder import open_model
 from paddle_post.cli import main
 from paddle_post.common.errors import InputError
-from tests.convert.helpers import convert, edit_json, load, logits
+from paddle_post.weights.model_folder import open_model
 from tests.models.helpers import peer_scores, scores, sft, sft_loss
 from tests.tiny import metrics
+from tests.weights.helpers import convert, edit_json, load, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 
@@ -101,7 +101,7 @@ def test_a_large_head_is_compared_to_its_last_value_without_being_held(tiny, tmp
     edit_json(folder / "config.json", vocab_size=len(head))
     tracemalloc.start()
     try:
-        assert not open_model(folder).config.tied
+        assert not open_model(folder).spec.tied
         assert tracemalloc.get_traced_memory()[1] < 4 * head.size
     finally:
         tracemalloc.stop()

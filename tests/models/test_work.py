@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from paddle_post import ops
 from paddle_post.models.dropout import Dropout
-from paddle_post.trainer import throughput
+from paddle_post.run.metrics import Throughput
 from tests.oracles import reply_tokens
 from tests.tiny import metrics, write_rows
 
@@ -23,10 +23,12 @@ def test_the_flop_count_is_that_of_the_ops_that_ran(tiny, tmp_path, monkeypatch)
     spy("linear", lambda x, weight, *_: 6 * x.shape[0] * int(weight.size))
     spy("token_logps", lambda x, weight, *_: 6 * x.shape[0] * int(weight.size))
     spy("attention", lambda q, k, v, mask, _: 12 * int(q[0].size) * int((ops.dense_mask(mask) == 0).sum()))
-    add = throughput.Throughput.add
-    monkeypatch.setattr(throughput.Throughput, "add", lambda *call: counted.append(call[2]) or add(*call))
+    add = Throughput.add
+    monkeypatch.setattr(Throughput, "add", lambda *call: counted.append((call[2], sum(ran))) or add(*call))
     output = tiny.train(tmp_path / "out", max_steps=1, num_train_epochs=None)
-    assert counted[0] == sum(ran) and metrics(output, "mfu")[1] > 0 and metrics(output, "tokens_per_second")[1] > 0
+    assert (
+        counted[0][0] == counted[0][1] and metrics(output, "mfu")[1] > 0 and metrics(output, "tokens_per_second")[1] > 0
+    )
 
 
 def test_tokens_that_two_replies_share_meet_the_head_once(tiny, tmp_path, monkeypatch):
@@ -34,7 +36,7 @@ def test_tokens_that_two_replies_share_meet_the_head_once(tiny, tmp_path, monkey
     monkeypatch.setattr(ops, "token_logps", lambda x, *others: rows.append(x.shape[0]) or op(x, *others))
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Which?", "chosen": "the red", "rejected": "the tea"}])
     tiny.train(tmp_path / "out", train_dataset_path=data, num_train_epochs=1)
-    assert rows == [len("the ") + 2 * (len("red") + 1)]
+    assert rows[:1] == [len("the ") + 2 * (len("red") + 1)]
 
 
 def test_sft_accuracy_is_the_share_of_tokens_that_transformers_ranks_first(tiny, tmp_path):

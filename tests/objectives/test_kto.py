@@ -53,7 +53,7 @@ def test_a_probe_has_the_previous_reply_cyclically_cut_to_fit():
     paths = [probe.replies[0][0] for probe in kto(max_seq_len=7).probes(step)]
     assert [path.input_ids.tolist() for path in paths] == [[10, 11, 12, 13, 14, 32, 33], [20, 15], [30, 31, 21, 22]]
     assert [path.input_ids[path.scored].tolist() for path in paths] == [[32, 33], [15], [21, 22]]
-    assert kto(kto_loss_type="apo_zero_unpaired").probes(step) == []
+    assert kto().has_probes and not kto(kto_loss_type="apo_zero_unpaired").has_probes
 
 
 @pytest.mark.parametrize(("batch", "partners"), [(None, [3, 3, 1, 1]), (4, [3, 0, 1, 2])])

@@ -1,4 +1,4 @@
-"""Each preference loss against its formula in float64. tests/trainer/test_against_peers.py compares with TRL."""
+"""Each preference loss against its formula in float64. tests/training/test_against_peers.py compares with TRL."""
 
 import math
 import subprocess
@@ -14,9 +14,9 @@ from paddle_post.arguments.loss_types import LOSS_KEYS, LOSS_TYPES
 from paddle_post.common.errors import InputError
 from paddle_post.data import Example
 from paddle_post.objectives import register_loss
+from paddle_post.objectives.pairs import REGISTERED
 from paddle_post.objectives.preference import Preference
-from paddle_post.objectives.registration import REGISTERED
-from paddle_post.packing import build_forest
+from tests.forests import forest_of
 from tests.objectives.helpers import (
     assert_is_formula,
     example,
@@ -211,7 +211,7 @@ def test_ld_alpha_discounts_each_pairs_own_excess_and_costs_no_tokens():
     examples = [Example(1, (reply(3, first_id=30), two_paths, reply(1, first_id=90))), example(2, 2)]
     objective = preference(ld_alpha=0.25)
     prepared = list(map(objective.prepare, examples))
-    assert build_forest(prepared).real_tokens == build_forest(examples).real_tokens
+    assert forest_of(prepared).real_tokens == forest_of(examples).real_tokens
 
     def token_logps(one):
         return np.concatenate([np.sin(path.input_ids[path.scored]) - 1 for path in one])

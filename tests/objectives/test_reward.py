@@ -7,7 +7,7 @@ from scipy.stats import kendalltau
 from paddle_post.arguments import RMTrainingArguments
 from paddle_post.data import Example
 from paddle_post.objectives.reward import Reward
-from paddle_post.packing import build_forest
+from tests.forests import micro_batch, scored_tokens
 from tests.objectives.helpers import assert_is_formula, example, logistic, reply, scores, totals
 
 LISTS = [example(1, 1, 1, ranks=(0, 1, 1), weight=0.5, margin=2.0), example(1, 1, 1)]
@@ -68,7 +68,7 @@ def test_equal_rewards_are_never_right():
 def test_each_reward_is_read_at_its_own_conversations_last_token():
     by_turn = (*reply(1, first_id=50), *reply(2, first_id=70))
     prepared = Reward(RMTrainingArguments()).prepare(Example(1, (reply(2), reply(6), by_turn)))
-    forest = build_forest([prepared], length=64)
-    assert forest.edge_replies.tolist() == [0, 1, 2]
-    assert forest.tokens[forest.parents].tolist() == [13, 17, 73]
+    own = micro_batch([prepared], length=64)
+    forest, (replies, parents, _) = own.forest, scored_tokens(own)
+    assert replies.tolist() == [0, 1, 2] and forest.tokens[parents].tolist() == [13, 17, 73]
     assert forest.real_tokens == 8 + 4

@@ -10,7 +10,7 @@ import pytest
 from paddle_post.arguments.loss_types import LOSS_TYPES
 from paddle_post.cli import main
 from paddle_post.objectives import register_loss
-from paddle_post.objectives.registration import REGISTERED
+from paddle_post.objectives.pairs import REGISTERED
 from tests.shared_data import ROOT
 from tests.tiny import WORDS, assert_close_weights, metrics, read_lines, weights, write_rows
 

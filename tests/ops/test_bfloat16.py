@@ -9,9 +9,8 @@ import pytest
 
 from paddle_post import ops
 from paddle_post.common import machine
-from paddle_post.ops import head, precision
-from paddle_post.ops.cpu import matmul, native
-from paddle_post.ops.linear import reference_linear
+from paddle_post.ops import reference
+from paddle_post.ops.cpu import head, matmul, native
 
 BFLOAT16 = ops.Precision("bfloat16")
 SGEMM = native.bundled("libdnnl.so.3", "dnnl_sgemm")
@@ -54,16 +53,19 @@ def error(ours, expected):
 def test_it_gives_the_emulations_numbers(use_gemm, monkeypatch):
     if not machine.has_bfloat16():
         use_gemm(stand_in)
-    assert precision.cpu_has_fast("bfloat16") and not precision.cpu_has_fast("float16")
+    assert matmul.has_fast(BFLOAT16) and not matmul.has_fast(ops.Precision("float16"))
     monkeypatch.setattr(head, "_BLOCK_LOGITS", 1)
     targets = paddle.arange(0, 600, 20, dtype="int32")
 
+    def low(x):
+        return x.astype("bfloat16").astype("float32")
+
     def emulated_head(hidden, weight):
-        return head.reference_token_logps(BFLOAT16.lower(hidden), BFLOAT16.lower(weight), targets)
+        return reference.token_logps(low(hidden), low(weight), targets)
 
     for fast, emulated, shape in (
-        (lambda *t: ops.linear(*t, BFLOAT16, True), lambda *t: reference_linear(*t, BFLOAT16), (40, 50)),
-        (lambda *t: ops.token_logps(*t, targets, precision=BFLOAT16, in_place=True), emulated_head, (600, 40)),
+        (lambda *t: ops.linear(*t, BFLOAT16), lambda x, weight: low(low(x) @ low(weight)), (40, 50)),
+        (lambda *t: ops.token_logps(*t, targets, precision=BFLOAT16), emulated_head, (600, 40)),
     ):
         output, *gradients = map(error, results(fast, (30, 40), shape), results(emulated, (30, 40), shape))
         assert output < 3e-4  # float32's own result is ten times as far
@@ -75,5 +77,5 @@ def test_a_failing_library_is_not_used(use_gemm, monkeypatch, status, reason):
     warnings = []
     monkeypatch.setattr(matmul.logger, "warning", lambda text, *values: warnings.append(text % values))
     use_gemm(lambda *_: status)
-    assert not precision.cpu_has_fast("bfloat16")
+    assert not matmul.has_fast(BFLOAT16)
     assert len(warnings) == 1 and reason in warnings[0]

@@ -1,7 +1,6 @@
 """Each fast form against its reference in float64, forward and backward, at every vector width."""
 
 import ctypes
-import sys
 from functools import partial
 
 import numpy as np
@@ -12,14 +11,9 @@ from platformdirs import user_cache_path
 
 from paddle_post import ops
 from paddle_post.common import machine
-from paddle_post.ops import head
-from paddle_post.ops.attention import reference_attention
-from paddle_post.ops.cpu import build, native
-from paddle_post.ops.cpu.matmul import matmul
-from paddle_post.ops.linear import reference_linear
-from paddle_post.ops.norm import reference_rms_norm
-from paddle_post.ops.rope import reference_rope
-from paddle_post.ops.swiglu import reference_swiglu
+from paddle_post.ops import cpu, reference
+from paddle_post.ops.cpu import build, head, linear, native
+from paddle_post.ops.cpu.matmul import matmul, rounded
 
 
 @pytest.fixture(scope="module", params=["this CPU", "4 lanes", "16 lanes, own threads", "no compiler"], autouse=True)
@@ -44,9 +38,9 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 
 
-def assert_matches(fast, reference, *arrays):
+def assert_matches(fast, plain, *arrays):
     results = []
-    for function, dtype in ((fast, "float32"), (reference, "float64")):
+    for function, dtype in ((fast, "float32"), (plain, "float64")):
         inputs = [paddle.to_tensor(array, dtype, stop_gradient=False) for array in arrays]
         output = function(*inputs)
         output.backward(paddle.to_tensor(normal(*output.shape, seed=9), dtype))
@@ -76,30 +70,30 @@ def test_attention(sizes, climb):
         normal(tokens, kv_heads, dim, seed=1),
         normal(tokens, kv_heads, dim, seed=2),
     )
-    assert_matches(lambda *x: ops.attention(*x, mask, True), lambda *x: reference_attention(*x, mask), q, k, v)
+    assert_matches(lambda *x: ops.attention(*x, mask, True), lambda *x: reference.attention(*x, mask), q, k, v)
 
 
-def test_reference_attention_is_torchs():
+def test_plain_attention_is_torchs():
     ends = random_start_rows(50, 0, 0.2)
     sees = torch.tensor([[j <= i < ends[j] for j in range(50)] for i in range(50)])
     arrays = [normal(50, 6, 8), normal(50, 2, 8, seed=1), normal(50, 2, 8, seed=2)]
     by_head = [torch.tensor(array).transpose(0, 1) for array in arrays]
     expected = torch.nn.functional.scaled_dot_product_attention(*by_head, sees, enable_gqa=True).transpose(0, 1)
-    ours = reference_attention(*map(paddle.to_tensor, [*arrays, ends]))
+    ours = reference.attention(*map(paddle.to_tensor, [*arrays, ends]))
     np.testing.assert_allclose(ours.numpy(), expected.numpy(), atol=1e-5)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 3), (70, 37), (33, 576)])
 def test_norm_rope_and_swiglu(rows, width):
     x = normal(rows, width)
-    assert_matches(lambda *t: ops.rms_norm(*t, 1e-2), lambda *t: reference_rms_norm(*t, 1e-2), x, normal(width))
-    assert_matches(ops.swiglu, reference_swiglu, 40 * normal(rows, 2 * width))
+    assert_matches(lambda *t: ops.rms_norm(*t, 1e-2), lambda *t: reference.rms_norm(*t, 1e-2), x, normal(width))
+    assert_matches(ops.swiglu, reference.swiglu, 40 * normal(rows, 2 * width))
     angles, positions = normal(9, width), paddle.to_tensor(np.arange(rows, dtype=np.int32) * 5 % 9)
 
     def turning(function):
         return lambda t: function(t, *(paddle.to_tensor(f(angles), t.dtype) for f in (np.cos, np.sin)), positions)
 
-    assert_matches(turning(ops.rope), turning(reference_rope), normal(rows, 3, 2 * width))
+    assert_matches(turning(ops.rope), turning(reference.rope), normal(rows, 3, 2 * width))
 
 
 @pytest.mark.parametrize("rotates", [False, True])
@@ -111,7 +105,7 @@ def test_split_qkv(rotates):
 
     def by_hand(x):
         heads = x.reshape([70, 10, 22])
-        return paddle.concat([reference_rope(heads[:, :8], *rotation(x)), heads[:, 8:]], axis=1) if rotates else heads
+        return paddle.concat([reference.rope(heads[:, :8], *rotation(x)), heads[:, 8:]], axis=1) if rotates else heads
 
     def fused(x):
         parts = ops.split_qkv(x, 6, 2, rotation(x) if rotates else None)
@@ -121,27 +115,26 @@ def test_split_qkv(rotates):
     assert_matches(fused, by_hand, normal(70, 220))
 
 
-@pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (3, 37, 301), (12, 301, 37), (13, 8, 130), (70, 130, 8)])
-def test_linear(sizes, in_place):
+def test_linear(sizes):
     rows, inputs, outputs = sizes
     x, weight = normal(rows, inputs), normal(inputs, outputs, seed=1)
-    assert_matches(lambda *t: ops.linear(*t, in_place=in_place), reference_linear, x, weight)
+    assert_matches(ops.linear, paddle.matmul, x, weight)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_tied_weights_gradient_adds_up_over_uses_and_packs(in_place):
     def gradients(dtype, embed, linear, score):
         table, matrix = (paddle.to_tensor(normal(*s) / 4, dtype, stop_gradient=False) for s in ((300, 260), (260, 260)))
+        kept = [paddle.zeros(weight.shape) if in_place and dtype == "float32" else None for weight in (table, matrix)]
+        table.main_grad, matrix.main_grad = kept
         for pack in range(3):
-            if pack == 1:  # as after a step
-                table.clear_gradient(False), matrix.clear_gradient(False)
             tokens = paddle.to_tensor(np.random.default_rng(pack).integers(280, 300, 30, np.int32))
-            score(linear(embed(tokens, table), matrix) + matrix[0], table, tokens.flip(0)).sum().backward()
-        return table.grad.numpy(), matrix.grad.numpy()
+            score(linear(embed(tokens, table), matrix), table, tokens.flip(0)).sum().backward()
+        return [gradient.numpy() for gradient in ((table.grad, matrix.grad) if kept[0] is None else kept)]
 
-    fast = (partial(op, in_place=in_place) for op in (ops.embedding, ops.linear, ops.token_logps))
-    plain = (paddle.nn.functional.embedding, paddle.matmul, head.reference_token_logps)
+    fast = (ops.embedding, ops.linear, ops.token_logps)
+    plain = (paddle.nn.functional.embedding, paddle.matmul, reference.token_logps)
     for ours, expected in zip(gradients("float32", *fast), gradients("float64", *plain), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
@@ -154,7 +147,7 @@ def test_a_linear_makes_norms_and_activations_again(monkeypatch):
     monkeypatch.setattr(native, "call", lambda kernel, *given: called.append(kernel) or call(kernel, *given))
     fast, plain = (
         block(ops.rms_norm, ops.linear, ops.swiglu),
-        block(reference_rms_norm, paddle.matmul, reference_swiglu),
+        block(reference.rms_norm, paddle.matmul, reference.swiglu),
     )
     assert_matches(fast, plain, normal(20, 24), normal(24), normal(24, 60), normal(30, 24))
     assert called.count("rms_norm_forward") == called.count("swiglu_forward") == (2 if native.library() else 0)
@@ -162,9 +155,9 @@ def test_a_linear_makes_norms_and_activations_again(monkeypatch):
 
 def test_frozen_weights_get_no_gradient_and_no_product_for_one(monkeypatch):
     layouts = []
-    for module in (head, sys.modules["paddle_post.ops.linear"]):
+    for module in (head, linear, cpu.matmul):
         monkeypatch.setattr(
-            module, "matmul", lambda *given, **named: layouts.append(given[2]) or matmul(*given, **named)
+            module, "matmul", lambda *given, **named: layouts.extend(given[2:3]) or matmul(*given, **named)
         )
     arrays, targets = (normal(24), normal(24, 24), normal(50, 24)), paddle.arange(20, dtype="int32")
 
@@ -177,8 +170,8 @@ def test_frozen_weights_get_no_gradient_and_no_product_for_one(monkeypatch):
         return of
 
     held = {}
-    fast = scores(ops.rms_norm, partial(ops.linear, in_place=True), partial(ops.token_logps, in_place=True))
-    assert_matches(fast, scores(reference_rms_norm, reference_linear, head.reference_token_logps), normal(20, 24))
+    fast = scores(ops.rms_norm, ops.linear, ops.token_logps)
+    assert_matches(fast, scores(reference.rms_norm, paddle.matmul, reference.token_logps), normal(20, 24))
     assert [weight.grad for weight in held[ops.rms_norm]] == [None] * 3
     assert "NT" in layouts and "TN" not in layouts
 
@@ -191,7 +184,7 @@ def test_hits_are_the_likeliest_targets(monkeypatch):
     inputs = [paddle.to_tensor(array) for array in (hidden, weight, targets)]
     logps, hits = ops.token_logps_and_hits(*inputs)
     np.testing.assert_array_equal(hits.numpy(), np.arange(40) % 3 == 0)
-    np.testing.assert_allclose(logps.numpy(), head.reference_token_logps(*inputs).numpy(), atol=2e-5)
+    np.testing.assert_allclose(logps.numpy(), reference.token_logps(*inputs).numpy(), atol=2e-5)
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float16"])
@@ -199,7 +192,7 @@ def test_rounding_is_torchs(name):
     ties = np.array([0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x7F800001, 0xFFFFFFFF], np.uint32)
     values = np.concatenate([normal(70_000), ties.view(np.float32), np.float32([0, np.inf, -np.inf])])
     expected = torch.tensor(values).to(getattr(torch, name)).float().numpy()
-    np.testing.assert_array_equal(ops.Precision(name).lower(paddle.to_tensor(values)).numpy(), expected)
+    np.testing.assert_array_equal(rounded(paddle.to_tensor(values), ops.Precision(name)).numpy(), expected)
 
 
 @pytest.mark.parametrize(("rows", "vocabulary"), [(1, 5), (40, 1003)])
@@ -209,7 +202,7 @@ def test_head(rows, vocabulary, monkeypatch):
     targets = paddle.to_tensor(np.linspace(vocabulary - 1, 0, rows).astype(np.int32))
     assert_matches(
         lambda hidden, weight: ops.token_logps(hidden, weight, targets, range(vocabulary)),
-        lambda hidden, weight: head.reference_token_logps(hidden, weight[:vocabulary], targets),
+        lambda hidden, weight: reference.token_logps(hidden, weight[:vocabulary], targets),
         8 * normal(rows, 24),
         normal(vocabulary + 2, 24),  # two rows of padding
     )
@@ -258,5 +251,5 @@ def test_a_long_pack_never_builds_its_square_matrix(monkeypatch, tiled):
 
     monkeypatch.setattr(paddle.nn.functional, "softmax", watched)
     arrays = normal(tokens, 2, 4), normal(tokens, 1, 4, seed=1), normal(tokens, 1, 4, seed=2)
-    assert_matches(partial(ops.attention, mask=mask, tiled=tiled), partial(reference_attention, mask=mask), *arrays)
+    assert_matches(partial(ops.attention, mask=mask, tiled=tiled), partial(reference.attention, mask=mask), *arrays)
     assert largest[0] <= 2 * 1024**2

@@ -12,7 +12,8 @@ import pytest
 from paddle_post.arguments import load_settings
 from paddle_post.data import Example, TokenPath, load_datasets
 from paddle_post.data.shuffling import permutation
-from paddle_post.packing import Batching, Costs, Pack, StepPlan, build_forest, deal, pack_examples
+from paddle_post.packing import Batching, Costs, Pack, StepPlan, deal, pack_examples
+from tests.forests import forest_of, micro_batch, scored_tokens
 from tests.shared_data import SMOLLM2, shared_file
 
 
@@ -51,7 +52,8 @@ def predictions(examples):
 def test_each_token_sees_exactly_its_ancestors_and_stands_once(seed):
     rng = np.random.default_rng(seed)
     examples = random_examples(rng, rng.integers(1, 9))
-    forest = build_forest(examples, length=int(rng.integers(1, 150)), multiple=3)
+    own = micro_batch(examples, length=int(rng.integers(1, 150)), multiple=3)
+    forest = own.forest
     seen = [[j for j in range(i + 1) if i < forest.start_rows[j]] for i in range(len(forest.tokens))]
     contexts = [tuple(forest.tokens[keys]) for keys in seen]
 
@@ -60,7 +62,7 @@ def test_each_token_sees_exactly_its_ancestors_and_stands_once(seed):
     assert sorted(contexts[: forest.real_tokens]) == sorted(prefixes)
     assert [list(forest.positions[keys]) for keys in seen] == [list(range(len(keys))) for keys in seen]
     assert all(seen[i] == [i] for i in range(forest.real_tokens, len(seen))) and len(seen) % 3 == 0
-    edges = zip(forest.edge_replies, forest.parents, forest.targets, strict=True)
+    edges = zip(*scored_tokens(own), strict=True)
     assert Counter((reply, contexts[parent], target) for reply, parent, target in edges) == expected
 
 
@@ -83,9 +85,10 @@ def test_each_example_trains_once_an_epoch_in_packs_that_fit(seed):
     for step in range(1, plan.total_steps + 1):
         packs = plan.packs(step)
         for pack in packs:
-            forest = build_forest([data[i] for i in pack.examples])
+            own = micro_batch([data[i] for i in pack.examples])
+            forest = own.forest
             assert pack.tokens == forest.real_tokens <= batching.max_seq_len
-            assert pack.work == pytest.approx(pack.tokens + 0.1 * sum(forest.positions + 1) + 0.5 * len(forest.targets))
+            assert pack.work == pytest.approx(pack.tokens + 0.1 * sum(forest.positions + 1) + 0.5 * len(own.edges.uses))
         assert sorted(i for pack in packs for i in pack.examples) == sorted(plan.examples(step))
         used += plan.examples(step)
         if plan.ends_epoch(step):
@@ -153,7 +156,7 @@ class Reading(Data):
 
 
 class Threads:
-    """A rank of a team whose ranks are threads."""
+    """One of several ranks that are threads."""
 
     def __init__(self, rank, slots, barrier):
         self.rank, self.count, self.slots, self.barrier = rank, len(slots), slots, barrier
@@ -167,7 +170,7 @@ class Threads:
 
 
 @pytest.mark.parametrize("size", [{"examples_per_step": 90}, {"packs_per_step": 12, "buffer_size": 25}])
-def test_a_team_divides_the_planning_and_finds_the_same_packs(size, monkeypatch):
+def test_ranks_divide_the_planning_and_find_the_same_packs(size, monkeypatch):
     monkeypatch.setattr("paddle_post.packing.plan._GROUP_EXAMPLES", 10)
     examples, ranks = random_examples(np.random.default_rng(0), 200), 3
     batching = Batching(max_seq_len=150, pack_multiple=6, costs=Costs(0.1, 0.5), **size)
@@ -197,7 +200,7 @@ def hh(tmp_path_factory):
 def test_ranks_get_equal_work_on_real_rows(hh, examples):
     def spread(batching):
         packs = StepPlan(hh, batching).packs(1)
-        forests = [build_forest([hh[index] for index in pack.examples]) for pack in packs]
+        forests = [forest_of([hh[index] for index in pack.examples]) for pack in packs]
         works = np.array([np.sum(1 + (forest.positions + 1) / 500) for forest in forests])
         loads = [works[hand].sum() for hand in deal(packs, 8)]
         return np.ptp(loads) / np.mean(loads)

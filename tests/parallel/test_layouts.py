@@ -6,7 +6,7 @@ import pytest
 from paddle_post.arguments import load_settings
 from paddle_post.cli import main
 from paddle_post.common.errors import InputError
-from paddle_post.models.config import ModelConfig
+from paddle_post.models.families import parse_spec
 from paddle_post.parallel.layout import choose_layout
 from tests.launching import isolated, launch_cases, launcher, rank_logs, started
 from tests.tiny import assert_same_run, read_lines, script, weights
@@ -191,8 +191,8 @@ CRASH_ON_RANK_1 = """
 import sys
 from paddle_post.cli import main
 from paddle_post.parallel import lifeline
-from paddle_post.parallel.layout import launched_rank
-from paddle_post.trainer import job
+from paddle_post.common.ranks import launched_rank
+from paddle_post.training import job
 lifeline._GRACE_SECONDS = 2
 if launched_rank() == 1:
     job.load_datasets = None
@@ -221,6 +221,6 @@ def test_a_crash_on_another_node_ends_the_job(tiny, tmp_path):
 )
 def test_a_layout_that_cannot_work_is_refused(ranks, flags, named):
     sizes = {"vocab_size": 99, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-    config = ModelConfig.parse({"model_type": "llama", "num_attention_heads": 9, "num_key_value_heads": 3, **sizes}, "")
+    config = parse_spec({"model_type": "llama", "num_attention_heads": 9, "num_key_value_heads": 3, **sizes}, "")
     with pytest.raises(InputError, match=named):
         choose_layout(load_settings(["--model_name_or_path", "any", *flags.split()]), config, ranks)

@@ -7,7 +7,7 @@ import pytest
 from paddle_post import ops
 from paddle_post.cli import main
 from paddle_post.doctor import examination
-from paddle_post.parallel.model import ParallelModel
+from paddle_post.training.optimizer import AdamW
 from tests.launching import launch_cases
 from tests.shared_data import ROOT
 from tools.sweep_layouts import draw
@@ -55,16 +55,16 @@ def test_those_are_all_the_shipped_configs_for_several_ranks():
 
 
 def test_the_doctor_finds_a_run_that_differs(tiny, tmp_path, monkeypatch, capsys):
-    step, update, steps = ParallelModel.step, ops.adamw_update, []
+    step, update, steps = AdamW.step, ops.adamw_update, []
 
     def skipping_one_tensor_once(weight, *rest):
-        if len(steps) != 4 or weight.ndim != 1:  # the first run's last update, which no loss of a step sees
+        if len(steps) != 4 or weight.size != 64:  # the first run's last update, which no loss of a step sees
             update(weight, *rest)
 
     monkeypatch.setattr(examination, "_machine_checks", lambda *_: {})
     config = str(tiny.config(tmp_path / "out", global_batch_size=2))
     assert main(["doctor", config]) == 0
-    monkeypatch.setattr(ParallelModel, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    monkeypatch.setattr(AdamW, "step", lambda *arguments: steps.append(1) or step(*arguments))
     monkeypatch.setattr(ops, "adamw_update", skipping_one_tensor_once)
     assert main(["doctor", config]) == 1 and "FAULT the job on one process" in capsys.readouterr().out
 

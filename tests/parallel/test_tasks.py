@@ -58,14 +58,14 @@ METRICS = {"dpo": REWARDS + LOGPS, "sft": [], "kto": [*REWARDS, *LOGPS, "kl"], "
 PRELUDE = """
 from paddle_post.common.runtime import start_paddle
 start_paddle("cpu")
-from paddle_post.parallel.model import ParallelModel
-from paddle_post.scoring import batch
-from paddle_post.packing import plan
+from paddle_post.packing import batch, plan
+from paddle_post.parallel.sharding import ParameterStore
 batch._DIVIDED_FROM, plan._GROUP_EXAMPLES = 1, 2
-def step(model, update, step=ParallelModel.step):
-    assert all(getattr(param, "status", "part") == "part" for param in model._parameters), "stage 3 kept a weight whole"
-    return step(model, update)
-ParallelModel.step = step
+def after_update(store, after_update=ParameterStore.after_update):
+    sharded = [weight for bucket in store._buckets if bucket.stage == 3 for weight in bucket.parameters]
+    assert not any(weight._is_initialized() for weight in sharded), "stage 3 kept a weight whole"
+    return after_update(store)
+ParameterStore.after_update = after_update
 """
 
 

@@ -10,10 +10,11 @@ import pytest
 
 from paddle_post.arguments import load_settings
 from paddle_post.cli import main
-from paddle_post.packing import StepPlan, build_forest
+from paddle_post.packing import StepPlan
 from paddle_post.parallel.layout import choose_layout
 from paddle_post.planning import GIB, Cluster, Planner, infer_task
-from paddle_post.trainer.batching import batching_for
+from paddle_post.training.job import batching_for
+from tests.forests import forest_of
 from tests.tiny import run
 
 LLAMA_8B = {
@@ -66,8 +67,8 @@ def test_frozen_matrices_are_low_on_a_gpu_only(config):
 def test_bubble_traffic_and_sharing_follow_the_real_packs(config):
     planner = Planner(load_settings([config, "--pipeline_parallel_degree", "4", "--max_steps", "1"]), Cluster(4, GIB))
     piped = planner.estimate({})
-    packs = StepPlan(planner.data, batching_for(planner.settings, planner.config, piped.layout, "gpu")).packs(1)
-    forests = [build_forest([planner.data[index] for index in pack.examples], multiple=256) for pack in packs]
+    packs = StepPlan(planner.data, batching_for(planner.settings, planner.spec, piped.layout, "gpu")).packs(1)
+    forests = [forest_of([planner.data[index] for index in pack.examples], multiple=256) for pack in packs]
     replies = [reply for pack in packs for index in pack.examples for reply in planner.data[index].replies]
     apart = sum(np.flatnonzero(path.scored)[-1] for (path,) in replies)
     length = max(len(forest.tokens) for forest in forests)
@@ -98,7 +99,7 @@ def test_each_listed_layout_fits_and_its_flags_give_it(config, capsys, flags):
     listed = re.findall(r"^ ?\d+\. (\D.*)\n +(--.*)", re.split(r"\n\n", output)[2], re.MULTILINE)
     memories = [float(line.split()[1]) for line in output.split("\n\n")[1].splitlines()[2:]]
     assert len(listed) == len(memories) > 10 and max(memories) <= 13 and "--offload_optim true" in output
-    model = Planner(load_settings([config]), Cluster(16, GIB)).config
+    model = Planner(load_settings([config]), Cluster(16, GIB)).spec
     for name, changes in listed:
         assert str(choose_layout(load_settings([config, *flags, *changes.split()]), model, 16)) == name
 

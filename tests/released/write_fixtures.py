@@ -114,10 +114,11 @@ def write_prepared_data(task):
 
 def accepted_names():
     """The release lists these nowhere in public, so they are read from its own tables."""
+    from paddle_post.evaluation.model import ModelOptions
+
     from paddle_post.arguments.loss_types import LOSS_TYPES, OTHER_NAMES
     from paddle_post.arguments.paddlenlp_keys import ALIASES, NO_EFFECT, OFF_VALUES, known_keys
     from paddle_post.data.formats.registry import FORMATS
-    from paddle_post.evaluation.model import ModelOptions
 
     idle = dict.fromkeys(NO_EFFECT, 1) | {key: values[0] for key, values in OFF_VALUES.items()}
     return {

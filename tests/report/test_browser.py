@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from paddle_post.cli import main
-from paddle_post.evaluation.report import page
+from paddle_post.report import page
 from tests.report.helpers import Page
 from tests.tiny import make_rows, run, write_rows
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from paddle_post.cli import main
-from paddle_post.evaluation.report import write_report
-from paddle_post.evaluation.report.findings import findings
-from paddle_post.evaluation.report.runs import read_runs
+from paddle_post.report import write_report
+from paddle_post.report.findings import findings
+from paddle_post.report.runs import read_runs
 from tests.report.helpers import Page, example, write_run
 from tests.tiny import run
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 from benchmarks import rows
@@ -112,4 +112,5 @@ def matmul_rate() -> float:
     start_paddle("cpu")
     from paddle_post import ops
 
-    return ops.matmul_rate("bfloat16" if machine.has_bfloat16() else "float32", seconds=2) / 1e9
+    precision = ops.Precision("bfloat16" if machine.has_bfloat16() else "float32")
+    return median(ops.peak_flops(precision) or 0 for _ in range(20)) / 1e9

@@ -13,16 +13,21 @@ import numpy as np
 from benchmarks import rows
 from benchmarks.measure import measure_call
 from paddle_post.arguments import load_settings
-from paddle_post.checkpoint.model_folder import open_model, read_config
+from paddle_post.common.ranks import ONE_PROCESS
 from paddle_post.common.runtime import start_paddle
 from paddle_post.data import load_datasets
 from paddle_post.data.example import Example, TokenPath
-from paddle_post.models.config import ModelConfig
-from paddle_post.packing import Batching, Forest, build_forest, pack_examples
-from paddle_post.trainer.batching import CPU_PACK_TOKENS
+from paddle_post.models.spec import ModelSpec
+from paddle_post.objectives.base import PLAIN_SCORES, SCORE
+from paddle_post.packing import Batch, Batching, pack_examples
+from paddle_post.packing.forest import Edges, Forest
+from paddle_post.packing.trie import computed_ids
+from paddle_post.parallel.layout import Layout
+from paddle_post.training.job import CPU_PACK_TOKENS
+from paddle_post.weights.model_folder import open_model, read_config
 
 if TYPE_CHECKING:
-    from paddle_post.parallel.model import ParallelModel
+    from paddle_post.parallel.engine import BatchOutput, Engine
 
 _PAIRS, _LONGEST = 8, 10_240
 _IDEAS = ("nothing", "packing", "sharing", "the head", "the kernels")
@@ -58,8 +63,7 @@ def run_without(idea: str, folder: str, pairs: str, work: str) -> tuple[float, i
     """The passes' seconds, their tokens, and the sum of the replies' log-probs, which no idea may change."""
     start_paddle("cpu")
     from paddle_post import ops
-    from paddle_post.checkpoint.loading import load_weights
-    from paddle_post.ops import head
+    from paddle_post.ops import reference
     from paddle_post.ops.cpu import native
 
     flags = {"model_name_or_path": folder, "train_dataset_path": pairs, "cache_dir": work, "output_dir": work}
@@ -70,72 +74,65 @@ def run_without(idea: str, folder: str, pairs: str, work: str) -> tuple[float, i
     groups = [[data[index] for index in pack.examples] for pack in packs]
     if idea == "packing":
         groups = [[example] for group in groups for example in group]
-    forests = [_unshared(group) if idea == "sharing" else build_forest(group) for group in groups]
     if idea == "the head":
-        forests = [_with_idle_edges(forest) for forest in forests]
-        ops.token_logps = lambda *given: head.reference_token_logps(*given[:3])
+        groups = [[_with_every_token_scored(example) for example in group] for group in groups]
+        ops.token_logps = lambda *given: reference.token_logps(*given[:3])
     if idea == "the kernels":
         native.library = lambda: None  # type: ignore[assignment]
 
-    source = open_model(Path(folder))
-    model = _build(source.config)
-    load_weights(model, source.tensors)
-    _passes(model, forests[:1])  # the first also touches new memory
+    source, batches = open_model(Path(folder)), [_one_pack(group, shares=idea != "sharing") for group in groups]
+    engine = _engine(source.spec)
+    engine.parameters.load(source.tensors)
+    _passes(engine, batches[:1])  # the first also touches new memory
     began = time.monotonic()
-    scores = _passes(model, forests)
+    outputs = _passes(engine, batches)
     seconds = time.monotonic() - began
-    total = sum(own[: -1 if idea == "the head" else None].sum() for own in scores)
-    return seconds, sum(forest.real_tokens for forest in forests), float(total)
+    total = sum(
+        own[:2].sum() for batch, out in zip(batches, outputs, strict=True) for own in batch.by_example(out.scores)
+    )
+    return seconds, int(sum(output.work.tokens for output in outputs)), float(total)
 
 
 def run_sequence(folder: str, tokens: int, vocabulary: int) -> None:
     start_paddle("cpu")
-    model = _build(replace(read_config(Path(folder))[1], layers=2, vocab_size=vocabulary, tied=True))
+    spec = read_config(Path(folder))[1]
     path = TokenPath(np.arange(tokens + 1, dtype=np.int32) % vocabulary, np.arange(tokens + 1) > 0)
-    _passes(model, [build_forest([Example(1, ((path,),))])] * 2)  # the second begins with the gradients in place
-
-
-def _build(config: ModelConfig) -> "ParallelModel":
-    from paddle_post.models.blueprint import Blueprint
-    from paddle_post.models.cut import Cut
-    from paddle_post.parallel.layout import Layout
-    from paddle_post.parallel.model import ParallelModel
-    from paddle_post.parallel.ranks import Ranks
-
-    return ParallelModel(Blueprint(config=config, cut=Cut(), max_positions=_LONGEST), Layout(), Ranks(), "cpu")
-
-
-def _passes(model: "ParallelModel", forests: Sequence[Forest]) -> list[np.ndarray]:
-    return [scores.numpy() for scores in model.run(forests, lambda _, scores: scores.mean())]
-
-
-def _unshared(examples: Sequence[Example]) -> Forest:
-    """One pack in which each reply has its own copy of its prompt."""
-    parts = [build_forest([Example(1, (reply,))]) for example in examples for reply in example.replies]
-    starts = np.cumsum([0, *(part.real_tokens for part in parts)]).tolist()
-
-    def joined(field: str, shifts: Sequence[int] = (0,) * len(parts)) -> np.ndarray:
-        return np.concatenate([getattr(part, field) + shift for part, shift in zip(parts, shifts, strict=False)])
-
-    return Forest(
-        tokens=joined("tokens"),
-        positions=joined("positions"),
-        start_rows=joined("start_rows", starts),
-        parents=joined("parents", starts),
-        targets=joined("targets"),
-        edge_replies=joined("edge_replies", range(len(parts))),
-        reply_count=len(parts),
-        real_tokens=starts[-1],
+    _passes(
+        _engine(replace(spec, layers=spec.layers[:2], vocab_size=vocabulary, tied=True)),
+        [_one_pack([Example(1, ((path,),))])],
     )
 
 
-def _with_idle_edges(forest: Forest) -> Forest:
-    """Every token then has logits. Those of no reply go to one more."""
-    idle = np.setdiff1d(np.arange(forest.real_tokens, dtype=np.int32), forest.parents)
-    return replace(
-        forest,
-        parents=np.append(forest.parents, idle),
-        targets=np.append(forest.targets, np.zeros_like(idle)),
-        edge_replies=np.append(forest.edge_replies, np.full_like(idle, forest.reply_count)),
-        reply_count=forest.reply_count + 1,
-    )
+def _engine(spec: ModelSpec) -> "Engine":
+    from paddle_post.models.config import DecoderConfig
+    from paddle_post.parallel.engine import Engine
+
+    return Engine(DecoderConfig(spec=spec, max_positions=_LONGEST), Layout(), ONE_PROCESS)
+
+
+def _passes(engine: "Engine", batches: Sequence[Batch]) -> list["BatchOutput"]:
+    return [engine.forward_backward(batch, PLAIN_SCORES, lambda _, sums: sums[SCORE].mean()) for batch in batches]
+
+
+def _one_pack(examples: list[Example], shares: bool = True) -> Batch:
+    """Unless it `shares`, each reply has its own copy of its prompt."""
+    batch = Batch(examples, range(len(examples)), lambda _: [])
+    own = batch.micro_batch(range(len(examples)), 1, 1)
+    if not shares:
+        replies = [reply for example in examples for reply in example.replies]
+        sequences = [computed_ids(path) for reply in replies for path in reply]
+        lengths = list(map(len, sequences))
+        ends = np.cumsum(lengths, dtype=np.int32)
+        nodes = np.split(np.arange(ends[-1], dtype=np.int32), ends[:-1])
+        positions = np.concatenate([each - each[0] for each in nodes])
+        forest = Forest(np.concatenate(sequences), positions, np.repeat(ends, lengths), nodes, int(ends[-1]))
+        own = replace(own, forest=forest, edges=Edges.of(replies, nodes))
+    batch.micro_batches = [own]
+    return batch
+
+
+def _with_every_token_scored(example: Example) -> Example:
+    """The prompt is one more reply."""
+    path = example.replies[0][0]
+    prompt = path.input_ids[: path.scored.argmax()]
+    return replace(example, replies=(*example.replies, (TokenPath(prompt, np.arange(len(prompt)) > 0),)))

@@ -12,7 +12,7 @@ from paddle_post.common.log import logger
 
 
 @dataclass
-class Config:
+class PaddleFormersConfig:
     entries: dict[str, Entry]  # those that win, under our spellings
     program: Program
     task: str

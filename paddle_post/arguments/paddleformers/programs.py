@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle_post.arguments.command_line import COMMAND_LINE
 from paddle_post.arguments.config_files import Entry, Layer
-from paddle_post.arguments.groups import TASKS
+from paddle_post.arguments.tasks import TASKS
 from paddle_post.arguments.values import shown
 from paddle_post.common.errors import InputError
 

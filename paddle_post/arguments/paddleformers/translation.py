@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from paddle_post.arguments.paddleformers.config import Config
+from paddle_post.arguments.paddleformers.config import PaddleFormersConfig
 from paddle_post.arguments.paddleformers.datasets import translate_datasets
 from paddle_post.arguments.paddleformers.keys import DPO_KEYS, NO_EFFECT, OFF_VALUES, REPLACEMENTS
 from paddle_post.arguments.paddleformers.programs import ERNIEKIT, PADDLEFORMERS
@@ -18,7 +18,7 @@ _TEMPLATES = {"qwen3_nothink": "chatml", "llama3": "llama3", "empty": "plain"}
 _FAMILY_TEMPLATES = "qwen qwen3 ernie ernie_nothink glm4_moe glm_moe_dsa deepseek3 deepseek_v32 kimi_k2 gpt gemma phi4"
 
 
-def translate(config: Config) -> None:
+def translate(config: PaddleFormersConfig) -> None:
     """Afterwards `config.entries` has only keys that any config may have."""
     _hints_and_missing_features(config)
     _other_spellings(config)
@@ -39,7 +39,7 @@ def translate(config: Config) -> None:
         _preference_loss(config)
 
 
-def _hints_and_missing_features(config: Config) -> None:
+def _hints_and_missing_features(config: PaddleFormersConfig) -> None:
     for key in list(config.entries):
         if key in NO_EFFECT:
             config.drop(key, NO_EFFECT[key])
@@ -51,7 +51,7 @@ def _hints_and_missing_features(config: Config) -> None:
                 config.faults.append(f"{entry.source}: {refusal(key, entry.value, OFF_VALUES, REPLACEMENTS)}")
 
 
-def _other_spellings(config: Config) -> None:
+def _other_spellings(config: PaddleFormersConfig) -> None:
     for theirs, ours in _SPELLINGS.items():
         if entry := config.take(theirs):
             config.decide(entry, ours, entry.value)
@@ -63,7 +63,7 @@ def _other_spellings(config: Config) -> None:
         config.decide(entry, "unified_checkpoint", entry.value != "sharding_io")
 
 
-def _tuning(config: Config) -> None:
+def _tuning(config: PaddleFormersConfig) -> None:
     if config.entries.keys() & {"stage", "fine_tuning"}:
         if entry := config.take("fine_tuning", "lora"):
             config.decide(entry, "lora", entry.value == "lora")
@@ -74,7 +74,7 @@ def _tuning(config: Config) -> None:
         )
 
 
-def _lora_alpha(config: Config) -> None:
+def _lora_alpha(config: PaddleFormersConfig) -> None:
     if config.value("lora_alpha") == -1:
         del config.entries["lora_alpha"]
     if not config.value("lora") or config.value("lora_path") or config.value("rslora_plus"):
@@ -86,7 +86,7 @@ def _lora_alpha(config: Config) -> None:
         config.warnings.append(f"lora_alpha is used here, though PaddleFormers 1.2 passes it over and uses {usual}.")
 
 
-def _precision(config: Config) -> None:
+def _precision(config: PaddleFormersConfig) -> None:
     entry = config.take("compute_type", "bf16")
     if entry is None:
         return
@@ -98,7 +98,7 @@ def _precision(config: Config) -> None:
         config.decide(entry, key, key == (later[0] if later else entry.value.lower()))
 
 
-def _batch_size(config: Config) -> None:
+def _batch_size(config: PaddleFormersConfig) -> None:
     counts = ("batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
     layers = [config.entries[key].layer for key in counts if key in config.entries]
     total = config.entries.get("global_batch_size")
@@ -108,13 +108,13 @@ def _batch_size(config: Config) -> None:
         config.decide(entry, "per_device_train_batch_size", entry.value)
 
 
-def _attention(config: Config) -> None:
+def _attention(config: PaddleFormersConfig) -> None:
     for key in ("attn_impl", "_attn_implementation"):
         if entry := config.take(key):
             config.decide(entry, "use_flash_attention", entry.value != "eager")
 
 
-def _attention_dropout(config: Config) -> None:
+def _attention_dropout(config: PaddleFormersConfig) -> None:
     entry = config.take("attention_probs_dropout_prob")
     if entry and entry.value and config.program is ERNIEKIT and not config.value("use_flash_attention"):
         config.refuse(entry, "Remove it, or set it to 0.")
@@ -122,7 +122,7 @@ def _attention_dropout(config: Config) -> None:
         config.idle[entry.key] = f"attention has no dropout here, as it has none in {config.program.name}'s kernels"
 
 
-def _recompute(config: Config) -> None:
+def _recompute(config: PaddleFormersConfig) -> None:
     """In PaddleFormers 1 a granularity turns it on. Before that, and in ERNIEKit, `recompute` does."""
     entry = config.entries.get("recompute_granularity")
     if entry and is_null(entry.value):
@@ -131,7 +131,7 @@ def _recompute(config: Config) -> None:
         config.entries.setdefault("recompute", replace(entry, value=True))
 
 
-def _template(config: Config) -> None:
+def _template(config: PaddleFormersConfig) -> None:
     backend, entry = config.take("template_backend"), config.take("template")
     if entry is None:
         return
@@ -150,7 +150,7 @@ def _template(config: Config) -> None:
         config.refuse(entry, "Remove it to use the model's own template, or give chat_template a Jinja file.")
 
 
-def _intervals(config: Config) -> None:
+def _intervals(config: PaddleFormersConfig) -> None:
     strategy = config.value("evaluation_strategy")
     if config.value("do_eval") or strategy in ("steps", "epoch"):
         config.default("do_train", False)  # with neither, there would be no job at all
@@ -166,12 +166,12 @@ def _intervals(config: Config) -> None:
             config.entries[key] = replace(entry, value="steps")
 
 
-def _minimum_rate(config: Config) -> None:
+def _minimum_rate(config: PaddleFormersConfig) -> None:
     if config.value("min_lr") and config.value("lr_scheduler_type") == "linear":
         config.drop("min_lr", f"{config.program.name}'s linear schedule ends at 0")
 
 
-def _preference_loss(config: Config) -> None:
+def _preference_loss(config: PaddleFormersConfig) -> None:
     loss = str(config.value("dpo_loss_type")).lower()
     if loss == "orpo" and config.value("sft_loss_ratio") not in (0, 1):
         config.drop("sft_loss_ratio", "orpo fixes it at 1; loss_type or leaves it free")

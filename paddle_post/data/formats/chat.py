@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paddle_post.data.conversation import Context, InvalidRow, Message, Sample, single
+from paddle_post.data.conversation import InvalidRow, Message, Sample, TemplateInputs, single
 from paddle_post.data.formats.fields import (
     Row,
     as_list,
@@ -37,7 +37,7 @@ def _read_nemotron(row: Row, reading: Reading) -> Sample:
         raise InvalidRow("'reasoning' is neither on nor off. Give one of them")
     metadata = unpacked(row.get("metadata"))
     tools = metadata.get("tools") if isinstance(metadata, dict) else None
-    sample.context = Context(as_tools(tools or [], "the tools in 'metadata'"), {"enable_thinking": thinking})
+    sample.context = TemplateInputs(as_tools(tools or [], "the tools in 'metadata'"), {"enable_thinking": thinking})
     return sample
 
 

@@ -14,7 +14,7 @@ from paddle_post.data.formats.fields import Row
 class Reading:
     """One source's settings, and what its adapters have to report."""
 
-    task: str
+    example_kind: str  # as in the task table
     options: DataArgument
     trains: bool = True  # false where only the prompts are wanted, so that masks and verdicts don't matter
     unused_fields: set[str] = field(default_factory=set)

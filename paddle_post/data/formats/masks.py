@@ -42,7 +42,7 @@ def with_masks(message: Message, masks: Row, name: str, reading: Reading) -> Mes
     if message.role == "assistant" or getattr(reading.options, "train_on_inputs", False):
         return message._replace(trained=trained)
     if trained:
-        key, setting = next(iter(masks)), ", set train_on_inputs" * (reading.task == "sft")
+        key, setting = next(iter(masks)), ", set train_on_inputs" * (reading.example_kind == "single")
         raise InvalidRow(
             f"{key!r} asks to score {name}, which is not the assistant's. Mask it{setting}, or name {key!r} in "
             "ignored_fields",

@@ -98,11 +98,11 @@ def _threads(roots: list[_Node], reasons: dict[_Node, str]) -> Iterator[_Thread]
 def _samples(roots: list[_Node], nodes: list[_Node], reading: Reading) -> list[Sample]:
     reasons: dict[_Node, str] = {}
     prompts = [thread for thread in _threads(roots, reasons) if thread[-1].message.role == "user"]
-    samples, used = (_best_threads if reading.task == "sft" else _comparisons)(prompts)
+    samples, used = (_best_threads if reading.example_kind == "single" else _comparisons)(prompts)
     for node in reversed(nodes):  # the root's reason comes last, and stands for a tree that gives nothing
         if node not in used:
             is_unranked = node.message.role == "assistant" and node.rank is None
-            usual = "not_best" if reading.task == "sft" else "unranked" if is_unranked else "no_comparison"
+            usual = "not_best" if reading.example_kind == "single" else "unranked" if is_unranked else "no_comparison"
             reading.skipped.append((node.row, reasons.get(node, "parent_missing") or usual))
     return sorted(samples, key=lambda sample: sample.row)
 

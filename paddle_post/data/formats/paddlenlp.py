@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paddle_post.data.conversation import Context, InvalidRow, Message, Sample, Turns, ranked, single
+from paddle_post.data.conversation import InvalidRow, Message, Sample, TemplateInputs, Turns, ranked, single
 from paddle_post.data.formats.fields import (
     Row,
     as_json,
@@ -46,7 +46,7 @@ def _read(row: Row, reading: Reading) -> Sample:
 
     sample = _preference(row, system, history) if is_preference else single(system + alternating(history))
     others = {name: value for name, value in variables.items() if name != "system"}
-    sample.context = Context(None, as_json(others, "'context'") or None)
+    sample.context = TemplateInputs(None, as_json(others, "'context'") or None)
     return sample
 
 

@@ -63,9 +63,9 @@ def named_format(name: str) -> Format | None:
     return None
 
 
-class Detector:
-    def __init__(self, task: str, mapped_fields: Collection[str]) -> None:
-        self._task = task
+class FormatDetector:
+    def __init__(self, example_kind: str, mapped_fields: Collection[str]) -> None:
+        self._example_kind = example_kind
         self._formats = [format for format in FORMATS if set(format.fields).issuperset(mapped_fields)]
         if "prompt" in mapped_fields and "completion" in mapped_fields and len(mapped_fields) == 2:
             self._formats = [instructions.PROMPT_COMPLETION]  # whatever ratings the row has
@@ -84,15 +84,15 @@ class Detector:
         if len(found) == 1:
             return found[0]
         if not found:
-            remedy = "field_model" if self._task == "sft" else _PAIR_REMEDY
+            remedy = "field_model" if self._example_kind == "single" else _PAIR_REMEDY
             if empty := [key for key in ("messages", "conversations") if key in row and is_blank(row[key])]:
                 raise InvalidRow(f"{empty[0]!r} is empty. Give it the conversation")
             raise InvalidRow(
                 f"no known format has the fields {[key[:40] for key in row][:12]}. Name the prompt with field_human "
-                f"and the {'reply' if self._task == 'sft' else 'replies'} with {remedy}",
+                f"and the {'reply' if self._example_kind == 'single' else 'replies'} with {remedy}",
                 "unknown_format",
             )
-        if self._task != "sft":
+        if self._example_kind != "single":
             found = [format for format in found if format.priority != Priority.TOKENS] or found
         elif chat.MESSAGES in found and chosen_rejected.CHOSEN_REJECTED in found and _ends_with_reply(row["messages"]):
             return chat.MESSAGES

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from paddle_post.arguments import TASKS
 from paddle_post.common.errors import InputError
 from paddle_post.data import limits
 from paddle_post.data.containers.json_text import RowParser
@@ -16,7 +17,7 @@ from paddle_post.data.formats.fields import Row, as_number, as_object, has, is_b
 from paddle_post.data.formats.filters import RowFilter
 from paddle_post.data.formats.format import Format, Reading
 from paddle_post.data.formats.mapping import FieldMapping
-from paddle_post.data.formats.registry import FORMATS, Detector, named_format
+from paddle_post.data.formats.registry import FORMATS, FormatDetector, named_format
 from paddle_post.data.formats.shared_fields import SHARED_FIELDS, apply_shared_fields
 from paddle_post.data.formats.tools import settle_calls
 from paddle_post.data.formats.unread import check_unread
@@ -30,11 +31,11 @@ class SampleReader:
     def __init__(self, source: Source, split_by_column: bool) -> None:
         options = source.options
         self._source, self._parser = source, RowParser()
-        self.reading = Reading(source.task, options)
+        self.reading = Reading(source.example_kind, options)
         self.formats: Counter[str] = Counter()
         self._mapping = FieldMapping(options)
         self._named = named_format(options.dataset_format)
-        self._detector = Detector(source.task, self._mapping.targets)
+        self._detector = FormatDetector(source.example_kind, self._mapping.targets)
         if self._named and not self._mapping.targets <= set(self._named.fields):
             raise InputError(f"dataset_format {self._named.name} does not read the field_ settings. Set it to auto.")
         conditions = dict(options.row_filter or {})
@@ -100,7 +101,7 @@ class SampleReader:
             samples = format.read_rows(rows, self.reading)
 
         read = format.fields_read(row) if format.fields_read else format.fields
-        if self._source.task == "rm" and has(row, "margin"):
+        if TASKS[self._source.task].reward_head and has(row, "margin"):
             read = (*read, "margin")
             for sample in samples:
                 sample.margin = as_number(row["margin"], "'margin'")
@@ -132,7 +133,7 @@ def _for_task(sample: Sample, task: str, format: Format) -> list[Sample]:
     is_raw = sample.text is not None or sample.tokens is not None
     if not candidates and not is_raw:
         raise UselessRow("no_comparison")
-    if task == "sft":
+    if TASKS[task].examples == "single":
         if sample.label is False:
             raise UselessRow("undesirable")
         if len(candidates) > 1:
@@ -140,14 +141,14 @@ def _for_task(sample: Sample, task: str, format: Format) -> list[Sample]:
             sample.left_out += [(candidate, "not_best") for candidate in candidates[1:] if candidate.rows]
             del candidates[1:]
         sample.label = None
-    elif task == "kto" and len(candidates) > 1:
+    elif TASKS[task].examples == "labelled" and len(candidates) > 1:
         best, *middle, worst = candidates
         if best.score == worst.score:
             raise UselessRow("tie")
         sample.left_out += [(candidate, "neither_best_nor_worst") for candidate in middle]
         undesirable = replace(sample, candidates=[worst], label=False, notes=set(sample.notes), left_out=[])
         return [replace(sample, candidates=[best], label=True), undesirable]
-    elif task == "kto":
+    elif TASKS[task].examples == "labelled":
         if sample.label is None:
             raise InvalidRow("the row has no label. Give it 'label', or set field_label", "wrong_task")
     elif len(candidates) < 2:

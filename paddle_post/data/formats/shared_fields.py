@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from paddle_post.data.conversation import Context, InvalidRow, Message, Sample, Turns
+from paddle_post.data.conversation import InvalidRow, Message, Sample, TemplateInputs, Turns
 from paddle_post.data.formats.fields import (
     Row,
     as_json,
@@ -46,7 +46,7 @@ def apply_shared_fields(sample: Sample, row: Row, read: Collection[str], reading
         tools = as_tools(row[key], repr(key)) or tools
     if "chat_template_kwargs" in present:
         variables = {**(variables or {}), **_as_variables(row["chat_template_kwargs"])} or None
-    sample.context = Context(tools, variables)
+    sample.context = TemplateInputs(tools, variables)
     key = first_key(present, _LABEL_KEYS)
     return {key} if key and not (reading.trains and _apply_label(sample, row, key, reading, is_mapped)) else set()
 
@@ -104,7 +104,7 @@ def _apply_label(sample: Sample, row: Row, key: str, reading: Reading, is_mapped
     """A truth value says whether the reply is desirable. A list, as in ERNIE's files, masks the assistant's turns."""
     value, (first, *others) = unpacked(row[key]), sample.candidates
     if isinstance(value, list) and all(isinstance(item, float) or truth_of(item) is not None for item in value):
-        if others and reading.task != "sft":
+        if others and reading.example_kind != "single":
             return False
         turns = with_turn_masks(first.turns, value, key)
         if turns is None and truth_of(row.get("is_system")):  # its system turn has a placeholder
@@ -114,7 +114,7 @@ def _apply_label(sample: Sample, row: Row, key: str, reading: Reading, is_mapped
         elif not others:
             raise InvalidRow(f"{key!r} has {len(value)} items. Give a 0 or 1 for each assistant turn")
         return turns is not None
-    is_asked_for = reading.task == "kto" or reading.options.field_label
+    is_asked_for = reading.example_kind == "labelled" or reading.options.field_label
     if others or (not is_asked_for and (is_mapped or truth_of(value) is None)):
         return False
     sample.label = as_truth(value, repr(reading.options.field_label or key))

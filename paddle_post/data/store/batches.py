@@ -23,7 +23,7 @@ Unit = tuple[Record, ...]
 
 
 @dataclass
-class Batch:
+class RowChunk:
     units: list[Unit] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)  # rows that sampling has already accounted for
     characters: int = 0
@@ -71,8 +71,8 @@ def sample_of(rows: np.ndarray, max_rows: int) -> np.ndarray:
     return choice
 
 
-def batches_of(units: Iterable[tuple[Unit, int]], choice: np.ndarray | None = None) -> Iterator[Batch]:
-    batch = Batch()
+def batches_of(units: Iterable[tuple[Unit, int]], choice: np.ndarray | None = None) -> Iterator[RowChunk]:
+    batch = RowChunk()
     for number, (unit, size) in enumerate(units):
         if choice is not None and number < len(choice) and choice[number] < 1 and unit[0].row:
             batch.left_out["filtered" if choice[number] else "not_sampled"] += len(unit)
@@ -81,5 +81,5 @@ def batches_of(units: Iterable[tuple[Unit, int]], choice: np.ndarray | None = No
         batch.characters += size
         if batch.characters >= _BATCH_CHARACTERS or len(batch.units) >= _BATCH_UNITS:
             yield batch
-            batch = Batch()
+            batch = RowChunk()
     yield batch

@@ -12,13 +12,13 @@ import numpy as np
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import Progress, logger
 from paddle_post.data import limits
-from paddle_post.data.containers.locate import Located
+from paddle_post.data.containers.locate import SourceFiles
 from paddle_post.data.containers.reader import RecordReader
 from paddle_post.data.formats.samples import SampleReader
 from paddle_post.data.report import INVALID_REASONS, drop_messages, length_advice, report_of, rows_text
 from paddle_post.data.sources import Source
-from paddle_post.data.store.batches import Batch, batches_of, sample_of, units_of
-from paddle_post.data.store.processing import Processor, RowCounter
+from paddle_post.data.store.batches import RowChunk, batches_of, sample_of, units_of
+from paddle_post.data.store.processing import ChunkProcessor, RowCounter
 from paddle_post.data.store.workers import run_jobs
 from paddle_post.data.store.writer import StoreWriter
 from paddle_post.data.tally import Failure, Tally
@@ -26,8 +26,8 @@ from paddle_post.data.tokens.sandbox import RunawayTemplate
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
 
-class Builder:
-    def __init__(self, source: Source, located: Located, plain_progress: bool) -> None:
+class DatasetPreprocessor:
+    def __init__(self, source: Source, located: SourceFiles, plain_progress: bool) -> None:
         self._source, self._located, self._plain_progress = source, located, plain_progress
         self._samples = SampleReader(source, located.split_by_column)
 
@@ -38,12 +38,12 @@ class Builder:
                 "%s: going on after the %s that were prepared before", source.path, rows_text(writer.tally.rows_read)
             )
 
-        def batches() -> Iterator[Batch]:
+        def batches() -> Iterator[RowChunk]:
             for batch in islice(self._batches("Preparing", choice), writer.batches, None):
                 batch.checks_only = "invalid" in writer.tally.failures and not source.options.skip_invalid
                 yield batch
 
-        make = partial(Processor, source, self._located.split_by_column, tokenizer, date)
+        make = partial(ChunkProcessor, source, self._located.split_by_column, tokenizer, date)
         with closing(run_jobs(make, "process", batches())) as results:
             try:
                 for processed in results:
@@ -69,7 +69,7 @@ class Builder:
         rows = np.concatenate([np.array(batch, np.int32) for batch in counts])
         return sample_of(rows, max_rows) if rows.any() else None
 
-    def _batches(self, verb: str, choice: np.ndarray | None) -> Iterator[Batch]:
+    def _batches(self, verb: str, choice: np.ndarray | None) -> Iterator[RowChunk]:
         files = self._located.files
         reader, done = RecordReader(files, self._samples.expected()), 0
         total = sum(file.stat().st_size for file in files) // 1000

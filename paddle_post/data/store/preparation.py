@@ -11,12 +11,12 @@ from paddle_post.common.digests import DigestMemory
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import file_digest, make_folder, value_digest
 from paddle_post.common.log import logger
-from paddle_post.data.containers.locate import Located, locate
+from paddle_post.data.containers.locate import SourceFiles, locate
 from paddle_post.data.custom_formats import custom_format
 from paddle_post.data.formats.registry import named_format
 from paddle_post.data.report import log_report
 from paddle_post.data.sources import Source
-from paddle_post.data.store.build import Builder
+from paddle_post.data.store.build import DatasetPreprocessor
 from paddle_post.data.store.columns import READING_VERSION, STORE_VERSION
 from paddle_post.data.store.prepared import PreparedData, is_store, open_store
 from paddle_post.data.store.rewritten import rewritten_digest
@@ -45,7 +45,7 @@ def prepare(
         def build() -> PreparedData:
             writer = StoreWriter(folder)
             try:
-                Builder(source, located, plain_progress).build(writer, tokenizer, date)
+                DatasetPreprocessor(source, located, plain_progress).build(writer, tokenizer, date)
                 if _content(located, source, digests) != content:
                     raise InputError(
                         f"{source.key}: {source.path} changed while it was read. Run again once it is whole."
@@ -83,7 +83,7 @@ def _made_with(source: Source, tokenizer: ChatTokenizer) -> dict[str, Any]:
     }
 
 
-def _content(located: Located, source: Source, digests: DigestMemory) -> list[int | str]:
+def _content(located: SourceFiles, source: Source, digests: DigestMemory) -> list[int | str]:
     try:
         return [digests.digest(file, file_digest) for file in located.files]
     except OSError as error:

@@ -14,17 +14,17 @@ from paddle_post.data.conversation import InvalidRow, RowError, Sample, UselessR
 from paddle_post.data.example import Reply
 from paddle_post.data.formats.samples import SampleReader
 from paddle_post.data.sources import Source
-from paddle_post.data.store.batches import Batch, Unit
+from paddle_post.data.store.batches import RowChunk, Unit
 from paddle_post.data.store.columns import ColumnBuilder
 from paddle_post.data.tally import ASKED_FOR, Tally
-from paddle_post.data.tokens.encoding import Draft, Encoder
-from paddle_post.data.tokens.fitting import Fitted, Fitter
+from paddle_post.data.tokens.encoding import Draft, SampleEncoder
+from paddle_post.data.tokens.fitting import Fitted, LengthFitter
 from paddle_post.data.tokens.sandbox import RunawayTemplate
 from paddle_post.data.tokens.shortening import HUGE_CHARACTERS
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
 
-class Processed(NamedTuple):
+class ProcessedChunk(NamedTuple):
     arrays: dict[str, np.ndarray]
     skipped: bytes
     tally: Tally
@@ -41,7 +41,7 @@ class RowCounter:
     def __init__(self, source: Source, split_by_column: bool) -> None:
         self._reader = SampleReader(source, split_by_column)
 
-    def count(self, batch: Batch) -> list[int]:
+    def count(self, batch: RowChunk) -> list[int]:
         """How many rows of each unit the filter keeps."""
         return [sum(map(self._is_kept, unit)) for unit in batch.units]
 
@@ -52,13 +52,13 @@ class RowCounter:
             return error.reason != "filtered"
 
 
-class Processor:
+class ChunkProcessor:
     def __init__(self, source: Source, split_by_column: bool, tokenizer: ChatTokenizer, date: datetime.date) -> None:
         self._reader = SampleReader(source, split_by_column)
-        self._encoder = Encoder(tokenizer, source.options, date)
-        self._fitter = Fitter(self._encoder, source.options)
+        self._encoder = SampleEncoder(tokenizer, source.options, date)
+        self._fitter = LengthFitter(self._encoder, source.options)
 
-    def process(self, batch: Batch) -> Processed:
+    def process(self, batch: RowChunk) -> ProcessedChunk:
         if batch.characters > HUGE_CHARACTERS:
             gc.collect()  # the errors of dropped rows hold their texts in cycles, and a worker seldom collects
         self._tally, self._columns, self._skipped = Tally(), ColumnBuilder(), list[str]()
@@ -86,7 +86,7 @@ class Processor:
         tally.unseen_settings = sorted(reader.unseen_settings())
         self._fitter.lengths.clear()
         reader.formats.clear()
-        return Processed(arrays, "".join(self._skipped).encode(), tally)
+        return ProcessedChunk(arrays, "".join(self._skipped).encode(), tally)
 
     def _drafted(self, unit: Unit) -> _Work:
         work, rows, reader = _Work(unit), {}, self._reader

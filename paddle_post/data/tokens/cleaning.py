@@ -19,7 +19,7 @@ class _Cleaned(NamedTuple):
     unclosed: list[int]  # the turns that stop inside a thinking block
 
 
-class Cleaner:
+class SampleCleaner:
     def __init__(self, tokenizer: ChatTokenizer, options: DataArgument) -> None:
         marker = None if tokenizer.turn_end.opens_next_role else tokenizer.turn_end.text.strip()
         self._end_markers = tuple(text for text in (marker, tokenizer.eos_token) if text)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from paddle_post.data.conversation import NO_CONTEXT, Context, Message, ToolCall, Turns, json_text
+from paddle_post.data.conversation import NO_CONTEXT, Message, TemplateInputs, ToolCall, Turns, json_text
 from paddle_post.data.tokens import thoughts
 from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
 
@@ -44,12 +44,12 @@ class Dialect:
             self._content_as_parts = True
             self._content_as_parts = self._writes(self._as_dicts(exchange), "Zq7Question", "Zq7Answer")
 
-    def render(self, turns: Turns, context: Context = NO_CONTEXT, prompt: bool = False) -> str:
+    def render(self, turns: Turns, context: TemplateInputs = NO_CONTEXT, prompt: bool = False) -> str:
         if turns and turns[-1].reasoning and self.deletes_reasoning and not prompt:
             return self._render_as_generated(turns, context)
         return self._template.render(self._as_dicts(turns), self._date, context, prompt)
 
-    def _render_as_generated(self, turns: Turns, context: Context) -> str:
+    def _render_as_generated(self, turns: Turns, context: TemplateInputs) -> str:
         prompt = self.render(turns[:-1], context, prompt=True)
         if prompt.rstrip().endswith(thoughts.CLOSE):
             remedy = "Turn its thinking on with chat_template_kwargs"
@@ -60,7 +60,7 @@ class Dialect:
             raise TemplateRefusal(f"leaves out the reasoning of turn {len(turns)} (assistant)")
         return thoughts.as_generated(prompt, turns[-1].reasoning, plain[len(header) :].removeprefix(thoughts.CLOSE))
 
-    def adapt(self, turns: Turns, context: Context, notes: set[str]) -> tuple[Turns, Context]:
+    def adapt(self, turns: Turns, context: TemplateInputs, notes: set[str]) -> tuple[Turns, TemplateInputs]:
         if any(thoughts.CLOSE in turn.content for turn in turns):
             turns = tuple(map(self._with_thought_apart, turns))
         if any(turn.reasoning for turn in turns) and self._reasoning_key is None and not self.deletes_reasoning:
@@ -118,7 +118,7 @@ class Dialect:
                 return data
         return as_text
 
-    def _writes(self, messages: list[dict[str, Any]], *texts: str, context: Context = NO_CONTEXT) -> bool:
+    def _writes(self, messages: list[dict[str, Any]], *texts: str, context: TemplateInputs = NO_CONTEXT) -> bool:
         with suppress(TemplateRefusal):
             text = self._template.render(messages, self._date, context)
             # Python's way of printing an object, or JSON within JSON, shows that the template wanted another type.
@@ -166,7 +166,7 @@ class Dialect:
 
     @cached_property
     def _writes_tools(self) -> bool:
-        return self._writes(self._as_dicts((_QUESTION,)), "Zq7Schema", context=Context([_SCHEMA]))
+        return self._writes(self._as_dicts((_QUESTION,)), "Zq7Schema", context=TemplateInputs([_SCHEMA]))
 
 
 def _call_dict(call: ToolCall, call_id: str, style: _CallStyle) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from paddle_post.arguments import DataArgument
 from paddle_post.data.conversation import InvalidRow, Sample
 from paddle_post.data.example import Reply, TokenPath
-from paddle_post.data.tokens.cleaning import Cleaner
+from paddle_post.data.tokens.cleaning import SampleCleaner
 from paddle_post.data.tokens.rendering import Renderer, TextPath
 from paddle_post.data.tokens.shortening import HUGE_CHARACTERS, Shortener
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
@@ -29,11 +29,11 @@ class Draft:
     replies: list[list[TextPath]]
 
 
-class Encoder:
+class SampleEncoder:
     def __init__(self, tokenizer: ChatTokenizer, options: DataArgument, date: datetime.date) -> None:
         self.vocabulary = tokenizer.vocabulary
         self.renderer = Renderer(tokenizer, date, getattr(options, "train_on_inputs", False))
-        self._cleaner = Cleaner(tokenizer, options)
+        self._cleaner = SampleCleaner(tokenizer, options)
         self._most_tokens, self._truncates = options.max_seq_len, options.long_samples == "truncate"
 
     def draft(self, sample: Sample) -> Draft:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from paddle_post.arguments import DataArgument
 from paddle_post.data.conversation import Candidate, Sample, UselessRow
 from paddle_post.data.example import Example, Reply, untied_pairs
-from paddle_post.data.tokens.encoding import Encoder
+from paddle_post.data.tokens.encoding import SampleEncoder
 from paddle_post.data.tokens.length import example_length, truncate
 
 _Entry = tuple[Candidate, Reply]
@@ -21,8 +21,8 @@ class Fitted(NamedTuple):
     is_cut: bool
 
 
-class Fitter:
-    def __init__(self, encoder: Encoder, options: DataArgument) -> None:
+class LengthFitter:
+    def __init__(self, encoder: SampleEncoder, options: DataArgument) -> None:
         self._encoder, self._options = encoder, options
         self.lengths: list[int] = []  # before any cut, of the examples that were too long as well
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from paddle_post.data.conversation import NO_CONTEXT, Context, Message, Role, Turns, json_text
+from paddle_post.data.conversation import NO_CONTEXT, Message, Role, TemplateInputs, Turns, json_text
 from paddle_post.data.tokens.dialect import TOOL_EXCHANGE, Dialect
 from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
 
@@ -29,7 +29,7 @@ _LONGEST_HEADER = 100
 
 class Rendered(NamedTuple):
     turns: Turns
-    context: Context
+    context: TemplateInputs
     text: str
     spans: tuple[Span, ...] | None  # one a message, where the text is just the template's frames around them
 
@@ -45,7 +45,7 @@ def is_structured(turn: Message) -> bool:
     return bool(turn.reasoning or turn.tool_calls)
 
 
-class Layout:
+class TemplateLayout:
     def __init__(
         self, template: ChatTemplate, date: datetime.date, added_tokens: Iterable[str], eos: str | None
     ) -> None:
@@ -55,16 +55,16 @@ class Layout:
         self._marker = re.compile(r"\s*(?:" + "|".join([*known, r"<[^<>\s]+>", r"\[[^\[\]\s]+\]", r"\w+", r"\S"]) + ")")
         self.turn_end = self._find_turn_end(eos)
 
-    def frames(self, roles: tuple[Role, ...], context: Context = NO_CONTEXT) -> list[str] | None:
+    def frames(self, roles: tuple[Role, ...], context: TemplateInputs = NO_CONTEXT) -> list[str] | None:
         """The template's text before, between and after the messages; None unless each comes once, in order."""
         return self._cached_frames(roles, "" if context == NO_CONTEXT else json_text(context))
 
     def _frames(self, roles: tuple[Role, ...], context: str) -> list[str] | None:
         blanks = tuple(Message(role, _PLACEHOLDER.format(i)) for i, role in enumerate(roles))
-        parts = _PLACEHOLDERS.split(self.dialect.render(blanks, Context(*json.loads(context or "[]"))))
+        parts = _PLACEHOLDERS.split(self.dialect.render(blanks, TemplateInputs(*json.loads(context or "[]"))))
         return parts[::2] if parts[1::2] == [str(i) for i in range(len(roles))] else None
 
-    def render(self, turns: Turns, context: Context) -> Rendered:
+    def render(self, turns: Turns, context: TemplateInputs) -> Rendered:
         text, frames = self.dialect.render(turns, context), None
         roles = tuple([turn.role for turn in turns])
         if "tool" not in roles and not any(map(is_structured, turns)):

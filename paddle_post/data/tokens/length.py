@@ -9,7 +9,7 @@ import numpy as np
 
 from paddle_post.data.conversation import Sample
 from paddle_post.data.example import Reply, TokenPath
-from paddle_post.data.tokens.encoding import Draft, Encoder
+from paddle_post.data.tokens.encoding import Draft, SampleEncoder
 
 
 def _shared_length(first: TokenPath, second: TokenPath) -> int:
@@ -37,7 +37,7 @@ def example_length(replies: Sequence[Reply]) -> int:
 
 
 def truncate(
-    sample: Sample, replies: tuple[Reply, ...], encoder: Encoder, max_seq_len: int, max_prompt_len: int
+    sample: Sample, replies: tuple[Reply, ...], encoder: SampleEncoder, max_seq_len: int, max_prompt_len: int
 ) -> tuple[Reply, ...]:
     """Drop the oldest turns, then cut the prompt's text, then the replies. A reply may be left with no path."""
     if max_prompt_len >= max_seq_len:  # max_seq_len was lowered alone; keep the proportion of the defaults
@@ -48,7 +48,7 @@ def truncate(
     return _cut_replies(replies, max_seq_len)
 
 
-def _without_oldest_turns(sample: Sample, encoder: Encoder, limit: int) -> Draft:
+def _without_oldest_turns(sample: Sample, encoder: SampleEncoder, limit: int) -> Draft:
     first, *others = (candidate.turns for candidate in sample.candidates)
     questions = []
     for index, turn in enumerate(first):
@@ -70,7 +70,7 @@ def _without_oldest_turns(sample: Sample, encoder: Encoder, limit: int) -> Draft
     return starting_at(questions[bisect_left(questions[:-1], True, key=fits)] if questions else 0)
 
 
-def _cut_prompt_text(draft: Draft, encoder: Encoder, limit: int) -> tuple[Reply, ...]:
+def _cut_prompt_text(draft: Draft, encoder: SampleEncoder, limit: int) -> tuple[Reply, ...]:
     """Only the messages' own tokens go, so BOS and the role headers stay."""
     (replies,) = encoder.encode([draft])
     length, first = prompt_length(replies), draft.replies[0][0]

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from paddle_post.data.conversation import Candidate, Context, Message, Sample, Turns
-from paddle_post.data.tokens.layout import Layout
+from paddle_post.data.conversation import Candidate, Message, Sample, TemplateInputs, Turns
+from paddle_post.data.tokens.layout import TemplateLayout
 from paddle_post.data.tokens.template import TemplateRefusal
 
 _REPLY = "Zq7ReplyNx4Kw"
@@ -15,7 +15,7 @@ _REPLY = "Zq7ReplyNx4Kw"
 class Prerendered:
     """A reading counts only if the template gives the text back from it, so a marker within a message stays text."""
 
-    def __init__(self, layout: Layout, bos: str, control_text: re.Pattern[str]) -> None:
+    def __init__(self, layout: TemplateLayout, bos: str, control_text: re.Pattern[str]) -> None:
         self._layout, self._bos = layout, bos
         self._further_turn = re.compile(rf"{re.escape(layout.turn_end.text.strip())}\s*(?:{control_text.pattern})")
         opening, self._header, self._between, last_header, _ = layout.frames(("user", "assistant") * 2) or [""] * 5
@@ -55,7 +55,7 @@ class Prerendered:
         elif any(self._opens(text) and self._header in "".join(texts) for text in texts):
             sample.notes.add("looks_rendered")
 
-    def prompt(self, turns: Turns, context: Context) -> Turns:
+    def prompt(self, turns: Turns, context: TemplateInputs) -> Turns:
         """The same for turns that await their reply."""
         whole = (*turns, Message("assistant", _REPLY))
         found = self._exchange(whole, context) if self._is_possible and self._may_be_rendered(whole) else None
@@ -72,7 +72,7 @@ class Prerendered:
         starts = [frame.removeprefix(self._bos)[:10] for frame in (self._opening, *self._system_frames[:1])]
         return text.removeprefix(self._bos).startswith(tuple(filter(None, starts)))
 
-    def _exchange(self, turns: Turns, context: Context) -> Turns | None:
+    def _exchange(self, turns: Turns, context: TemplateInputs) -> Turns | None:
         *system, prompt, reply = turns
         # The reply may hold the whole conversation, with the prompt in it.
         found = self._conversation(reply.content, context) if prompt.content.strip() in reply.content else None
@@ -83,7 +83,7 @@ class Prerendered:
             return found if found[0].content.strip() == system[0].content.strip() else None
         return (*system, *found)
 
-    def _conversation(self, text: str, context: Context) -> Turns | None:
+    def _conversation(self, text: str, context: TemplateInputs) -> Turns | None:
         text = text.removeprefix(self._bos)
         for turns in self._readings(text):
             if any(self._further_turn.search(turn.content) for turn in turns):  # of a role that was not looked for

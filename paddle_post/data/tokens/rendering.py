@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from paddle_post.data.conversation import NO_CONTEXT, Context, InvalidRow, Message, ToolCall, Turns, json_text
+from paddle_post.data.conversation import NO_CONTEXT, InvalidRow, Message, TemplateInputs, ToolCall, Turns, json_text
 from paddle_post.data.tokens import thoughts
-from paddle_post.data.tokens.layout import NO_SPAN, Layout, Rendered, Span, is_structured
+from paddle_post.data.tokens.layout import NO_SPAN, Rendered, Span, TemplateLayout, is_structured
 from paddle_post.data.tokens.prerendered import Prerendered
 from paddle_post.data.tokens.template import TemplateRefusal
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
@@ -32,12 +32,12 @@ class Renderer:
         self.prerendered = Prerendered(self._layout, tokenizer.named_tokens.get("bos_token", ""), self._control_text)
 
     @cached_property
-    def _tool_layout(self) -> Layout:
+    def _tool_layout(self) -> TemplateLayout:
         """Made on first use, so that a template which cannot be trained with refuses only the rows with tools."""
         template = self._tokenizer.tool_template
         return self._tokenizer.layout(template, self._date) if template else self._layout
 
-    def layout_for(self, context: Context) -> Layout:
+    def layout_for(self, context: TemplateInputs) -> TemplateLayout:
         return self._tool_layout if context.tools else self._layout
 
     def plain_text(self, text: str) -> TextPath:
@@ -47,7 +47,7 @@ class Renderer:
         whole, own = prefix + text + eos, (len(prefix), len(prefix) + len(text))
         return TextPath(whole, [(0, len(whole))], [own], bool(self._control_text.search(text)))
 
-    def paths(self, turns: Turns, context: Context, notes: set[str]) -> list[TextPath]:
+    def paths(self, turns: Turns, context: TemplateInputs, notes: set[str]) -> list[TextPath]:
         """Each trained turn in the context it has at inference. A turn joins a later path that renders it alike."""
         layout = self.layout_for(context)
         if context != NO_CONTEXT or any(map(_needs_adapting, turns)):
@@ -83,7 +83,7 @@ class Renderer:
             last.scored = [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
         return paths if last.scored else paths[:-1]
 
-    def replies(self, conversations: Sequence[Turns], context: Context, notes: set[str]) -> list[list[TextPath]]:
+    def replies(self, conversations: Sequence[Turns], context: TemplateInputs, notes: set[str]) -> list[list[TextPath]]:
         """Replies that are compared are scored from the same point, though only one may open with reasoning."""
         replies = [self.paths(turns, context, notes) for turns in conversations]
         openings: dict[Turns, list[TextPath]] = {}
@@ -99,14 +99,14 @@ class Renderer:
                     path.scored = [(point, end), *later]
         return replies
 
-    def prompt(self, turns: Turns, context: Context) -> TextPath:
+    def prompt(self, turns: Turns, context: TemplateInputs) -> TextPath:
         """The text that opens the assistant's reply to `turns`. Nothing in it is scored."""
         layout = self.layout_for(context)
         turns, context = layout.dialect.adapt(self.prerendered.prompt(turns, context), context, set())
         text = layout.dialect.render(turns, context, prompt=True)
         return self._path(layout, Rendered(turns, context, text, None), prompt=True)
 
-    def _extent(self, layout: Layout, whole: Rendered, spans: Sequence[Span], index: int) -> Span:
+    def _extent(self, layout: TemplateLayout, whole: Rendered, spans: Sequence[Span], index: int) -> Span:
         """An assistant turn within the whole conversation, with its end marker."""
         if spans[index] != NO_SPAN:
             start, end = spans[index]
@@ -120,7 +120,7 @@ class Renderer:
             raise TemplateRefusal(f"moves turn {index + 1}, so its mask cannot be kept", "Turn train_on_inputs off")
         return NO_SPAN
 
-    def _path(self, layout: Layout, rendered: Rendered, prompt: bool = False) -> TextPath:
+    def _path(self, layout: TemplateLayout, rendered: Rendered, prompt: bool = False) -> TextPath:
         turns, context, text, spans = rendered
         if spans and context == NO_CONTEXT:
             quotes = bool(self._control_text.search("".join([turn.content for turn in turns])))
@@ -144,7 +144,7 @@ class Renderer:
             return self._control_text.sub(_disguise, value)
         if isinstance(value, dict):
             return {self._disguised(key): self._disguised(item) for key, item in value.items()}
-        if isinstance(value, Message | ToolCall | Context):
+        if isinstance(value, Message | ToolCall | TemplateInputs):
             return type(value)(*map(self._disguised, value))
         return type(value)(map(self._disguised, value)) if isinstance(value, list | tuple) else value
 

@@ -10,7 +10,7 @@ from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from paddle_post.data.conversation import NO_CONTEXT, Context, InvalidRow
+from paddle_post.data.conversation import NO_CONTEXT, InvalidRow, TemplateInputs
 from paddle_post.data.tokens.sandbox import RunawayTemplate, Sandbox
 
 
@@ -64,7 +64,11 @@ class ChatTemplate:
         return meta.find_undeclared_variables(self._environment.limited(self.source))
 
     def render(
-        self, messages: list[dict[str, Any]], date: datetime.date, context: Context = NO_CONTEXT, prompt: bool = False
+        self,
+        messages: list[dict[str, Any]],
+        date: datetime.date,
+        context: TemplateInputs = NO_CONTEXT,
+        prompt: bool = False,
     ) -> str:
         """With `prompt`, the text goes on to open the assistant's turn."""
         variables = {**self._variables, **context.variables} if context.variables else self._variables.copy()

@@ -8,7 +8,7 @@ from typing import Any
 from paddle_post.arguments import ModelArgument
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import value_digest
-from paddle_post.data.tokens.layout import Layout
+from paddle_post.data.tokens.layout import TemplateLayout
 from paddle_post.data.tokens.sandbox import RunawayTemplate
 from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
 from paddle_post.data.tokens.template_choice import choose_template
@@ -70,8 +70,8 @@ class ChatTokenizer:
                 "Take another with chat_template or tokenizer_name_or_path."
             ) from None
 
-    def layout(self, template: ChatTemplate, date: datetime.date) -> Layout:
-        return Layout(template, date, self._added, self.eos_token)
+    def layout(self, template: ChatTemplate, date: datetime.date) -> TemplateLayout:
+        return TemplateLayout(template, date, self._added, self.eos_token)
 
     def save(self, folder: Path) -> None:
         """Write the files that were loaded, with this run's template and tokens."""

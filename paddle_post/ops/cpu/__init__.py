@@ -1,1 +1,5 @@
-"""The tuned CPU forms of the ops: C++ kernels over Paddle's own buffers."""
+"""The ops on our C++ kernels and the matmul libraries in Paddle's wheel."""
+
+from paddle_post.ops.cpu import adamw, attention, head, linear, matmul, native, pointwise, rope
+
+__all__ = ["adamw", "attention", "head", "linear", "matmul", "native", "pointwise", "rope"]

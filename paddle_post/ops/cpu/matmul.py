@@ -14,6 +14,7 @@ from paddle import Tensor
 from paddle_post.common import machine
 from paddle_post.common.log import logger
 from paddle_post.ops.cpu import native
+from paddle_post.ops.devices import Precision
 
 _FEW_ROWS = 12  # above this, MKL's copy of the weight pays for itself
 _ROW_MAJOR, _AS_IS = 101, 111  # from cblas.h, where the next number means transposed
@@ -45,6 +46,35 @@ def matmul(a: Tensor, b: Tensor, layout: str = "NN", into: Tensor | None = None,
     else:
         sgemm(_ROW_MAJOR, *(_AS_IS + (mark == "T") for mark in layout), *operands(ctypes.c_int))
     return c
+
+
+def has_fast(precision: Precision) -> bool:
+    """Whether matmuls in this low type beat float32 here. If not, they multiply rounded copies in float32."""
+    return precision.name == "bfloat16" and has_bfloat16()
+
+
+def operand(x: Tensor, precision: Precision) -> Tensor:
+    """As a matmul in this precision reads it."""
+    return lowered(x) if has_fast(precision) else rounded(x, precision)
+
+
+def rounded(x: Tensor, precision: Precision) -> Tensor:
+    """Still in float32."""
+    if not precision.is_mixed:
+        return x
+    if precision.name != "bfloat16" or not native.serves(x) or 0 in x.shape:
+        return x.astype(precision.name).astype("float32")
+    y = native.empty(*x.shape)
+    native.call("round_as_bfloat16", x.contiguous(), y, math.prod(x.shape))
+    return y
+
+
+def add_weight_gradient(total: Tensor, left: Tensor, right: Tensor, precision: Precision) -> None:
+    """Add `left`, transposed, times `right`. An emulated product is rounded, so that fp16 can overflow in it."""
+    if precision.is_mixed and not has_fast(precision):
+        total.add_(rounded(matmul(left, right, "TN"), precision))
+    else:
+        matmul(left, right, "TN", total, add=True)
 
 
 def lowered(x: Tensor) -> Tensor:
@@ -79,14 +109,14 @@ def has_bfloat16() -> bool:
     return True
 
 
-def matmul_rate(name: str = "float32", seconds: float = 0.1) -> float:
-    """This process's FLOP/s on a square product that stays in the cache: the median of those that fit in `seconds`."""
+def peak_flops(precision: Precision) -> float | None:
+    """This process's FLOP/s on a square product that stays in the cache: the median of those that fit in 0.1 s."""
     size = 768 if machine.thread_count() <= 8 else 2048
     a, b, c = (paddle.ones([size, size], "float32") for _ in range(3))
-    if name == "bfloat16" and has_bfloat16():
+    if has_fast(precision):
         a, b = lowered(a), lowered(b)
     times: list[float] = []
-    while sum(times) < seconds or len(times) < 3:
+    while sum(times) < 0.1 or len(times) < 3:
         began = time.perf_counter()
         matmul(a, b, into=c)
         times.append(time.perf_counter() - began)

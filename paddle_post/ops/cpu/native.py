@@ -47,6 +47,11 @@ def bundled(file: str, function: str) -> Any:
         return None
 
 
+def to_device(values: Any, dtype: str | None = None) -> paddle.Tensor:
+    """An array, list or number as a tensor, without waiting for the device's queued work."""
+    return paddle.to_tensor(values, dtype)
+
+
 def serves(tensor: paddle.Tensor) -> bool:
     return tensor.place.is_cpu_place() and tensor.dtype == paddle.float32 and library() is not None
 

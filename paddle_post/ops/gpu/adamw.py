@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, _C_ops
 
-from paddle_post.ops.adamw import AdamWStep
+from paddle_post.ops.reference import AdamWStep
 
 
 def sum_squares(x: Tensor) -> Tensor:

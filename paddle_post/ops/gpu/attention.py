@@ -8,10 +8,9 @@ from paddle import Tensor
 
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.log import logger
-from paddle_post.ops import parity
-from paddle_post.ops.attention import reference_attention, stock_attention
+from paddle_post.ops import parity, reference
+from paddle_post.ops.devices import Precision
 from paddle_post.ops.gpu import hardware
-from paddle_post.ops.precision import Precision
 
 # The kernel skips masked blocks from 1,024 tokens on, so the check takes a pack from each side of that.
 _CHECKED_TOKENS = (256, 1280)
@@ -19,7 +18,9 @@ _CHECKED_TOKENS = (256, 1280)
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, tiled: bool) -> Tensor:
     if not tiled or mask.ndim != 1 or _obstacle(q.dtype != paddle.float32, q.shape[2]):
-        return stock_attention(q.astype("float32"), k.astype("float32"), v.astype("float32"), mask).astype(q.dtype)
+        return reference.blocked_attention(q.astype("float32"), k.astype("float32"), v.astype("float32"), mask).astype(
+            q.dtype
+        )
     # `training` stays true: it only switches dropout, and version 3 of the kernel refuses false.
     out = paddle.nn.functional.flashmask_attention(
         *(x.unsqueeze(0) for x in (q, k, v)), mask.reshape([1, 1, -1, 1]), causal=True
@@ -66,5 +67,5 @@ def _kernel_error(tokens: int, heads: int, kv_heads: int, head_dim: int, precisi
     mask = paddle.to_tensor(parity.random_start_rows(rng, tokens))
     inputs = [parity.random_tensor(rng, tokens, n, head_dim, dtype=precision.name) for n in (heads, kv_heads, kv_heads)]
     return parity.worst_error(
-        partial(attention, mask=mask, tiled=True), partial(reference_attention, mask=mask), inputs
+        partial(attention, mask=mask, tiled=True), partial(reference.attention, mask=mask), inputs
     )

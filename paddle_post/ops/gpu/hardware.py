@@ -1,10 +1,13 @@
-"""What this rank's GPU can do."""
+"""What this rank's GPU can do, and copies to it."""
 
 import re
+from typing import Any
 
+import numpy as np
 import paddle
+from paddle import Tensor
 
-from paddle_post.ops.precision import Precision
+from paddle_post.ops.devices import Precision
 
 # The maker's dense 16-bit tensor-core TFLOP/s. The first pattern that is found in the GPU's name counts.
 _PEAK_TFLOPS = {
@@ -35,3 +38,15 @@ def peak_flops(precision: Precision) -> float | None:
     """Of one GPU. None in float32 and for a GPU that is not listed."""
     rates = (rate * 1e12 for pattern, rate in _PEAK_TFLOPS.items() if re.search(rf"\b({pattern})\b", name()))
     return next(rates, None) if precision.is_mixed else None
+
+
+def to_device(values: Any, dtype: str | None = None) -> Tensor:
+    """The copy joins the GPU's queue. That needs pinned memory: any other copy waits for the queue."""
+    if np.size(values) == 0:
+        return paddle.to_tensor(values, dtype)
+    # Paddle keeps the pinned tensor until the copy is done.
+    return paddle.to_tensor(values, dtype, paddle.CUDAPinnedPlace()).cuda(blocking=False)
+
+
+def pinned_zeros(size: int) -> Tensor:
+    return paddle.to_tensor(np.zeros(size, np.float32), place=paddle.CUDAPinnedPlace())

@@ -9,8 +9,9 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
+from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gpu.linear import ALIGNMENT, add_product
-from paddle_post.ops.precision import FLOAT32, Precision
+from paddle_post.ops.gradients import gradient_of
 
 _BLOCK_LOGITS = 1 << 26
 _NARROWEST_BLOCK = 256
@@ -23,9 +24,8 @@ def token_logps(
     ids: range | None = None,
     group: Any = None,
     precision: Precision = FLOAT32,
-    in_place: bool = False,
 ) -> Tensor:
-    return _Head.apply(hidden.astype(precision.name), weight, *_own_rows(weight, targets, ids), group, in_place)
+    return _Head.apply(hidden.astype(precision.name), weight, *_own_rows(weight, targets, ids), group)
 
 
 @paddle.no_grad()
@@ -39,6 +39,10 @@ def token_logps_and_hits(
 ) -> tuple[Tensor, Tensor]:
     picked, log_total, top = _scan(hidden.astype(precision.name), weight, *_own_rows(weight, targets, ids), group, True)
     return picked - log_total, (picked >= top).astype("float32")
+
+
+def logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    return _logits(hidden.astype(weight.dtype), weight)
 
 
 def _own_rows(weight: Tensor, targets: Tensor, ids: range | None) -> tuple[Tensor, int]:
@@ -72,30 +76,32 @@ def _scan(
 
 class _Head(PyLayer):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, count: int, group: Any, in_place: bool
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, count: int, group: Any) -> Tensor:
         picked, log_total, _ = _scan(hidden, weight, targets, count, group)
-        ctx.count, ctx.group, ctx.in_place = count, group, in_place
-        ctx.needs_dhidden, ctx.trains = not hidden.stop_gradient, not weight.stop_gradient
+        ctx.count, ctx.group, ctx.needs_dhidden = count, group, not hidden.stop_gradient
         ctx.save_for_backward(hidden, weight, targets, log_total)
         return picked - log_total
 
     @staticmethod
     def backward(ctx: Any, dlogp: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, log_total = ctx.saved_tensor()
-        total = weight.grad if ctx.trains and ctx.in_place and weight.is_leaf else None
-        dweight = paddle.zeros(weight.shape, "float32") if ctx.trains and total is None else None
-        summed, dhidden = dweight if total is None else total, paddle.zeros(hidden.shape, "float32")
-        for start, stop in _blocks(ctx.count, hidden.shape[0]):
-            block = weight._slice(start, stop).astype(hidden.dtype)
-            places, inside = _targets_in(targets, start, stop)
-            spread = _logits(hidden, block).subtract_(log_total.unsqueeze(1)).exp_().multiply_(-dlogp.unsqueeze(1))
-            dlogits = spread.flatten().index_add_(places, 0, dlogp * inside).reshape(spread.shape).astype(hidden.dtype)
-            if ctx.needs_dhidden:
-                dhidden.add_(paddle.matmul(dlogits, block).astype("float32"))
-            if summed is not None:
-                add_product(summed._slice(start, stop), dlogits, hidden)
+        dhidden = paddle.zeros(hidden.shape, "float32")
+
+        def sweep(dweight: Tensor | None) -> None:
+            for start, stop in _blocks(ctx.count, hidden.shape[0]):
+                block = weight._slice(start, stop).astype(hidden.dtype)
+                places, inside = _targets_in(targets, start, stop)
+                spread = _logits(hidden, block).subtract_(log_total.unsqueeze(1)).exp_().multiply_(-dlogp.unsqueeze(1))
+                dlogits = spread.flatten().index_add_(places, 0, dlogp * inside).reshape(spread.shape)
+                dlogits = dlogits.astype(hidden.dtype)
+                if ctx.needs_dhidden:
+                    dhidden.add_(paddle.matmul(dlogits, block).astype("float32"))
+                if dweight is not None:
+                    add_product(dweight._slice(start, stop), dlogits, hidden)
+
+        if weight.stop_gradient:
+            sweep(None)
+        dweight = gradient_of(weight, sweep)
         if ctx.group is not None and ctx.needs_dhidden:
             dist.all_reduce(dhidden, group=ctx.group)
         return dhidden.astype(hidden.dtype) if ctx.needs_dhidden else None, dweight, None

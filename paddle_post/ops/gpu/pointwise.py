@@ -7,14 +7,15 @@ import paddle
 from paddle import Tensor
 from paddle.incubate.nn import functional as fused
 
-from paddle_post.ops.norm import reference_rms_norm
+from paddle_post.ops import reference
+from paddle_post.ops.reference import Rotation
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     # In float32, as the kernel has no float16 and takes its result's type from the weight.
     rows = x.astype("float32").reshape([-1, x.shape[-1]])
     if rows.stop_gradient and not weight.stop_gradient and paddle.is_grad_enabled():
-        normed = reference_rms_norm(rows, weight, epsilon)  # the kernel writes x's gradient even where there is none
+        normed = reference.rms_norm(rows, weight, epsilon)  # the kernel writes x's gradient even where there is none
     else:
         normed, _ = fused.fused_rms_norm_ext(rows, weight, float(epsilon))
     return normed.reshape(x.shape).astype(x.dtype)
@@ -25,6 +26,11 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor) -> Tensor:
     # To Paddle, "neox" means that neighbours are paired.
     turned, _, _ = fused.fused_rotary_position_embedding(x.unsqueeze(0), sin=sin, cos=cos, use_neox_rotary_style=False)
     return turned.squeeze(0)
+
+
+def split_qkv(qkv: Tensor, heads: int, kv_heads: int, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = reference.split_heads(qkv, heads, kv_heads)
+    return (q, k, v) if rotation is None else (rope(q, *rotation), rope(k, *rotation), v)
 
 
 @lru_cache(maxsize=1)  # by identity: a pack's layers share one result

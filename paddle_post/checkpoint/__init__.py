@@ -1,1 +1,0 @@
-"""Models and checkpoints on disk, in files that name no parallel layout."""

@@ -1,0 +1,1 @@
+"""Sampling and likelihoods, on the decoder that trains."""

@@ -1,0 +1,39 @@
+"""A frozen decoder on this rank."""
+
+from paddle_post import ops
+from paddle_post.common.errors import InputError, RunError
+from paddle_post.common.ranks import Ranks
+from paddle_post.inference.prefill import Prefiller
+from paddle_post.models.config import DecoderConfig
+from paddle_post.ops import devices, gpu
+from paddle_post.ops.gpu import hardware
+from paddle_post.parallel.engine import Engine
+from paddle_post.parallel.layout import Layout
+from paddle_post.weights.model_folder import ModelFolder
+
+PACK_TOKENS = {"flashmask": 8192, "other": 1024}
+
+
+def choose_dtype(asked: str | None) -> str:
+    if not devices.uses_gpu_forms():
+        return asked or "float32"
+    has_bfloat16 = hardware.supports(ops.Precision("bfloat16"))
+    if asked == "bfloat16" and not has_bfloat16:
+        raise InputError(
+            f"--dtype bfloat16 needs compute capability 8.0, which the {hardware.name()} lacks. Use float16."
+        )
+    return asked or ("bfloat16" if has_bfloat16 else "float16")
+
+
+def load_prefiller(stored: ModelFolder, max_positions: int, dtype: str, layout: Layout, ranks: Ranks) -> Prefiller:
+    precision, attention, kernel = ops.Precision(dtype), stored.spec.attention, "other"
+    if devices.uses_gpu_forms():
+        sizes = (attention.heads // layout.tensor, attention.kv_heads // layout.tensor, attention.head_dim)
+        try:
+            kernel = "flashmask" if gpu.attention.check_attention(*sizes, precision, True) else kernel
+        except RunError as error:
+            raise RunError(str(error).replace("set use_flash_attention to false", "give --dtype float32")) from None
+    config = DecoderConfig(spec=stored.spec, max_positions=max_positions, precision=precision, frozen=True)
+    engine = Engine(config, layout, ranks)
+    engine.parameters.load(stored.tensors)
+    return Prefiller(engine.model, PACK_TOKENS[kernel])

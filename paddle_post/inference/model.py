@@ -1,0 +1,219 @@
+"""A model that is ready to be asked. All that can be wrong with it is found before its weights are read."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from paddle_post.common.digests import DigestMemory
+from paddle_post.common.errors import InputError, RunError, is_out_of_memory
+from paddle_post.common.files import file_digest, read_json_object, value_digest
+from paddle_post.common.log import logger
+from paddle_post.common.named_model import NamedModel
+from paddle_post.common.ranks import ONE_PROCESS, launched_ranks
+from paddle_post.common.runtime import start_paddle
+from paddle_post.inference.requests import Completion, Continuation, Likelihood, Prompt
+from paddle_post.inference.sampling import CUTOFF_KEYS, Sampling, lacking_settings
+from paddle_post.inference.text import TextCodec
+from paddle_post.inference.thinking import Thinking
+from paddle_post.models.families import stored_description
+from paddle_post.parallel.fleet_ranks import join_ranks
+from paddle_post.parallel.layout import Layout, split_fault
+from paddle_post.weights.origin import ModelOrigin
+
+if TYPE_CHECKING:
+    from paddle_post.inference.prefill import Prefiller
+
+_USUAL_CONTEXT = 2048  # of a config that gives none
+_MOST_POSITIONS = 2**31 - 1  # they are int32
+_TOKENS_A_ROUND = 16  # that a replica writes before the ranks exchange their replies
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceOptions:
+    model_revision: str | None = None
+    device: str = "auto"
+    dtype: str | None = None  # float32 on a CPU, bfloat16 on a GPU
+    tensor_parallel_degree: int = 1  # launched ranks beyond these share the requests
+    batch_size: int = 32  # replies that a replica writes at once
+    max_length: int | None = None
+    tokenizer_name_or_path: str | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    thinking_tokens: Sequence[str] | None = None  # an opening and a closing marker
+
+
+class LanguageModel:
+    def __init__(self, name: str, options: InferenceOptions) -> None:
+        self.name, self._options = name, options
+        named = NamedModel(name, "MODEL", options.model_revision)
+        self._stored = ModelOrigin.of(named).open()
+        folder = self._stored.folder
+        if self._stored.spec.reward_head:
+            raise InputError(f"{name} is a reward model, which writes no text. Use `paddle-post score rm` on it.")
+        self.max_length = self._context_length()
+        self.thinking = Thinking.between(*options.thinking_tokens) if options.thinking_tokens else Thinking()
+        other = options.tokenizer_name_or_path
+        self.codec = TextCodec(
+            (NamedModel(other, "--tokenizer_name_or_path") if other else named).tokenizer_folder,
+            options.chat_template,
+            options.chat_template_kwargs,
+            self.thinking,
+        )
+
+        path = folder / "generation_config.json"
+        if self._stored.base and not path.exists():
+            path = self._stored.base.folder / path.name
+        self._generation_path = path
+        self._generation = read_json_object(path) if path.exists() else {}
+        ends = self._generation.get("eos_token_id", self._stored.raw_config.get("eos_token_id"))
+        ends = [end for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
+        if any(type(end) is not int for end in ends):
+            raise InputError(f"{folder}: eos_token_id is {ends!r}. Make it a token id, or a list of them.")
+        self._end_ids = frozenset(ends + self.codec.eos_ids)
+
+        self.ranks = join_ranks(options.device) if launched_ranks() > 1 else ONE_PROCESS
+        self._layout = self._choose_layout(options.tensor_parallel_degree)
+        start_paddle(options.device)
+        from paddle_post.inference.loading import choose_dtype  # imports Paddle, which had to be started first
+
+        self.dtype = choose_dtype(options.dtype)
+
+    def _choose_layout(self, tensor: int) -> Layout:
+        if self.ranks.count % tensor:
+            raise InputError(
+                f"--tensor_parallel_degree {tensor} needs a multiple of {tensor} ranks, not {self.ranks.count}. "
+                f"Start the command with `python -m paddle.distributed.launch --nproc_per_node {tensor} paddle-post`."
+            )
+        if fault := split_fault(self._stored.spec, tensor):
+            raise InputError(f"--{fault}")
+        return Layout(data=self.ranks.count // tensor, tensor=tensor)
+
+    def _context_length(self) -> int:
+        asked, window = self._options.max_length, self._stored.spec.sliding_window
+        trained = self._stored.raw_config.get("max_position_embeddings")
+        if asked and asked > _MOST_POSITIONS:
+            raise InputError(f"--max_length is {asked}. Give at most {_MOST_POSITIONS}.")
+        if window and asked and asked > window:
+            raise InputError(
+                f"--max_length is {asked}, but {self.name} attends through a sliding window of {window} tokens, "
+                f"which is not applied here. Give at most {window}."
+            )
+        if asked and isinstance(trained, int) and asked > trained:
+            logger.warning("--max_length %d is beyond the %d positions in %s's config.", asked, trained, self.name)
+        length = asked or (trained if isinstance(trained, int) else _USUAL_CONTEXT)
+        return min(length, window or length)
+
+    @property
+    def limit(self) -> str:
+        """`max_length` in words."""
+        is_window = self.max_length == self._stored.spec.sliding_window
+        return f"{self.name}'s {'sliding window' if is_window else 'context'} of {self.max_length} tokens"
+
+    @cached_property
+    def _own_settings(self) -> dict[str, Any]:
+        if lacking := lacking_settings(self._generation):
+            logger.warning("%s: not supported, and so without effect: %s.", self._generation_path, ", ".join(lacking))
+        return self._generation
+
+    def sampling(self, given: Mapping[str, Any], where: str, samples: bool) -> Sampling:
+        """`given` over the generation config, in which a bad value is refused only if it would be used."""
+        own = {key: value for key, value in self._own_settings.items() if given.get(key) is None}
+        if not samples or own.get("temperature", given.get("temperature")) == 0:
+            own = {key: value for key, value in own.items() if key not in CUTOFF_KEYS} | {"temperature": 0.0}
+        sampling = Sampling().changed(own, f"{self._generation_path}: ").changed(given, where)
+        return sampling if samples else replace(sampling, temperature=0.0)
+
+    @property
+    def samples_by_default(self) -> bool:
+        return bool(self._generation.get("do_sample"))
+
+    def stop_ids(self, is_chat: bool) -> frozenset[int]:
+        return self._end_ids.union(self.codec.tokenizer.stop_token_ids if is_chat else ())
+
+    def digest(self, cache_dir: Path) -> str:
+        """Of all that decides its logits."""
+        memory = DigestMemory(cache_dir)
+        contents = [memory.digest(path, file_digest) for path in self._stored.weight_files]
+        return value_digest([stored_description(self._stored.spec, with_defaults=True), contents, self.dtype])
+
+    @cached_property
+    def prefiller(self) -> "Prefiller":
+        """Reads the weights."""
+        from paddle_post.inference.loading import load_prefiller
+
+        return load_prefiller(self._stored, self.max_length, self.dtype, self._layout, self.ranks)
+
+    def unload(self) -> None:
+        self.__dict__.pop("prefiller", None)
+
+    def score(self, requests: Sequence[Continuation]) -> Iterator[dict[int, Likelihood]]:
+        """By request, some at a time."""
+        return self._answers(requests, lambda own: self.prefiller.likelihoods(own), rows=1, yields_a_round=1)
+
+    def complete(self, prompts: Sequence[Prompt]) -> Iterator[dict[int, Completion]]:
+        """By prompt, as they finish."""
+        from paddle_post.inference.generation import complete
+
+        rows = min(self._options.batch_size, len(prompts))
+        return self._answers(prompts, lambda own: complete(self.prefiller, own, rows), rows, _TOKENS_A_ROUND)
+
+    def _answers(
+        self,
+        requests: Sequence[Any],
+        answer: Callable[[Sequence[Any]], Iterator[dict[int, Answer]]],
+        rows: int,
+        yields_a_round: int,
+    ) -> Iterator[dict[int, Answer]]:
+        """Every rank is given all requests, and gets all answers. A replica takes a run of them in sorted order."""
+        self._check_ids(requests)
+        ranks, replicas = self.ranks, self._layout.data
+        with ranks.together(), self._explaining_out_of_memory(rows):
+            if replicas == 1:
+                yield from filter(None, answer(requests))
+                return
+            _ = self.prefiller  # which the ranks build together, even one that has no request
+            order = sorted(range(len(requests)), key=lambda number: requests[number].ids.astype(">i4").tobytes())
+            own = np.array_split(order, replicas)[ranks.rank // self._layout.tensor].tolist()
+            answers = answer([requests[number] for number in own])
+
+            def one_round() -> list[dict[int, Answer]]:
+                return [{own[place]: found[place] for place in found} for found in islice(answers, yields_a_round)]
+
+            while rounds := [found for theirs in ranks.gather(ranks.each(one_round)) for found in theirs]:
+                if found := {number: one for each in rounds for number, one in each.items()}:
+                    yield found
+
+    @contextmanager
+    def _explaining_out_of_memory(self, rows: int) -> Iterator[None]:
+        """Covers reading the weights too. `rows` are the replies that are written at once."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            from paddle_post.ops import devices
+
+            remedies = {
+                f"a --batch_size below {rows}": rows > 1,
+                f"a --max_length below {self.max_length}": True,
+                "--dtype bfloat16 or float16": self.dtype == "float32" and devices.uses_gpu_forms(),
+                "--device cpu": devices.uses_gpu_forms(),
+                "more ranks, with --tensor_parallel_degree": True,
+            }
+            listed = ", or ".join(remedy for remedy, applies in remedies.items() if applies)
+            raise RunError(f"{self.name} ran out of memory. Try {listed}.") from None
+
+    def _check_ids(self, requests: Sequence[Continuation | Prompt]) -> None:
+        rows = self._stored.spec.vocab_size
+        if (highest := max(int(request.ids.max()) for request in requests)) >= rows:
+            raise InputError(
+                f"The text has token id {highest}, but the embedding of {self.name} has {rows} rows. "
+                "Use the tokenizer that belongs to the model."
+            )

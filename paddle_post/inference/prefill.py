@@ -1,0 +1,90 @@
+"""Run many token sequences as one prefix tree, a pack at a time, so that no shared token is computed twice."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_post import ops
+from paddle_post.common.errors import RunError
+from paddle_post.data import TokenPath
+from paddle_post.inference.requests import Continuation, Likelihood
+from paddle_post.models.blocks import Context
+from paddle_post.models.decoder import Decoder, forest_context
+from paddle_post.packing.forest import Edges, Forest
+from paddle_post.packing.trie import Ints, common_length
+
+NOT_FINITE = "The model's logits are not finite. Try --dtype float32, or an earlier checkpoint."
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    nodes: dict[int, Ints]  # for each of a pack's sequences, by number, the row of each token in the tensors below
+    states: Tensor  # final ones
+    keys_and_values: list[Tensor]  # of each layer in turn, [tokens, heads, dim]
+
+
+class Prefiller:
+    """Sorted sequences walk their tree depth first, so all that a pack needs of earlier ones is the last path."""
+
+    def __init__(self, decoder: Decoder, pack_tokens: int) -> None:
+        self.decoder, self._pack_tokens = decoder, pack_tokens
+        self.computed_tokens = 0
+        self._last: tuple[Ints, Ints, Prefilled] | None = None  # that path's ids and rows
+
+    def packs(self, sequences: Sequence[Ints]) -> Iterator[Prefilled]:
+        members: dict[int, Ints] = {}
+        previous, load = np.zeros(0, np.int32), 0
+        for number in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i4").tobytes()):
+            ids = sequences[number]
+            shared = common_length(previous, ids)
+            # A carried path still goes through attention, so a long one is spread over more new tokens.
+            if shared < len(ids) and load >= max(self._pack_tokens, 2 * shared):
+                yield self._run(members)
+                members, load = {}, 0
+            members[number], previous, load = ids, ids, load + len(ids) - shared
+        if members:
+            yield self._run(members)
+
+    def likelihoods(self, requests: Sequence[Continuation]) -> Iterator[dict[int, Likelihood]]:
+        """By request, a pack at a time."""
+        for pack in self.packs([request.ids[:-1] for request in requests]):
+            own = (requests[number] for number in pack.nodes)
+            paths = [(TokenPath(ids, np.arange(len(ids)) >= len(ids) - scored),) for ids, scored in own]
+            edges = Edges.of(paths, list(pack.nodes.values()))
+            states = paddle.gather(pack.states, ops.to_device(edges.predictors[edges.parents])).astype("float32")
+            logps, hits = (x.numpy()[edges.uses] for x in self.decoder.head(states, ops.to_device(edges.targets), True))
+            sums, misses = np.bincount(edges.replies, logps), np.bincount(edges.replies, 1 - hits)
+            if not np.isfinite(sums).all():
+                raise RunError(NOT_FINITE)
+            yield dict(zip(pack.nodes, map(Likelihood, sums.tolist(), (misses == 0).tolist()), strict=True))
+
+    @paddle.no_grad()
+    def _run(self, members: dict[int, Ints]) -> Prefilled:
+        sequences, carried = list(members.values()), 0
+        forest = Forest.of(sequences)
+        if self._last:
+            last_ids, last_nodes, last = self._last
+            carried = min(common_length(last_ids, sequences[0]), forest.real_tokens - 1)
+            carried_rows = ops.to_device(last_nodes[:carried])
+        whole, kept = forest_context(self.decoder.config, forest), list[Tensor]()
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            if carried:
+                old_k, old_v = (paddle.gather(x, carried_rows) for x in last.keys_and_values[2 * layer : 2 * layer + 2])
+                q = paddle.concat([paddle.zeros([carried, *q.shape[1:]], q.dtype), q])
+                k, v = paddle.concat([old_k, k]), paddle.concat([old_v, v])
+            kept.extend((k, v))
+            mixed = whole.attend(layer, q, k, v)
+            return mixed[carried:].contiguous() if carried else mixed
+
+        tokens, positions = (ops.to_device(values[carried:]) for values in (forest.tokens, forest.positions))
+        states = self.decoder(tokens, Context(positions, attend))
+        if carried:
+            states = paddle.concat([paddle.gather(last.states, carried_rows), states])
+        pack = Prefilled(dict(zip(members, forest.nodes, strict=True)), states, kept)
+        self._last = (sequences[-1], forest.nodes[-1], pack)
+        self.computed_tokens += forest.real_tokens - carried
+        return pack

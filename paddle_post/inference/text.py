@@ -1,0 +1,115 @@
+"""From prompts to ids and from ids to replies, with the model's own tokenizer and template."""
+
+import datetime
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paddle_post.arguments import ModelArgument
+from paddle_post.common.errors import InputError
+from paddle_post.data import ChatTokenizer
+from paddle_post.data.conversation import NO_CONTEXT, Message, TemplateInputs, Turns
+from paddle_post.data.tokens.layout import Span
+from paddle_post.data.tokens.rendering import Renderer
+from paddle_post.data.tokens.template import TemplateRefusal
+from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
+from paddle_post.inference.thinking import Thinking
+from paddle_post.packing.trie import Ints
+
+_CUT_HERE, _SYSTEM_PROBE = "Zq7CutNx4Kw", "Zq7SystemNx4Kw"
+
+
+@lru_cache(maxsize=8)
+def _renderer(tokenizer: ChatTokenizer, date: datetime.date) -> Renderer:
+    """Making one tries the template out, which takes many times as long as a prompt."""
+    return Renderer(tokenizer, date, scores_inputs=False)
+
+
+class Chat(NamedTuple):
+    text: str
+    quoted: Sequence[Span]  # where special-token text is a message's own, and stays text
+
+
+class TextCodec:
+    def __init__(
+        self, folder: Path, template: str | None, variables: dict[str, Any] | None, thinking: Thinking
+    ) -> None:
+        named = TokenizerFiles(folder).named_tokens()
+        self.date = datetime.date.today()
+        self._no_template: InputError | None = None
+        try:
+            asked = ModelArgument(chat_template=template, chat_template_kwargs=variables)
+            self.tokenizer = ChatTokenizer.load(folder, asked)
+        except InputError as error:
+            if template or variables:
+                raise
+            self._no_template = error  # plain text needs none
+            self.tokenizer = ChatTokenizer.load(folder, ModelArgument(chat_template="plain"))
+        self._vocabulary = vocabulary = self.tokenizer.vocabulary
+        self._bos_text, self._bos = named.get("bos_token"), vocabulary.ids_of(self.tokenizer.text_prefix)
+        self.eos_ids = vocabulary.ids_of(self.tokenizer.eos_token or "")
+        self.start_ids = vocabulary.ids_of(self._bos_text or "") or self.eos_ids  # the context of a first token
+        control = {vocabulary.decode([token]): token for token in np.flatnonzero(vocabulary.is_control).tolist()}
+        self.hidden_tokens = {text: token for text, token in control.items() if not thinking.is_marker(text)}
+        self._hidden_ids = frozenset(self.hidden_tokens.values())
+
+    @property
+    def has_template(self) -> bool:
+        return self._no_template is None
+
+    def require_template(self, otherwise: str) -> None:
+        if self._no_template:
+            raise InputError(f"{self._no_template} {otherwise}")
+
+    @property
+    def turn_end_texts(self) -> list[str]:
+        """What ends a reply where that is no single token."""
+        return [] if self.tokenizer.has_end_token else [self.tokenizer.turn_end.text.strip()]
+
+    def render(self, turns: Turns, context: TemplateInputs = NO_CONTEXT) -> Chat:
+        """Up to the assistant's reply. A last turn that is the assistant's is left open, to be continued."""
+        last = turns[-1]
+        if last.role == "assistant":
+            turns = (*turns[:-1], last._replace(content=f"{last.content}{_CUT_HERE} "))
+        renderer = _renderer(self.tokenizer, self.date)
+        path = renderer.prompt(turns, context)
+        text = path.text
+        if turns[0].role == "system" and turns[0].content.strip() not in text:
+            # Some templates only take a switch such as /no_think out of it.
+            probe = renderer.prompt((Message("system", _SYSTEM_PROBE), *turns[1:]), context)
+            if _SYSTEM_PROBE not in probe.text:
+                raise TemplateRefusal("leaves out the system message", "Move its text into the first user turn")
+        if last.role == "assistant":
+            text, found, rest = text.rpartition(_CUT_HERE)
+            if not found:
+                raise TemplateRefusal("leaves out the start of the reply")
+            text = text if rest.startswith(" ") else text.rstrip()  # as a template that trims would have
+        return Chat(text, path.quoted if path.quotes_control else ())
+
+    def chat_ids(self, text: str, quoted: Sequence[Span]) -> Ints:
+        """The template has written BOS where the model wants it."""
+        if self._vocabulary.control_text.search("".join(text[start:end] for start, end in quoted)):
+            return self._vocabulary.encode([text], [quoted])[0].ids
+        return np.array(self._vocabulary.ids_of(text), np.int32)
+
+    def plain_ids(self, text: str, reads_special_tokens: bool, with_bos: bool = True) -> Ints:
+        has_bos = reads_special_tokens and self._bos_text and text.startswith(self._bos_text)
+        ids = self.chat_ids(text, () if reads_special_tokens else [(0, len(text))])
+        return np.concatenate([np.array(self._bos, np.int32), ids]) if with_bos and not has_bos else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without special tokens, but for thinking markers."""
+        return self._vocabulary.decode([token for token in ids if token not in self._hidden_ids])
+
+    def tail(self, ids: Sequence[int], stops: Sequence[str]) -> str:
+        """Enough of the end to hold any of `stops`. Decoding all of a long reply at each token would add up."""
+        return self.decode(ids[-2 - max((len(stop.encode()) for stop in stops), default=0) :])
+
+
+def cut_at(text: str, stops: Sequence[str]) -> str:
+    for stop in stops:
+        text = text.partition(stop)[0]
+    return text

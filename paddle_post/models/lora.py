@@ -1,0 +1,48 @@
+"""Which modules have an adapter, and which tensors train beside it."""
+
+import math
+from dataclasses import dataclass
+
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, ModelSpec, Shapes
+
+LORA_A, LORA_B = "lora_A", "lora_B"
+
+
+def can_train_whole(name: str) -> bool:
+    """Beside an adapter. A projection cannot, as it is fused with others that stay frozen."""
+    return name in (EMBEDDING, HEAD, SCORE) or name.endswith("norm.weight")
+
+
+@dataclass(frozen=True)
+class Lora:
+    """A module's weight acts as `W + scaling * B @ A`. `<module>.lora_A` is [rank, in], `.lora_B` [out, rank]."""
+
+    rank: int
+    alpha: float
+    dropout: float
+    rank_stabilized: bool
+    modules: frozenset[str]  # "model.layers.0.self_attn.q_proj" and the like
+    trained: frozenset[str]  # the model's own tensors that are not frozen, by their whole names
+
+    @property
+    def scaling(self) -> float:
+        return self.alpha / (math.sqrt(self.rank) if self.rank_stabilized else self.rank)
+
+    def trains(self, name: str) -> bool:
+        return name in self.trained or name.endswith((LORA_A, LORA_B))
+
+    def __str__(self) -> str:
+        def short(names: frozenset[str]) -> str:
+            return ", ".join(sorted({name.removesuffix(".weight").rpartition(".")[2] for name in names}))
+
+        scale = f"rank {self.rank} and alpha {self.alpha:g}{' (rsLoRA)' * self.rank_stabilized}"
+        beside = f", beside the whole of {short(self.trained)}" if self.trained else ""
+        return f"{scale} on {len(self.modules)} modules ({short(self.modules)}){beside}"
+
+    def tensor_shapes(self, spec: ModelSpec) -> Shapes:
+        """Every tensor that trains: the adapter's matrices, then `trained`."""
+        shapes: Shapes = {}
+        for module, (outputs, inputs) in spec.projections().items():
+            if module in self.modules:
+                shapes |= {f"{module}.{LORA_A}": (self.rank, inputs), f"{module}.{LORA_B}": (outputs, self.rank)}
+        return shapes | {name: shape for name, shape in spec.tensor_shapes().items() if name in self.trained}

@@ -1,0 +1,91 @@
+"""Where the numbers of a parameter lie in Hugging Face's tensors, however it is fused, transposed or split."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+Region = tuple[slice, ...]
+
+
+class Readable(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, region: Region = ()) -> np.ndarray:
+        """The region as float32; by default the whole tensor."""
+
+
+Tensors = Mapping[str, Readable]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A box of a parameter. `source` is the same box in the named tensor, with its axes in the parameter's order."""
+
+    name: str
+    local: tuple[range, ...]
+    source: tuple[range, ...]
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class FlatRegion:
+    """A region of a named tensor, and where it lies in a flat run of a parameter's numbers."""
+
+    name: str
+    region: Region
+    _run: slice
+    _shape: tuple[int, ...]
+    _box: Region
+    _transposed: bool
+
+    def view(self, flat: np.ndarray) -> np.ndarray:
+        """Its part of `flat`, shaped like its region."""
+        box = flat[self._run].reshape(self._shape)[self._box]
+        return box.T if self._transposed else box
+
+
+def flat_regions(
+    placements: tuple[Placement, ...], shape: tuple[int, ...], start: int, count: int
+) -> Iterator[FlatRegion]:
+    """The regions among `count` numbers from `start` of a flattened parameter. Padding is in none."""
+    position = 0
+    for box in _boxes(shape, start, min(start + count, math.prod(shape))):
+        box_shape = tuple(map(len, box))
+        run = slice(position, position + math.prod(box_shape))
+        position = run.stop
+        for placement in placements:
+            common = [
+                range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, placement.local, strict=True)
+            ]
+            if all(common):
+                region = _shifted(
+                    common, [s.start - o.start for s, o in zip(placement.source, placement.local, strict=True)]
+                )
+                within = _shifted(common, [-axis.start for axis in box])
+                yield FlatRegion(
+                    placement.name,
+                    region[::-1] if placement.transposed else region,
+                    run,
+                    box_shape,
+                    within,
+                    placement.transposed,
+                )
+
+
+def _shifted(box: list[range], shifts: list[int]) -> Region:
+    return tuple(slice(axis.start + shift, axis.stop + shift) for axis, shift in zip(box, shifts, strict=True))
+
+
+def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[range, ...]]:
+    """A flat run of a matrix is at most a row's end, whole rows, and a row's start."""
+    width = shape[-1]
+    while start < stop:
+        row, column = divmod(start, width)
+        rows = (stop - start) // width if column == 0 else 0
+        columns = range(width) if rows else range(column, min(width, column + stop - start))
+        yield (range(row, row + max(rows, 1)), columns)[-len(shape) :]
+        start += max(rows, 1) * len(columns)

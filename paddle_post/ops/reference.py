@@ -1,0 +1,106 @@
+"""Each op on Paddle's plain ops, in any float type. They stand in where a device has no kernel."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import paddle
+from paddle import Tensor
+from paddle.distributed.fleet.utils import recompute
+
+from paddle_post.packing.forest import SQUARE_TOKENS
+
+Rotation = tuple[Tensor, Tensor, Tensor]  # `rope`'s cos, sin and positions
+
+
+def dense_mask(start_rows: Tensor, first_query: int = 0) -> Tensor:
+    """[query, key]: 0 where the query sees the key, minus infinity elsewhere."""
+    index = paddle.arange(start_rows.shape[0], dtype=start_rows.dtype)
+    queries = index[first_query:].unsqueeze(1)
+    return paddle.logical_and(index <= queries, queries < start_rows).astype("float32").log()
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """`q` is [tokens, heads, dim]; `k` and `v` may have fewer heads. `mask` is the start rows or their `dense_mask`."""
+    (rows, heads, dim), (columns, kv_heads, _) = q.shape, k.shape
+    if mask.ndim == 1:
+        mask = dense_mask(mask)
+    queries = (q * dim**-0.5).transpose([1, 0, 2]).reshape([kv_heads, -1, dim])
+    scores = paddle.matmul(queries, k.transpose([1, 2, 0])).reshape([heads, rows, columns])
+    weights = paddle.nn.functional.softmax(scores + mask.astype(scores.dtype))
+    out = paddle.matmul(weights.reshape([kv_heads, -1, columns]), v.transpose([1, 0, 2]))
+    return out.reshape([heads, rows, dim]).transpose([1, 0, 2])
+
+
+def blocked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """A long pack goes a block of queries at a time, and keeps no block's weights."""
+    tokens = q.shape[0]
+    if tokens <= SQUARE_TOKENS or mask.ndim != 1:
+        return attention(q, k, v, mask)
+
+    def block(queries: Tensor, keys: Tensor, values: Tensor, first: int) -> Tensor:
+        end = first + queries.shape[0]
+        return attention(queries, keys[:end], values[:end], dense_mask(mask[:end], first))
+
+    run = partial(recompute, block, preserve_rng_state=False) if paddle.is_grad_enabled() else block
+    rows = max(SQUARE_TOKENS**2 // tokens, 1)
+    return paddle.concat([run(q[first : first + rows], k, v, first) for first in range(0, tokens, rows)])
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return x * paddle.rsqrt((x * x).mean(axis=-1, keepdim=True) + epsilon) * weight
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor) -> Tensor:
+    """`x` is [tokens, heads, dim], with a head's two halves paired. `positions` pick rows of `cos` and `sin`."""
+    cos, sin = (paddle.gather(table, positions).unsqueeze(1) for table in (cos, sin))
+    first, second = paddle.chunk(x, 2, axis=-1)
+    return paddle.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def split_heads(qkv: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    dim = qkv.shape[1] // (heads + 2 * kv_heads)
+    parts = paddle.split(qkv, [heads * dim, kv_heads * dim, kv_heads * dim], axis=1)
+    q, k, v = (part.contiguous().reshape([0, -1, dim]) for part in parts)
+    return q, k, v
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """Each row of `x` is the gate, then the up projection."""
+    gate, up = paddle.chunk(x, 2, axis=-1)
+    return gate * paddle.nn.functional.sigmoid(gate) * up  # silu's CPU gradient overflows below -88
+
+
+def add_rows(total: Tensor, tokens: Tensor, rows: Tensor) -> None:
+    total.index_add_(tokens, 0, rows)
+
+
+def token_logps(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    logits = paddle.matmul(hidden, weight, transpose_y=True)
+    logps = logits - paddle.logsumexp(logits, axis=1, keepdim=True)  # log_softmax stops at -64 on a CPU
+    return paddle.take_along_axis(logps, targets.astype("int64").unsqueeze(1), axis=1).squeeze(1)
+
+
+def sum_squares(x: Tensor) -> Tensor:
+    return x.astype("float64").square().sum()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamWStep:
+    number: int  # from 1
+    learning_rate: float
+    beta1: float
+    beta2: float
+    epsilon: float
+    weight_decay: float
+    grad_scale: float = 1.0  # clipping, applied as the gradient is read
+
+
+@paddle.no_grad()
+def adamw_update(weight: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor, step: AdamWStep) -> None:
+    """Update the weight and both moments, which are flat, in place."""
+    grad = grad.flatten() * step.grad_scale
+    moment1.scale_(step.beta1).add_(grad * (1 - step.beta1))
+    moment2.scale_(step.beta2).add_(grad * grad * (1 - step.beta2))
+    mean, mean_square = moment1 / (1 - step.beta1**step.number), moment2 / (1 - step.beta2**step.number)
+    weight.scale_(1 - step.learning_rate * step.weight_decay)
+    weight.subtract_((step.learning_rate * mean / (mean_square.sqrt() + step.epsilon)).reshape(weight.shape))

@@ -1,0 +1,120 @@
+"""The forward and backward passes of a batch, on any layout."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import lcm
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+
+from paddle_post.common.errors import InputError
+from paddle_post.common.ranks import Ranks
+from paddle_post.models.config import DecoderConfig
+from paddle_post.models.decoder import Decoder
+from paddle_post.models.spec import Work
+from paddle_post.objectives.base import PLAIN_SCORES, SCORE, TokenTerms
+from paddle_post.ops import devices
+from paddle_post.packing import Batch, MicroBatch, deal
+from paddle_post.packing.forest import GPU_MULTIPLE
+from paddle_post.parallel.groups import Groups
+from paddle_post.parallel.layout import Layout
+from paddle_post.parallel.pack_pass import PackLoss, PackPass
+from paddle_post.parallel.pipeline import Pipeline
+from paddle_post.parallel.sharding import ParameterStore
+from paddle_post.parallel.tensor import FleetSequenceParallel, FleetTensorParallel
+
+
+class BatchOutput(NamedTuple):
+    """As every rank has it."""
+
+    sums: dict[str, np.ndarray]  # of each token term, by reply
+    work: Work = Work()  # of all replicas
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.sums[SCORE]
+
+
+class Engine:
+    """This rank's part of the model. All ranks make the same calls. Its weights are zero until `parameters` load."""
+
+    def __init__(self, config: DecoderConfig, layout: Layout, ranks: Ranks) -> None:
+        self.layout, self.ranks, self.groups = layout, ranks, Groups.of(layout)
+        if self.groups.tensor:
+            kind = FleetSequenceParallel if layout.sequence_parallel else FleetTensorParallel
+            config = replace(config, tensor_parallel=kind(self.groups.tensor))
+        self.config, self._multiple = config, GPU_MULTIPLE if devices.uses_gpu_forms() else 1
+        self._pipeline = Pipeline(config, self.groups) if layout.pipeline > 1 else None
+        self.model = self._pipeline.model if self._pipeline else Decoder(config)
+        units = [
+            unit for chunk in (self._pipeline.chunks if self._pipeline else [self.model]) for unit in chunk.units()
+        ]
+        self.parameters = ParameterStore(units, self.model.parameters(), self.groups, config.spec.tied)
+
+    def forward_backward(
+        self, batch: Batch, terms: TokenTerms, loss: PackLoss, meanwhile: Callable[[], object] = lambda: None
+    ) -> BatchOutput:
+        """Leaves the gradient of the packs' summed losses in `parameters`. `meanwhile` runs while a GPU is busy."""
+        passes = self._passes(batch, terms, loss)
+        self.parameters.expect_backward_passes(len(passes))
+        with paddle.enable_grad():
+            if self._pipeline:
+                self._pipeline.run(passes, backward=True)
+            else:
+                for own in passes:
+                    own.finish(self.model.head, self.model(own.tokens, own.context)).backward()
+                    self.parameters.end_backward_pass()
+        self.parameters.reduce_gradients()
+        meanwhile()
+        return self._collect(batch, terms, passes)
+
+    @paddle.no_grad()
+    def forward(self, batch: Batch, terms: TokenTerms = PLAIN_SCORES) -> BatchOutput:
+        passes = self._passes(batch, terms, None)
+        if self._pipeline:
+            self._pipeline.run(passes, backward=False)
+        else:
+            for own in passes:
+                own.finish(self.model.head, self.model(own.tokens, own.context))
+        return self._collect(batch, terms, passes)
+
+    def finite_scores(self, batch: Batch) -> np.ndarray:
+        """Of weights that came from the user's files."""
+        scores = self.forward(batch).scores
+        if rows := batch.rows_text(~np.isfinite(scores)):
+            remedy = ", or use bf16: fp16 may have overflowed" * (self.config.precision.name == "float16")
+            raise InputError(f"The model gives no finite score for {rows}. Check its weights for NaN{remedy}.")
+        return scores
+
+    def micro_batches(self, batch: Batch) -> list[MicroBatch]:
+        """This replica's. One with too few packs runs empty ones, so that all take part in every collective."""
+        if not batch.micro_batches:
+            layout, packs = self.layout, batch.pack(self.ranks)
+            dealt, members = deal(packs, layout.replicas), batch.members(packs)
+            own = [members[index] for index in dealt[self.groups.replica]]
+            own += [[]] * (layout.micro_batch_count(max(map(len, dealt))) - len(own))
+            length = max(pack.tokens for pack in packs) if layout.pipeline > 1 else 1
+            multiple = lcm(layout.tensor if layout.sequence_parallel else 1, self._multiple)
+            _ = batch.first_replies  # which the ranks count together, even one that has no pack
+            batch.micro_batches = [batch.micro_batch(places, length, multiple) for places in own]
+        return batch.micro_batches
+
+    def _passes(self, batch: Batch, terms: TokenTerms, loss: PackLoss | None) -> list[PackPass]:
+        return [PackPass(self.config, own, self._multiple, terms, loss) for own in self.micro_batches(batch)]
+
+    def _collect(self, batch: Batch, terms: TokenTerms, passes: list[PackPass]) -> BatchOutput:
+        """With one wait for the device, and one sum over the ranks."""
+        sums, work = np.zeros((len(terms), batch.first_replies[-1])), np.zeros(len(Work._fields))
+        if self.groups.reports_scores:
+            work += np.sum([_work(own.micro_batch) for own in passes], axis=0)
+            if scored := [paddle.stack(own.sums) for own in passes if own.sums]:
+                sums[:, np.concatenate([own.micro_batch.replies for own in passes])] = paddle.concat(scored, 1).numpy()
+        flat, work = np.split(self.ranks.sum(np.concatenate([sums.ravel(), work])), [sums.size])
+        return BatchOutput(dict(zip(terms, flat.reshape(sums.shape), strict=True)), Work(*work.tolist()))
+
+
+def _work(micro_batch: MicroBatch) -> Work:
+    forest, edges = micro_batch.forest, micro_batch.edges
+    attended = int(forest.positions.sum(dtype=np.int64)) + forest.real_tokens
+    return Work(len(forest.tokens), forest.real_tokens, len(edges.predictors), len(edges.targets), attended)

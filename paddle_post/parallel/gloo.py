@@ -1,0 +1,95 @@
+"""What Fleet needs, and lacks, on CPU ranks: some of a process group's methods, and sub-groups that don't hang.
+
+This changes Paddle's internals. It is tested with Paddle 3.3.1, and never loaded on a GPU.
+"""
+
+import ctypes
+import socket
+from functools import cache
+from typing import Any
+
+import paddle
+from paddle import Tensor, _C_ops
+from paddle.base import core
+from paddle.distributed import collective, parallel
+
+from paddle_post.parallel.gloo_mail import Mail
+from paddle_post.parallel.lifeline import own_host, wait_for_listener
+
+_GLOO = core.ProcessGroupGloo
+_mail_of: dict[Any, Mail] = {}
+_batched_receives: list[tuple[Any, ...]] = []
+
+
+class _Finished:
+    def wait(self) -> bool:
+        return True
+
+
+@cache
+def install() -> None:
+    paddle.distributed.ParallelEnv._device_id = 0
+    _C_ops.c_identity = lambda tensor, *_: tensor.clone()
+    collective._new_process_group_impl = parallel._new_process_group_impl = _new_group
+    _GLOO.all_reduce_on_calc_stream = lambda group, tensor, op: group.all_reduce(tensor, op, True)
+    _GLOO.reduce_scatter_tensor = _reduce_scatter
+    _GLOO.send = _send
+    _GLOO.send_on_calc_stream = _send
+    _GLOO.recv = _receive
+    # Fleet lists a batch's receives before its sends, so in a ring all would wait. They are put off to its end.
+    _GLOO._start_coalescing = lambda _group: _batched_receives.clear()
+    _GLOO.recv_on_calc_stream = lambda *receive: _batched_receives.append(receive)
+    _GLOO._end_coalescing = lambda _group: [_receive(*receive) for receive in _batched_receives]
+    if paddle.distributed.is_initialized():  # by the user's script, or by PaddleNLP's TrainingArguments
+        world = collective._get_default_group()
+        _mail_of[world.process_group] = Mail(core.create_or_get_global_tcp_store(), world.rank, own_host())
+
+
+def _new_group(_backend: str, store: Any, rank: int, size: int, *_: Any, group_id: int = 0, **__: Any) -> Any:
+    host = own_host()
+    if group_id:
+        store = _own_store(store, f"paddle_post/group/{group_id}", rank, size, host)
+    group = _GLOO.create(store, rank, size, group_id)
+    _mail_of[group] = Mail(store, rank, host)
+    return group
+
+
+def _own_store(shared: Any, key: str, rank: int, size: int, host: str) -> Any:
+    """Gloo's keys name no group, so groups that meet in one store read each other's addresses."""
+    if rank:
+        host, port = shared.get(key).decode().split()
+        wait_for_listener(host, int(port))
+        return core.TCPStore(host, int(port), False, size)
+    # Held open, but not listening, so that nothing else is given the port before the store binds it.
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind((host, 0))
+        shared.set(key, f"{host} {reserved.getsockname()[1]}")
+        return core.TCPStore(host, reserved.getsockname()[1], True, size)
+
+
+def _reduce_scatter(group: Any, out: Tensor, whole: Tensor, op: Any, _sync: bool) -> _Finished:
+    is_in_place = out._is_shared_buffer_with(whole)  # then the rest of `whole` is given up anyway
+    total = whole if is_in_place else whole.contiguous().clone()
+    group.all_reduce(total, op, True)
+    if not is_in_place:
+        paddle.assign(total._slice(group.rank() * out.shape[0], (group.rank() + 1) * out.shape[0]), out)
+    return _Finished()
+
+
+def _byte_count(tensor: Tensor) -> int:
+    return int(tensor.size) * tensor.element_size()
+
+
+def _send(group: Any, tensor: Tensor, peer: int, wait: bool = False) -> _Finished:
+    tensor = tensor.contiguous()
+    _mail_of[group].send(ctypes.string_at(tensor.data_ptr(), _byte_count(tensor)), peer, wait)
+    return _Finished()
+
+
+def _receive(group: Any, tensor: Tensor, peer: int, _wait: bool = True) -> _Finished:
+    data = _mail_of[group].receive(peer)
+    if len(data) != _byte_count(tensor):
+        raise ValueError(f"expected {_byte_count(tensor)} bytes from rank {peer} of the group, but got {len(data)}")
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return _Finished()

@@ -1,0 +1,219 @@
+"""The output folder: which run it holds, which of its files are ours, and taking it for a run."""
+
+import fcntl
+import os
+import re
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from paddle_post.arguments import Settings
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import make_folder, read_json_object, write_json
+from paddle_post.common.hub import PEFT_CONFIG
+from paddle_post.common.log import logger
+from paddle_post.common.ranks import Ranks
+from paddle_post.data import REPORT_FILES, TOKENIZER_FILES, Datasets
+from paddle_post.run.dev_scores import DEV_SCORES
+from paddle_post.run.identity import RunIdentity, identity_in
+from paddle_post.run.inputs import Inputs
+from paddle_post.run.model_card import own_cards
+from paddle_post.run.own_files import OwnFiles, files_in, set_aside
+from paddle_post.run.trackers import WANDB_RUN
+from paddle_post.weights.checkpoint_format import METRICS, checkpoints, discard, is_checkpoint, model_files
+from paddle_post.weights.tensor_files import read_shards
+
+_RUN, _RUN_VERSION = "run.json", 1
+_ARGS, _USERS_ARGS = "args.json", "args.original.json"
+_LOGS = (_RUN, METRICS, DEV_SCORES, WANDB_RUN)  # they change as the run goes, and are ours where run.json is
+_WEIGHT_PATTERNS = ("*.safetensors", "*.pdparams", "pytorch_model*.bin")
+_LEFTOVER = re.compile(r"\.(saving-)?[0-9a-f]{32}\.partial")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_dir():
+            raise InputError(f"output_dir: {path} is a file. Give a folder.")
+        self.path, self.metrics_path = path, path / METRICS
+        weights = [file for pattern in _WEIGHT_PATTERNS for file in path.glob(pattern)]
+        self.holds_weights = bool(checkpoints(path) or weights)
+        self.holds_run = self.holds_weights or self.metrics_path.exists()
+
+        record, self.identity = self._read_record() if self.holds_run else ({}, None)
+        self.finished: bool = record.get("finished", False)
+        self.diverged: bool = record.get("diverged", False)
+        self.result: dict[str, float] = record.get("result", {})  # which step its model is, and which was best
+        self.resumed_from: str | None = record.get("resumed_from")  # its last launch's resume_from_checkpoint
+        for checkpoint in reversed(checkpoints(path).values()):  # such as one that was copied here alone
+            with suppress(InputError, TypeError):
+                self.identity = self.identity or identity_in(checkpoint)
+
+    def refusal(self, changes: list[str], note: str = "") -> InputError:
+        difference = f" It differs in {'; '.join(changes)}." if changes else ""
+        return InputError(
+            f"output_dir {self.path} holds a different run.{difference}{note} "
+            "Choose another output_dir, or set overwrite_output_dir to replace that run."
+        )
+
+    def refuse_inputs(self, inputs: Inputs, paths: list[Path]) -> None:
+        """`paths` are those that the command may write or remove."""
+        for path in (self.path, *paths, *files_in(paths)):
+            if name := inputs.name_of(path):
+                same = f", as {path.relative_to(self.path)}, which a run replaces" if path != self.path else ""
+                remedy = "Choose another output_dir" + (", or move the input." if same else ".")
+                raise InputError(f"output_dir {self.path} holds the input {name}{same}. {remedy}")
+
+    def refuse_foreign(self, paths: list[Path]) -> None:
+        own, has_record = self._own_files(), bool(self._read_record()[0])
+        logs = [self.path / name for name in _LOGS * has_record]
+        if foreign := [path for path in paths if path not in logs and not all(f in own for f in files_in([path]))]:
+            raise InputError(
+                f"output_dir {self.path} holds {', '.join(sorted(path.name for path in foreign))}, which paddle-post "
+                "did not write and would replace. Choose another output_dir, or set overwrite_output_dir to have "
+                f"{'them' if len(foreign) > 1 else 'it'} moved aside."
+            )
+
+    def report_paths(self) -> list[Path]:
+        return self._present(*REPORT_FILES)
+
+    def model_paths(self) -> list[Path]:
+        """All that a loader would take for a part of the final model."""
+        return [*model_files(self.path), *self._present(*TOKENIZER_FILES, "generation_config.json")]
+
+    def run_paths(self, settings: Settings) -> list[Path]:
+        """What is here of all that a run writes, but args.json."""
+        saved = [*self.model_paths(), *checkpoints(self.path).values()] if settings.saves_model else []
+        return [*self._present(*_LOGS), *self.report_paths(), *saved]
+
+    def model_damage(self) -> str | None:
+        """What is wrong with the final model, if anything. A user may edit its small files."""
+        try:
+            if not any(read_shards(self.path, stem) for stem in ("model", "adapter_model")):
+                return "its weights are gone"
+        except InputError as error:
+            return str(error).partition(". ")[0].rstrip(".")
+        own = self._own_files()
+        for path in own.recorded:
+            if path.suffix == ".safetensors" and path not in own:
+                return f"{path} is not the file that the run wrote"
+            if not path.exists() and path.name not in (_ARGS, *REPORT_FILES):
+                return f"{path} is gone"
+        return None if self._present("config.json", PEFT_CONFIG) else "its config is gone"
+
+    def clear(self, settings: Settings, keep: bool) -> None:
+        """Make way for another run. The files of this one are moved aside if we are to `keep` them."""
+        paths = [*self.run_paths(settings), *own_cards(self.path)]
+        own, has_record = self._own_files(), bool(self._read_record()[0])
+        if keep:
+            return set_aside(
+                self.path, [*paths, *filter(own.__contains__, self._present(_ARGS))], "from a diverged run"
+            )
+        for path in filter(is_checkpoint, paths):
+            discard(path)
+        logs = self._present(*_LOGS[1:] * has_record)
+        own.remove(path for path in paths if path.name != _RUN and path not in (*logs, *own_cards(self.path)))
+        for path in (*logs, *own_cards(self.path)):
+            path.unlink()
+
+    def take(self, identity: RunIdentity, settings: Settings, datasets: Datasets) -> None:
+        for leftover in self.path.iterdir():
+            if _LEFTOVER.fullmatch(leftover.name) and leftover.is_dir():
+                discard(leftover)
+        own = self._own_files()
+        if not self._read_record()[0]:
+            set_aside(self.path, self._present(*_LOGS))
+        if (args := self.path / _ARGS).exists() and args not in own and not self._present(_USERS_ARGS):
+            args.rename(self.path / _USERS_ARGS)
+            logger.warning("%s will hold the resolved settings. Yours is kept as %s.", args, _USERS_ARGS)
+        with own.staging() as staged:
+            write_json(staged / _ARGS, settings.as_dict())
+        self.record(identity, settings)
+        self.write_reports(datasets)
+
+    def write_reports(self, datasets: Datasets) -> None:
+        make_folder(self.path, "output_dir")
+        with self._own_files().staging(replacing=self.report_paths()) as staged:
+            datasets.write_reports(staged)
+
+    def publish_model(self, staged: Path, digests: Mapping[str, str]) -> None:
+        """The file that a loader looks for first goes last."""
+        config = PEFT_CONFIG if (staged / PEFT_CONFIG).exists() else "config.json"
+        self._own_files().publish(staged, digests, self.model_paths(), last=config)
+
+    def record(
+        self, identity: RunIdentity, settings: Settings, result: dict[str, float] | None = None, diverged: bool = False
+    ) -> None:
+        """A `result` marks the run as finished."""
+        run = {"run": asdict(identity), "resumed_from": settings.training.resume_from_checkpoint}
+        outcome = {"finished": result is not None, "diverged": diverged, "result": result or {}}
+        write_json(self.path / _RUN, {"format_version": _RUN_VERSION, **run, **outcome})
+
+    def _read_record(self) -> tuple[dict[str, Any], RunIdentity | None]:
+        """Empty where run.json is not ours."""
+        try:
+            record = read_json_object(self.path / _RUN)
+            return record, RunIdentity(**record["run"])
+        except (InputError, KeyError, TypeError):
+            return {}, None
+
+    def _own_files(self) -> OwnFiles:
+        record, unrecorded = self._read_record()[0], []
+        if record or self._has_our_report():
+            unrecorded += self.report_paths()
+        if record:
+            unrecorded += [*self._present(_ARGS), *self.model_paths() * bool(record.get("finished"))]
+        return OwnFiles(self.path, unrecorded)
+
+    def _has_our_report(self) -> bool:
+        with suppress(InputError):
+            splits = read_json_object(self.path / REPORT_FILES[0]).values()
+            return bool(splits) and all(isinstance(split, dict) and "rows_used" in split for split in splits)
+        return False
+
+    def _present(self, *names: str) -> list[Path]:
+        return [self.path / name for name in names if os.path.lexists(self.path / name)]
+
+
+@contextmanager
+def exclusive(path: Path, ranks: Ranks, all_write: bool = True) -> Iterator[RunFolder]:
+    """Create the folder and keep other jobs out. Gives it as it is once it is ours, and the same for all ranks."""
+    descriptors = []
+
+    def lock() -> None:
+        descriptors.append(os.open(make_folder(path, "output_dir"), os.O_RDONLY))
+        try:
+            fcntl.flock(descriptors[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another job is writing to output_dir {path}. Stop it, or choose another.") from None
+        except OSError:
+            pass  # some network file systems can't lock a folder
+
+    try:
+        ranks.leader(lock)
+        if ranks.count > 1 and all_write:
+            _check_shared(path, ranks)
+        yield ranks.leader(lambda: RunFolder(path))
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _check_shared(path: Path, ranks: Ranks) -> None:
+    probe = path / ranks.leader(lambda: f".{uuid.uuid4().hex}.partial")
+
+    def look() -> None:
+        if not probe.exists() or not os.access(path, os.W_OK):
+            raise InputError(
+                f"output_dir {path} is not the folder that rank 0 writes to. "
+                "Put it on a file system that all nodes share, and give every node the same path."
+            )
+
+    try:
+        ranks.leader(probe.touch)
+        ranks.each(look)
+    finally:
+        if ranks.leads:
+            probe.unlink(missing_ok=True)

@@ -1,0 +1,92 @@
+"""What makes two launches the same run. Layout, logging, saving and speed settings don't."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paddle_post.arguments import TASKS, Settings
+from paddle_post.arguments.keys import KEYS
+from paddle_post.weights.checkpoint_format import RunState
+
+_SCHEDULE_KEYS = """num_train_epochs max_steps learning_rate lr_scheduler_type min_lr warmup_steps warmup_ratio
+    weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm lora_plus_scale rslora_plus lora_dropout
+    do_train benchmark load_best_model_at_end metric_for_best_model greater_is_better early_stopping_patience
+    early_stopping_threshold layerwise_lr_decay_bound"""
+_PRECISION_KEYS = ("bf16", "fp16", "emulate_precision", "fp32_embeddings_and_head")
+# In an identity only where they matter.
+_CONDITIONAL_KEYS = ("start", "seed", "max_seq_len", "buffer_size", "greedy_intokens")
+_CONTENT = {
+    "model": "the model's weights or config",
+    "data": "the training examples (the file, the tokenizer or a data setting)",
+    "reference": "the reference model",
+    "adapter": "the LoRA settings",
+    "start": "the checkpoint that it started from",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunIdentity:
+    steps: dict[str, Any]  # which examples each step has, and which model they meet: never changes within a run
+    schedule: dict[str, Any]  # may change when a checkpoint is resumed on purpose
+    batch_per_replica: int | None  # these two are None with a global_batch_size
+    batch_per_step: int | None
+    date: str  # what chat templates take for today
+    commits: dict[str, str] = field(default_factory=dict)  # of hub names. Only what they hold is compared
+
+    @classmethod
+    def of(cls, settings: Settings, replicas: int, date: str, content: dict[str, str]) -> "RunIdentity":
+        """`content` has the digests of the models, the adapter's form, the data and any starting checkpoint."""
+        values, training = settings.as_dict(), settings.training
+        draws = settings.data.shuffle or settings.model.lora
+        keys = ["global_batch_size", "shuffle", "ref_model_update_steps", *["seed"] * draws]
+        schedule = [
+            key
+            for key in (*_SCHEDULE_KEYS.split(), *_PRECISION_KEYS, *TASKS[settings.task].loss_keys)
+            if key not in keys
+        ]
+        per_replica = None
+        if training.global_batch_size is None:
+            per_replica = training.per_device_train_batch_size * training.gradient_accumulation_steps
+            keys += ["zero_padding", "max_seq_len", "buffer_size", "greedy_intokens"]
+        return cls(
+            steps={"task": settings.task, **content, **{key: values[key] for key in keys if key in values}},
+            schedule={key: values[key] for key in schedule if key in values},
+            batch_per_replica=per_replica,
+            batch_per_step=per_replica and per_replica * replicas,
+            date=date,
+        )
+
+    def changed_steps(self, earlier: "RunIdentity") -> list[str]:
+        changes = self._changes(earlier.steps, self.steps)
+        same_batch = (
+            self.batch_per_replica == earlier.batch_per_replica or self.batch_per_step == earlier.batch_per_step
+        )
+        if self.batch_per_replica and earlier.batch_per_replica and not same_batch:
+            changes.append(
+                "per_device_train_batch_size x gradient_accumulation_steps "
+                f"(was {earlier.batch_per_replica}, now {self.batch_per_replica})"
+            )
+        return changes
+
+    def changed_schedule(self, earlier: "RunIdentity") -> list[str]:
+        return self._changes(earlier.schedule, self.schedule)
+
+    def changed_precision(self, settings: Settings) -> bool:
+        values = settings.as_dict()
+        return any(self.schedule.get(key, False) != values[key] for key in _PRECISION_KEYS)
+
+    def _changes(self, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+        """A run from a release that lacked a key had what is now its default."""
+        keys = KEYS[self.steps["task"]]
+        defaults = {key: keys[key].default if key in keys else "" for key in now if key not in _CONDITIONAL_KEYS}
+        before = defaults | before
+        return [
+            _CONTENT.get(key) or f"{key} (was {before[key]}, now {value})"
+            for key, value in now.items()
+            if before.get(key, value) != value
+        ]
+
+
+def identity_in(checkpoint: Path) -> RunIdentity | None:
+    run = RunState.read(checkpoint).run
+    return RunIdentity(**run) if run else None

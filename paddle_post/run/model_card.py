@@ -1,0 +1,142 @@
+"""The model card: what the result is, how it was made, and how it did."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from paddle_post.arguments import TASKS, Settings
+from paddle_post.arguments.keys import KEYS
+from paddle_post.common.files import atomic_file
+from paddle_post.common.log import logger
+from paddle_post.common.paddlenlp_hub import PREFIX
+from paddle_post.data.sources import train_sources
+
+_NAMES = ("README.md", "model_card.md")  # the second where the user has a README.md there
+_MARK = "<!-- Written by paddle-post. Remove this line, and no run will replace the file. -->"
+_ALWAYS_SHOWN = "learning_rate lr_scheduler_type max_seq_len seed dpo_loss_type dpo_beta kto_beta"
+_SHOWN_WHEN_SET = """
+    global_batch_size per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps warmup_steps
+    warmup_ratio min_lr weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 long_samples
+    train_on_inputs last_turn_only lora lora_rank lora_alpha lora_dropout lora_target_modules lora_modules_to_save
+    rslora rslora_plus lora_plus_scale layerwise_lr_decay_bound mix_strategy num_samples_each_epoch"""
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def own_cards(folder: Path) -> list[Path]:
+    return [
+        folder / name for name in _NAMES if (folder / name).is_file() and _MARK.encode() in (folder / name).read_bytes()
+    ]
+
+
+def write_model_card(
+    settings: Settings,
+    data_report: Mapping[str, Any],
+    lines: Sequence[Mapping[str, Any]],
+    result: Mapping[str, float],
+    total_steps: int,
+) -> None:
+    folder, step = settings.output_dir, int(result["model_step"])
+    free = [*own_cards(folder), *(folder / name for name in _NAMES if not (folder / name).exists())]
+    if not free:
+        logger.warning("No model card is written, as %s holds your own %s.", folder, " and ".join(_NAMES))
+        return
+    kind = "A LoRA adapter for" if settings.model.lora else "A model made from"
+    base = _code(_public_name(settings.model.model_name_or_path))
+    sections = [
+        f"---\n{yaml.safe_dump(_metadata(settings), sort_keys=False)}---\n{_MARK}",
+        f"# {_code(folder.resolve().name)}",
+        f"{kind} {base}, trained by {TASKS[settings.task].method} with paddle-post. "
+        + _which_weights(settings, result, max((line["step"] for line in lines), default=step), total_steps),
+        *_data(settings, data_report),
+        *_results(lines, step),
+        *_settings(settings),
+        "## Limits",
+        "The licences of the base model and of the data apply. Nothing but the figures above was measured in training.",
+    ]
+    with atomic_file(free[0]) as file:
+        file.write("\n\n".join(map(str.rstrip, sections)).encode(errors="replace") + b"\n")
+
+
+def _which_weights(settings: Settings, result: Mapping[str, float], last_step: int, total_steps: int) -> str:
+    sentences = [f"These are the weights after step {result['model_step']}."]
+    if last_step < total_steps:
+        sentences.append(f"Training stopped early, at step {last_step} of {total_steps}.")
+    if "best_step" in result:
+        metric = _code(settings.training.metric_for_best_model or "loss")
+        sentences.append(f"Step {result['best_step']} had the best {metric} on the dev data.")
+    if result["model_step"] < total_steps and "best_step" in result:
+        sentences.append("That data had a say in the choice of weights, so the figures below flatter them.")
+    return " ".join(sentences)
+
+
+def _metadata(settings: Settings) -> dict[str, Any]:
+    """The keys that the Hugging Face Hub reads."""
+    model, sources = settings.model, train_sources(settings.data, settings.task)
+    metadata = {
+        "library_name": "peft" if model.lora else "transformers",
+        "pipeline_tag": "text-classification" if TASKS[settings.task].reward_head else "text-generation",
+        "base_model": model.model_name_or_path if _is_hub_name(model.model_name_or_path) else None,
+        "datasets": sorted({source.path for source in sources if _is_hub_name(source.path)}),
+        "tags": ["paddle-post", settings.task, *["lora"] * model.lora],
+    }
+    return {key: value for key, value in metadata.items() if value}
+
+
+def _data(settings: Settings, report: Mapping[str, Any]) -> list[str]:
+    sources = ", ".join(_code(_public_name(source.path)) for source in train_sources(settings.data, settings.task))
+    rows = [
+        [_code(split), *(f"{count:,}" for count in (own["rows_read"], own["rows_used"], sum(own["dropped"].values())))]
+        for split, own in report.items()
+    ]
+    return ["## Data", f"Trained on {sources}.", _table(["Split", "Rows read", "Used", "Left out"], rows)]
+
+
+def _results(lines: Sequence[Mapping[str, Any]], step: int) -> list[str]:
+    def evaluation(at: int) -> dict[str, float]:
+        return {
+            key: value for line in lines if line["step"] == at for key, value in line.items() if key.startswith("eval_")
+        }
+
+    before, after = evaluation(0), evaluation(step)
+    if not after:
+        return ["## Results", "The model was not evaluated on held-out data."]
+    columns = {"Before training": before, f"Step {step}": after} if before else {f"Step {step}": after}
+    rows = [[_code(key), *(_number(column.get(key)) for column in columns.values())] for key in after]
+    return ["## Results", "On the dev data.", _table(["Metric", *columns], rows)]
+
+
+def _settings(settings: Settings) -> list[str]:
+    values = settings.as_dict()
+    defaults = {name: key.default for name, key in KEYS[settings.task].items()}
+    optional = [*_SHOWN_WHEN_SET.split(), *TASKS[settings.task].loss_keys]
+    names = [*_ALWAYS_SHOWN.split(), *(name for name in optional if values.get(name) != defaults.get(name))]
+    shown = {name: values[name] for name in names if name in values and not name.endswith("path")}
+    rows = [[_code(name), _code(json.dumps(value, ensure_ascii=False))] for name, value in shown.items()]
+    return ["## Settings", _table(["Key", "Value"], rows), "`args.json` has them all, and repeats the run."]
+
+
+def _is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not Path(name).parent.exists()
+
+
+def _public_name(name: str) -> str:
+    """Cards get published, and local folders are nobody's business."""
+    return name if _is_hub_name(name.removeprefix(PREFIX)) else Path(name).expanduser().resolve().name
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def _code(text: str) -> str:
+    """Markup in it stays text."""
+    return "`" + " ".join(text.replace("`", "'").split()) + "`"
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [titles, ["---"] * len(titles), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)

@@ -1,0 +1,125 @@
+"""From the blocks that ranks hold to files, a tensor at a time and on all ranks at once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from pathlib import Path
+
+import numpy as np
+
+from paddle_post.common.ranks import Ranks
+from paddle_post.models.placement import FlatRegion, Region
+from paddle_post.models.spec import Shapes
+from paddle_post.parallel.sharding import Shard
+from paddle_post.weights.rank_files import block_name, rank_file_name, region_shape
+from paddle_post.weights.tensor_files import TensorWriter, byte_count, shard_names, split_by_size, write_index
+
+
+@dataclass
+class RankFiles:
+    """What this rank writes. `tensors` yields (file, name, values), and every rank must run it to its end."""
+
+    shapes: dict[str, Shapes]
+    tensors: Iterable[tuple[str, str, np.ndarray]]
+    stem: str = ""
+    index: dict[str, str] = field(default_factory=dict)  # only on the rank that writes it
+    total_bytes: int = 0
+    dtype: str = "F32"
+
+    def write(self, folder: Path) -> dict[str, str]:
+        """Returns each file's digest."""
+        writers = {file: TensorWriter(folder / file, shapes, self.dtype) for file, shapes in self.shapes.items()}
+        for file, name, values in self.tensors:
+            writers[file].write(name, values)
+        if self.index:
+            write_index(folder, self.stem, self.index, self.total_bytes)
+        return {file: writer.digest for file, writer in writers.items()}
+
+
+class _Regions:
+    """The blocks that this rank answers for, by tensor name."""
+
+    def __init__(self, shards_by_suffix: Mapping[str, Iterable[Shard]]) -> None:
+        self.by_name: dict[str, list[tuple[Shard, FlatRegion]]] = defaultdict(list)
+        for suffix, group in shards_by_suffix.items():
+            for shard in group:
+                for block in shard.regions if shard.primary else ():
+                    self.by_name[block.name + suffix].append((shard, block))
+        self._copied: tuple[Shard | None, np.ndarray] = (None, np.zeros(0))
+
+    def values(self, shard: Shard, block: FlatRegion) -> np.ndarray:
+        if self._copied[0] is not shard:
+            self._copied = (shard, shard.tensor.numpy().reshape(-1))
+        return block.view(self._copied[1])
+
+
+def per_rank_files(stem: str, shards_by_suffix: Mapping[str, Iterable[Shard]], ranks: Ranks) -> RankFiles:
+    """`shards_by_suffix` maps a suffix of tensor names to what this rank holds of that kind."""
+    blocks, file = _Regions(shards_by_suffix), rank_file_name(stem, ranks.rank)
+    entries = {block_name(name, part[1].region): part for name, parts in blocks.by_name.items() for part in parts}
+    shapes = {entry: region_shape(block.region) for entry, (_, block) in entries.items()}
+    return RankFiles({file: shapes}, ((file, entry, blocks.values(*part)) for entry, part in entries.items()))
+
+
+def adapter_file(
+    file: str, weights: Iterable[Shard], ranks: Ranks, stored_names: Callable[[str], list[str]], dtype: str
+) -> RankFiles:
+    """One file, since peft reads no shards."""
+    whole = unified_files("", {"": weights}, ranks, dtype, on_first_rank=True)
+    shapes = {new: shape for own in whole.shapes.values() for name, shape in own.items() for new in stored_names(name)}
+    tensors = ((file, new, values) for _, name, values in whole.tensors for new in stored_names(name))
+    return RankFiles({file: shapes} if ranks.leads else {}, tensors, dtype=dtype)
+
+
+def unified_files(
+    stem: str,
+    shards_by_suffix: Mapping[str, Iterable[Shard]],
+    ranks: Ranks,
+    dtype: str = "F32",
+    on_first_rank: bool = False,
+) -> RankFiles:
+    """Whole tensors. Each is put together and written by one of the ranks that hold a part of it, or by the first."""
+    blocks = _Regions(shards_by_suffix)
+    regions = {name: [block.region for _, block in parts] for name, parts in blocks.by_name.items()}
+    holders: dict[str, dict[int, list[Region]]] = defaultdict(dict)
+    for rank, theirs in enumerate(ranks.gather(regions)):
+        for name, parts in theirs.items():
+            holders[name][rank] = parts
+
+    shapes: Shapes = {}
+    sizes: list[dict[str, int]] = [{} for _ in range(ranks.count)]
+    loads = [0] * ranks.count
+    for name, by_rank in holders.items():
+        axes = zip(*(region for parts in by_rank.values() for region in parts), strict=True)
+        shapes[name] = tuple(max(part.stop for part in axis) for axis in axes)
+        writer = 0 if on_first_rank else min(by_rank, key=loads.__getitem__)
+        sizes[writer][name] = byte_count(shapes[name], dtype)
+        loads[writer] += sizes[writer][name]
+    groups = [(rank, names) for rank, own in enumerate(sizes) for names in split_by_size(own)]
+    files = dict(zip(shard_names(stem, len(groups)), groups, strict=True))
+    homes = {name: file for file, (_, names) in files.items() for name in names}
+
+    def assembled() -> Iterator[tuple[str, str, np.ndarray]]:
+        # Writers take turns, and write after the round, so that none holds up another.
+        for turn in zip_longest(*sizes):
+            whole = np.zeros(0)
+            for writer, name in enumerate(turn):
+                if name is None:
+                    continue
+                own = [blocks.values(*part) for part in blocks.by_name.get(name, ())]
+                if writer != ranks.rank:
+                    for values in own:
+                        ranks.send(values, writer)
+                elif len(own) == len(holders[name]) == 1:
+                    whole = own[0]
+                else:
+                    whole = np.empty(shapes[name], np.float32)
+                    for rank, parts in holders[name].items():
+                        for number, at in enumerate(parts):
+                            whole[at] = own[number] if rank == writer else ranks.receive(region_shape(at), rank)
+            if (name := turn[ranks.rank]) is not None:
+                yield homes[name], name, whole
+
+    own_shapes = {file: {n: shapes[n] for n in names} for file, (rank, names) in files.items() if rank == ranks.rank}
+    return RankFiles(own_shapes, assembled(), stem, homes if ranks.leads and len(files) > 1 else {}, sum(loads), dtype)

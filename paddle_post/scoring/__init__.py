@@ -1,1 +1,0 @@
-"""Packs to per-reply scores on any layout, and the reference model's scores."""

@@ -1,0 +1,112 @@
+"""Training from Python. Importing this does not import Paddle."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from paddle_post import arguments
+from paddle_post.arguments import DataArgument, ModelArgument, Settings, TrainingArguments, validate
+from paddle_post.arguments.paddlenlp_object import is_paddlenlp_arguments, with_paddlenlp_arguments
+from paddle_post.common.errors import InputError
+from paddle_post.common.log import show_messages
+from paddle_post.data.rows import Rows, store_rows
+from paddle_post.training.callbacks import Callback
+from paddle_post.training.launch import train
+from paddle_post.training.paddlenlp_callbacks import PaddleNLPCallback, is_paddlenlp_callback
+
+Model = TypeVar("Model", bound=ModelArgument)
+Data = TypeVar("Data", bound=DataArgument)
+Training = TypeVar("Training", bound=TrainingArguments)
+
+# The keys that name the same data as each split's rows.
+_RIVALS = {
+    "train": ("train_dataset_path", "train_datasets", "dataset_name_or_path"),
+    "dev": ("dev_dataset_path", "dev_datasets", "dev_fraction"),
+}
+
+
+class _Trainer(Generic[Model, Data, Training]):
+    _task: str
+
+    def __init__(
+        self,
+        model_args: Model,
+        data_args: Data,
+        training_args: Training,
+        *,
+        train_rows: Rows | None = None,
+        dev_rows: Rows | None = None,
+        callbacks: Iterable[Callback] | Callback | None = None,
+    ) -> None:
+        """Rows stand in for the data files, and `dev_rows` turns evaluation on.
+
+        PaddleNLP's `TrainingArguments` and `TrainerCallback`s are accepted in the place of ours.
+        """
+        self._their_arguments = copy.copy(training_args) if is_paddlenlp_arguments(training_args) else None
+        settings = Settings(model_args, data_args, training_args)
+        if self._their_arguments is not None:
+            show_messages()
+            settings = with_paddlenlp_arguments(model_args, data_args, training_args, self._task)
+        if settings.task != self._task:
+            raise InputError(f"{type(self).__name__} takes the {self._task.upper()} argument classes.")
+        if dev_rows is not None and isinstance(settings.training, TrainingArguments):
+            settings = replace(settings, training=replace(settings.training, do_eval=True))
+        self._settings = _with_rows(_with_rows(validate(settings), "train", train_rows), "dev", dev_rows)
+        listed = callbacks if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
+        self._callbacks = list(map(self._as_callback, listed))
+
+    def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> dict[str, float]:
+        """Run or resume the job. Returns the latest value of each metric, with any `best_step` and `best_metric`."""
+        settings = self._settings
+        if resume_from_checkpoint is not None:
+            key: dict[str, Any] = {"resume_from_checkpoint": resume_from_checkpoint}
+            settings = validate(replace(settings, training=replace(settings.training, **key)))
+        return train(settings, self._callbacks)
+
+    def _as_callback(self, given: Any) -> Callback:
+        callback = given() if isinstance(given, type) else given
+        if is_paddlenlp_callback(callback):
+            return PaddleNLPCallback(callback, self._their_arguments)
+        if not isinstance(callback, Callback):
+            raise InputError(f"callbacks: a {type(callback).__name__} is no callback. Subclass paddle_post.Callback.")
+        own = {name for base in type(callback).__mro__ for name in vars(base) if name.startswith("on_")}
+        if unknown := sorted(own - vars(Callback).keys()):
+            events = ", ".join(name for name in vars(Callback) if name.startswith("on_"))
+            raise InputError(f"{type(callback).__name__}.{unknown[0]} would never be called. The events are {events}.")
+        return callback
+
+
+def _with_rows(settings: Settings, split: str, rows: Rows | None) -> Settings:
+    if rows is None:
+        return settings
+    for key in _RIVALS[split]:
+        if getattr(settings.data, key) not in (getattr(DataArgument, key), ""):
+            raise InputError(f"{split}_rows and {key} both give the {split} data. Keep one.")
+    path: dict[str, Any] = {f"{split}_dataset_path": str(store_rows(rows, f"{split}_rows", settings.cache_dir))}
+    return replace(settings, data=replace(settings.data, **path))
+
+
+class DPOTrainer(_Trainer[arguments.DPOModelArgument, arguments.DPODataArgument, arguments.DPOTrainingArguments]):
+    """Direct preference optimisation, and the other losses on pairs and ranked lists."""
+
+    _task = "dpo"
+
+
+class SFTTrainer(_Trainer[arguments.SFTModelArgument, arguments.SFTDataArgument, arguments.SFTTrainingArguments]):
+    """Supervised fine-tuning."""
+
+    _task = "sft"
+
+
+class KTOTrainer(_Trainer[arguments.KTOModelArgument, arguments.KTODataArgument, arguments.KTOTrainingArguments]):
+    """Training on single replies that are labelled desirable or not."""
+
+    _task = "kto"
+
+
+class RMTrainer(_Trainer[arguments.RMModelArgument, arguments.RMDataArgument, arguments.RMTrainingArguments]):
+    """Training of a reward model."""
+
+    _task = "rm"

@@ -1,0 +1,62 @@
+"""From a job's settings to its model on this rank."""
+
+from paddle_post import ops
+from paddle_post.common import machine
+from paddle_post.common.log import logger
+from paddle_post.models.config import DecoderConfig
+from paddle_post.models.dropout import Dropout
+from paddle_post.ops import devices, gpu
+from paddle_post.packing.forest import SQUARE_TOKENS
+from paddle_post.parallel.engine import Engine
+from paddle_post.training.initial_model import InitialModel
+from paddle_post.training.job import Job
+
+
+def build_engine(job: Job, model: InitialModel) -> Engine:
+    """Without its weights. `model` is the job's own, or its separate reference."""
+    settings, options = job.settings, job.settings.model
+    if model is job.model:
+        _announce(job)
+    dropout = None
+    if model.lora and model.lora.dropout:
+        widest = max(linear.inputs for linear in model.spec.linears())
+        dropout = Dropout(model.lora.dropout, settings.training.seed, widest)
+    config = DecoderConfig(
+        spec=model.spec,
+        max_positions=settings.data.max_seq_len,
+        tiled_attention=options.use_flash_attention,
+        compact_mask=options.use_attn_mask_start_row_indices or options.use_flash_attention,
+        recompute=options.recompute_granularity if settings.training.recompute else None,
+        precision=job.precision,
+        head_precision=head_precision(job),
+        lora=model.lora,
+        dropout=dropout,
+    )
+    return Engine(config, job.layout, job.ranks)
+
+
+def head_precision(job: Job) -> ops.Precision:
+    return ops.FLOAT32 if job.settings.model.fp32_embeddings_and_head else job.precision
+
+
+def _announce(job: Job) -> None:
+    """What runs, and what that leaves without effect."""
+    options, training, on_gpu = job.settings.model, job.settings.training, devices.uses_gpu_forms()
+    where = f"{machine.thread_count()} CPU threads a rank" if job.device == "cpu" else "GPU"
+    logger.info("Loading %s in %s: %s, %s.", options.model_name_or_path, job.precision.name, job.layout, where)
+    if on_gpu:
+        attention, degree = job.model.spec.attention, job.layout.tensor
+        sizes = (attention.heads // degree, attention.kv_heads // degree, attention.head_dim)
+        job.ranks.each(lambda: gpu.attention.check_attention(*sizes, job.precision, options.use_flash_attention))
+    elif not options.use_flash_attention:
+        logger.warning(
+            "Attention builds a square matrix for each pack of up to %d tokens. Set use_flash_attention and "
+            "use_attn_mask_start_row_indices for the same numbers in less time and memory.",
+            SQUARE_TOKENS,
+        )
+    if options.use_flash_attention and not options.use_attn_mask_start_row_indices:
+        logger.warning("use_attn_mask_start_row_indices false has no effect: the tiled kernel always reads start rows.")
+    if job.model.raw_config.get("attention_dropout"):
+        logger.info("The model's attention_dropout is turned off, so that shared tokens give exact results.")
+    if training.offload_optim and not on_gpu and training.device != "cpu":  # else a hint said it
+        logger.warning("offload_optim has no effect: on a CPU the optimizer is in host memory already.")

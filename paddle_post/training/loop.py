@@ -1,0 +1,219 @@
+"""The one loop, for every task and layout. It says when to step, log, evaluate and save; `Trainer` takes the steps."""
+
+import math
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from paddle_post.common.errors import RunError
+from paddle_post.common.log import Progress, logger
+from paddle_post.packing import StepPlan
+from paddle_post.run.folder import RunFolder
+from paddle_post.run.metrics import MetricsFile
+from paddle_post.run.resuming import StartingPoint
+from paddle_post.run.save_options import SaveOptions
+from paddle_post.run.saving import Saver
+from paddle_post.training.best import BestCheckpoint, BestMetric
+from paddle_post.training.callbacks import Callback, Callbacks, Run
+from paddle_post.training.evaluator import Evaluator
+from paddle_post.training.job import Job
+from paddle_post.training.stopping import Stopped, StopRequest, largest_over
+from paddle_post.training.trainer import Trainer
+from paddle_post.weights.checkpoint_format import METRICS, RunState
+
+
+class TrainingLoop:
+    def __init__(
+        self,
+        job: Job,
+        start: StartingPoint,
+        plan: StepPlan | None,
+        best_metric: BestMetric | None,
+        save_options: SaveOptions,
+        callbacks: Sequence[Callback],
+        metrics: MetricsFile,
+        stop: StopRequest,
+    ) -> None:
+        """Without a `plan`, the run only evaluates."""
+        self.job, self.start, self.plan, self.metrics, self.stop = job, start, plan, metrics, stop
+        self.settings, self.args, self.ranks = job.settings, job.settings.training, job.ranks
+        self.trainer = Trainer(job, start, plan, self._stop_if_asked, is_watched=any(job.ranks.gather(bool(callbacks))))
+        self.evaluator = Evaluator(job, self.trainer.engine, self.trainer.reference, self._stop_if_asked)
+        self.saver, self.saved_at = Saver(self.trainer.engine, job.settings, save_options), time.monotonic()
+        self.best = BestCheckpoint(best_metric, job.settings, start, job.ranks) if best_metric else None
+        self.run = Run(
+            args=replace(self.args, **best_metric.as_keys()) if best_metric else replace(self.args),
+            is_leader=job.ranks.leads,
+            step=start.state.step,
+            updates=start.state.step - start.state.skipped_steps,
+            total_steps=plan.total_steps if plan else 0,
+            model=self.trainer.engine.model,
+        )
+        self.callbacks = Callbacks([*callbacks, *([self.best] if self.best else [])], self.run, job.ranks)
+        self.callbacks.restore(start.state.observers, keeps_stop=not start.changes)
+        self.examples_seen, self.warned_of_no_dev = 0, False
+        if plan:
+            self._count_examples(plan, range(1, start.state.step + 1))
+
+    def complete(self) -> dict[str, float]:
+        """Returns what is known of the result beside its metrics."""
+        result: dict[str, float] = {}
+        if self.plan is None:
+            self._evaluate()
+        else:
+            self._train(self.plan)
+            result = self._conclude()
+        if self.ranks.leads:
+            self._print_summary()
+        return result
+
+    def _train(self, plan: StepPlan) -> None:
+        run, state = self.run, self.start.state
+        self.callbacks.notify("on_train_begin")
+        if (state.owes_evaluation and self.job.dev) or (self.args.eval_on_start and run.step == 0):
+            self._evaluate()
+        with Progress("Training", plan.total_steps, "step", run.step, self.args.disable_tqdm) as progress:
+            while not self._is_over():
+                self._step(plan)
+                line = self._log() if run.should_log or run.should_stop else None
+                owes_evaluation = not self._evaluate_if_due()
+                if run.should_stop and line is None:
+                    line = self._log()
+                progress.advance(note=_note(line) if line else "")
+                self._save_or_stop(owes_evaluation)
+
+    def _step(self, plan: StepPlan) -> None:
+        run, args, step = self.run, self.args, self.run.step + 1
+        if run.step == self.start.state.step or plan.ends_epoch(run.step):
+            self.callbacks.notify("on_epoch_begin")
+        run.should_log = run.should_evaluate = run.should_save = False
+        self.callbacks.notify("on_step_begin")
+        try:
+            self.trainer.train_step(step)
+        except RunError:
+            self.saver.finish()
+            raise
+        run.step, run.updates = step, step - self.trainer.optimizer.skipped_steps
+        self._count_examples(plan, [step])
+
+        def due(strategy: str, every: int) -> bool:
+            return step % every == 0 if strategy == "steps" else strategy == "epoch" and plan.ends_epoch(step)
+
+        last, kept = step == plan.total_steps, args.keep_checkpoint_steps
+        run.should_log |= last or due("steps", args.logging_steps) or (args.logging_first_step and step == 1)
+        if self.job.dev:
+            run.should_evaluate |= last or due(self.settings.evaluation_strategy, args.eval_steps or args.logging_steps)
+        if self.settings.saves_checkpoints:
+            run.should_save |= due(args.save_strategy, args.save_steps) or bool(kept and due("steps", kept))
+        self.callbacks.notify("on_step_end")
+        if plan.ends_epoch(step):
+            self.callbacks.notify("on_epoch_end")
+
+    def _log(self) -> dict[str, Any]:
+        line = self.trainer.take_metrics()
+        self.metrics.write(line)
+        self.callbacks.notify("on_log", line)
+        return line
+
+    def _evaluate_if_due(self) -> bool:
+        """False when a signal cut it short, as there may be no time for both it and the save."""
+        if self.job.dev and (self.run.should_evaluate or self.run.should_stop):
+            try:
+                self._evaluate()
+            except Stopped:
+                return False
+        elif self.run.should_evaluate and not self.warned_of_no_dev:
+            self.warned_of_no_dev = True
+            logger.warning("A callback's should_evaluate has no effect: evaluation is off; do_eval turns it on.")
+        return True
+
+    def _evaluate(self) -> None:
+        own = self.evaluator.evaluate(self.run.step, untrained=self.run.step == 0 and self.start.checkpoint is None)
+        line = self.ranks.leader(lambda: own)  # to the last bit, since each rank draws conclusions from it
+        self.metrics.write(line)
+        self.callbacks.notify("on_log", line)
+        self.callbacks.notify("on_evaluate", line)
+
+    def _save_or_stop(self, owes_evaluation: bool) -> None:
+        saver, is_late = self.saver, time.monotonic() - self.saved_at > 60 * (self.args.save_minutes or math.inf)
+        signal, overdue, writing = largest_over(self.ranks, self.stop.signal, is_late, saver.writing)
+        stopping = signal and (owes_evaluation or not self._is_over())
+        due = self.run.should_save or (overdue and self.settings.saves_checkpoints)
+        if (stopping or due) and self.settings.saves_model:
+            self._save_checkpoint(owes_evaluation)
+        elif not writing:
+            saver.finish()
+        if stopping:
+            saver.finish()
+            raise Stopped(signal)
+
+    def _save_checkpoint(self, owes_evaluation: bool) -> None:
+        began = time.monotonic()
+        self.saver.finish()  # first, so that the callbacks' state has seen the last save
+        self.trainer.check_weights()
+        state = replace(self.trainer.run_state(), owes_evaluation=owes_evaluation, observers=self.callbacks.state())
+        self.saver.save_checkpoint(
+            state.step,
+            partial(self._write_state, state),
+            self.trainer.optimizer.moments(),
+            keep=self.best.step if self.best else None,
+            published=partial(self.callbacks.notify, "on_save"),
+        )
+        self.saved_at = time.monotonic()
+        logger.info("Saving paused training for %.1f s.", self.saved_at - began)
+
+    def _write_configs(self, folder: Path) -> None:
+        self.job.model.write_configs(folder, self.job.datasets.tokenizer)
+
+    def _write_state(self, state: RunState, folder: Path) -> None:
+        self._write_configs(folder)
+        state.write(folder)
+        self.trainer.write_state(folder)
+        if (lines := self.settings.output_dir / METRICS).exists():
+            shutil.copyfile(lines, folder / METRICS)
+
+    def _conclude(self) -> dict[str, float]:
+        self.saver.finish()
+        model_step, best, folder = self.run.step, self.best, self.settings.output_dir
+        if best and best.step and (checkpoint := best.checkpoint_to_load(self.run.step)):
+            self.trainer.load_checkpoint(checkpoint, self.trainer.engine)
+            model_step = best.step
+        if self.settings.saves_model:
+            self.trainer.check_weights(on_an_example=True)
+            self.saver.save_model(self._write_configs, lambda *staged: RunFolder(folder).publish_model(*staged))
+            logger.info("The trained model is in %s", folder)
+        if model_step != self.run.step:
+            with suppress(Stopped):  # the model is saved, so the run may as well finish
+                self.evaluator.evaluate(model_step)  # for the summary and the report, which describe that model
+        self.callbacks.notify("on_train_end")
+        return {"model_step": model_step} | (best.result() if best else {})
+
+    def _print_summary(self) -> None:
+        speed = self.trainer.throughput
+        if speed.seconds and self.settings.timing_only:
+            print(speed.describe())
+        elif speed.seconds:
+            logger.info("The steps ran at %.4g model GFLOP/s.", speed.flops / speed.seconds / 1e9)
+        if summary := self.evaluator.summary():
+            print(summary)
+
+    def _is_over(self) -> bool:
+        return self.run.should_stop or self.run.step == self.run.total_steps
+
+    def _count_examples(self, plan: StepPlan, steps: Sequence[int]) -> None:
+        self.examples_seen += sum(len(plan.examples(step)) for step in steps)
+        self.run.epoch = self.examples_seen / len(self.job.train or ())
+
+    def _stop_if_asked(self) -> None:
+        if signal := largest_over(self.ranks, self.stop.signal)[0]:
+            raise Stopped(signal)
+
+
+def _note(line: dict[str, Any]) -> str:
+    norm = "overflowed" if line["grad_norm"] is None else f"{line['grad_norm']:.3g}"
+    return f"loss {line['loss']:.4f}, grad norm {norm}, {line['tokens_per_second']:.0f} tokens/s"

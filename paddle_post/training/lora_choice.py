@@ -1,0 +1,107 @@
+"""From the LoRA settings, and any adapter that the run continues, to what trains."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from paddle_post.arguments import ModelArgument
+from paddle_post.common.errors import InputError
+from paddle_post.common.log import logger
+from paddle_post.data import ChatTokenizer
+from paddle_post.models.lora import Lora, can_train_whole
+from paddle_post.models.placement import Tensors
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, ModelSpec
+from paddle_post.weights.comparing import rows_near
+from paddle_post.weights.paddlenlp.layout import paddlenlp_modules
+
+# Of a typical row's length. In SmolLM2-135M-Instruct, unused rows are 0.001 apart, and the end token's is 0.14 away.
+_SAME_ROW = 0.05
+
+
+def choose_lora(options: ModelArgument, spec: ModelSpec, continued: Lora | None, new_tokens: bool) -> Lora:
+    """Frozen, the rows of `new_tokens` would never be learnt, so the embedding and the head then train."""
+    asked = _asked(options, spec)
+    lora = replace(continued, dropout=asked.dropout) if continued else asked
+    if continued:
+        _refuse_conflicts(options, asked, continued)
+    trained = lora.trained | asked.trained | {SCORE, *((EMBEDDING, HEAD) if new_tokens else ())}
+    return replace(lora, trained=trained.intersection(spec.tensor_shapes()))
+
+
+def warn_of_frozen_end_token(
+    lora: Lora, spec: ModelSpec, tensors: Tensors, tokenizer: ChatTokenizer, end_ids: Sequence[int]
+) -> None:
+    """Tokens with the same row of the head get the same logit, whatever an adapter does to the layers below."""
+    head = EMBEDDING if spec.tied else HEAD
+    if spec.reward_head or head in lora.trained or not tokenizer.has_end_token:
+        return
+    if (end := tokenizer.stop_token_ids[0]) >= spec.vocab_size:
+        return
+    if twins := [row for row in rows_near(tensors[head], end, _SAME_ROW) if row not in end_ids]:
+        logger.warning(
+            "The head is frozen, and its row for the end token %s is all but equal to %d other rows, such as id %d's, "
+            "as where a base model never saw the token. The model cannot learn to stop. Put embed_tokens and lm_head "
+            "in lora_modules_to_save, or use a chat_template that ends replies with a token that the model knows.",
+            *(tokenizer.turn_end.text.strip(), len(twins), twins[0]),
+        )
+
+
+def _asked(options: ModelArgument, spec: ModelSpec) -> Lora:
+    if options.lora_rank > spec.width:
+        raise InputError(f"lora_rank is {options.lora_rank}, above the model's width. Use at most {spec.width}.")
+    projections = spec.projections()
+    whole = {name.removesuffix(".weight"): name for name in spec.tensor_shapes() if can_train_whole(name)}
+    if spec.tied:
+        whole[HEAD.removesuffix(".weight")] = EMBEDDING
+    targets = [".*" if target == "all-linear" else target for target in options.lora_target_modules or [".*"]]
+    saved = _matching("lora_modules_to_save", options.lora_modules_to_save or [], whole, spec)
+    return Lora(
+        rank=options.lora_rank,
+        alpha=options.resolved_lora_alpha,
+        dropout=options.lora_dropout,
+        rank_stabilized=options.rslora or options.rslora_plus,
+        modules=_matching("lora_target_modules", targets, projections, spec),
+        trained=frozenset(whole[module] for module in saved),
+    )
+
+
+def _matching(key: str, patterns: Sequence[str], modules: Iterable[str], spec: ModelSpec) -> frozenset[str]:
+    """A pattern is the end of a module's name, as in peft, or a regular expression for all of it, as in PaddleNLP."""
+    names = {module: (module, *paddlenlp_modules(module, spec)) for module in modules}
+    chosen: set[str] = set()
+    for pattern in patterns:
+        try:
+            expression = re.compile(pattern)
+        except re.error as error:
+            raise InputError(f"{key}: {pattern!r} is no module's name and no regular expression ({error}).") from None
+        found = {
+            module
+            for module, own in names.items()
+            if any(name.endswith(f".{pattern}") or expression.fullmatch(name) for name in own)
+        }
+        if not found:
+            short = dict.fromkeys(module.rpartition(".")[2] for module in names)
+            raise InputError(
+                f"{key}: {pattern!r} matches none of {', '.join(short)}. Projections go in lora_target_modules; "
+                "the embedding, the head and the norms in lora_modules_to_save."
+            )
+        chosen |= found
+    return frozenset(chosen)
+
+
+def _refuse_conflicts(options: ModelArgument, asked: Lora, continued: Lora) -> None:
+    """A setting at its default asks for nothing."""
+    same_scale = (asked.alpha, asked.rank_stabilized) == (continued.alpha, continued.rank_stabilized)
+    agrees: Mapping[str, bool] = {
+        "lora_rank": asked.rank == continued.rank,
+        "lora_alpha": asked.alpha == continued.alpha,
+        "rslora": continued.rank_stabilized,
+        "rslora_plus": same_scale,
+        "lora_target_modules": asked.modules == continued.modules,
+    }
+    for key, same in agrees.items():
+        if not same and getattr(options, key) != getattr(ModelArgument(), key):
+            raise InputError(
+                f"{key} is {getattr(options, key)}, but the run continues an adapter with {continued}. "
+                f"Remove {key}, or merge that adapter with `paddle-post merge-lora` and start a new one."
+            )

@@ -1,0 +1,102 @@
+"""An objective applied to a batch: the loss that each pack backpropagates, and the sums that are logged."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_post.common.ranks import ONE_PROCESS
+from paddle_post.data import Example
+from paddle_post.objectives import Counts, Objective, Ratio, Scores
+from paddle_post.objectives.base import SCORE
+from paddle_post.ops import to_device
+from paddle_post.packing import Batch, MicroBatch
+from paddle_post.parallel.engine import BatchOutput
+from paddle_post.parallel.pack_pass import PackLoss
+from paddle_post.run.metrics import DIVISOR, add_to
+from paddle_post.training.job import Job
+from paddle_post.training.reference_scores import ReferenceScores, reply_keys
+
+
+class BatchLoss:
+    """It divides by the whole step's counts, so that neither packs nor ranks can change the gradient."""
+
+    def __init__(
+        self,
+        job: Job,
+        batch: Batch,
+        forward: Callable[[Batch], BatchOutput],
+        reference: ReferenceScores | None,
+        loss_scale: float = 1.0,
+        dev_counts: Counts | None = None,
+    ) -> None:
+        """Without a `reference` the policy is its own. `dev_counts` are given for a batch of a dev set."""
+        self._objective, self._batch, self._forward, self._scale = job.objective, batch, forward, loss_scale
+        self.terms = job.objective.token_terms(training=dev_counts is None)
+        self._counts = dev_counts or total_counts(job.objective, [batch])
+        self._reference = reference.of(reply_keys(batch)) if reference else None
+        self._probes: Scores | None = None
+        self._scored_probes: list[tuple[Batch, np.ndarray]] = []
+        if probes := job.probes(batch):
+            self._scored_probes = [(probes, own := forward(probes).scores)]
+            theirs = reference.of(reply_keys(probes)) if reference else own
+            self._probes = Scores(probes.examples(), to_device(own), to_device(theirs))
+
+    def of_packs(self) -> PackLoss:
+        factor = to_device(self._scale / self._counts["weight"], "float64")
+        if self._objective.couples:
+            # A loss of the whole step has the gradient of its scores, each weighted by the loss's slope there.
+            scores = self.scores(self._forward(self._batch))
+            scores.policy.stop_gradient = False
+            (slopes,) = paddle.grad(self._objective.loss(scores) * factor, scores.policy)
+            return lambda pack, sums: (sums[SCORE] * paddle.gather(slopes.detach(), to_device(pack.replies))).sum()
+
+        def of_pack(pack: MicroBatch, sums: dict[str, Tensor]) -> Tensor:
+            return self._objective.loss(self._scores(pack.examples, pack.replies, sums)) * factor
+
+        return of_pack
+
+    def scores(self, output: BatchOutput, places: Sequence[int] | None = None) -> Scores:
+        """Of the examples at `places`, or of all."""
+        places = places or range(len(self._batch))
+        replies = self._batch.replies(places)
+        sums = {name: to_device(values[replies]) for name, values in output.sums.items()}
+        return self._scores(self._batch.examples(places), replies, sums)
+
+    def sums(self, output: BatchOutput) -> dict[str, float]:
+        """Add these over batches, then take their `means`."""
+        objective, batch = self._objective, self._batch
+        readers, scores = (
+            (ONE_PROCESS, self.scores(output))
+            if objective.couples
+            else (batch.readers, self.scores(output, batch.part))
+        )
+        values: dict[str, Tensor | float] = {"loss": objective.loss(scores)}
+        for name, own in objective.metrics(scores).items():
+            values |= {name: own.total, name + DIVISOR: own.divisor} if isinstance(own, Ratio) else {name: own}
+        values["weight"] = objective.weight(scores.examples)
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        read = paddle.concat([value.astype("float64").reshape([1]) for value in tensors.values()]).numpy()
+        values |= dict(zip(tensors, read.tolist(), strict=True))
+        totals = readers.sum(np.array(list(values.values()), np.float64)).tolist()
+        return dict(zip(values, totals, strict=True)) | {"examples": len(batch)}
+
+    def scored_batches(self, output: BatchOutput) -> list[tuple[Batch, np.ndarray]]:
+        """The batch and any probes, with the policy's scores."""
+        return [(self._batch, output.scores), *self._scored_probes]
+
+    def _scores(self, examples: Sequence[Example], replies: np.ndarray, sums: dict[str, Tensor]) -> Scores:
+        reference = sums[SCORE].detach() if self._objective.needs_reference else None
+        if self._reference is not None:
+            reference = to_device(self._reference[replies])
+        return Scores(examples, sums[SCORE], reference, self._probes, self._counts, sums)
+
+
+def total_counts(objective: Objective, batches: Iterable[Batch]) -> Counts:
+    totals: dict[str, float] = {}
+    for batch in batches:
+        own = objective.counts(batch.examples(batch.part))
+        summed = batch.readers.sum(np.array(list(own.values()), np.float64))
+        add_to(totals, dict(zip(own, summed.tolist(), strict=True)))
+    return totals

@@ -1,0 +1,140 @@
+"""The training step: a batch's forward and backward passes, against the reference, and then the update."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_post import ops
+from paddle_post.common.errors import Diverged
+from paddle_post.common.log import logger
+from paddle_post.packing import Batch, StepPlan
+from paddle_post.parallel.engine import BatchOutput, Engine
+from paddle_post.run.metrics import Throughput, add_to, means
+from paddle_post.run.resuming import StartingPoint
+from paddle_post.training.building import build_engine
+from paddle_post.training.job import Job
+from paddle_post.training.loss import BatchLoss
+from paddle_post.training.optimizer import AdamW
+from paddle_post.training.reference import Reference
+from paddle_post.weights.checkpoint_format import REFERENCE_SCORES, RunState
+
+
+class Trainer:
+    """The policy, its optimizer and its reference. Every rank calls each method, in the same order."""
+
+    def __init__(
+        self, job: Job, start: StartingPoint, plan: StepPlan | None, check_stop: Callable[[], None], is_watched: bool
+    ) -> None:
+        """`check_stop` may raise while the reference is scored. `is_watched`: users' code can reach the weights."""
+        self.job, self._start, self._plan, self.step = job, start, plan, start.state.step
+        self.reference = Reference(job, start, plan, is_watched) if job.objective.needs_reference else None
+        self.engine = self._load(check_stop)
+        self.optimizer = AdamW(self.engine, job.settings, plan.total_steps if plan else 0, start.state)
+        if start.checkpoint and start.restores_optimizer:
+            job.ranks.each(partial(self.optimizer.load, start.checkpoint))
+        self._not_finite_at_start = self._count_not_finite()  # a published model may have such rows for unused tokens
+
+        self._batches: dict[int, Batch] = {}
+        self._unlogged = dict(start.state.unlogged)
+        self._last_step: dict[str, Any] = {}
+        rates = job.ranks.gather(ops.peak_flops(job.precision) if plan else None)
+        self._peak_flops = sum(filter(None, rates)) if all(rates) else None
+        self.throughput, self._recent = Throughput(), Throughput()
+
+    def train_step(self, step: int) -> None:
+        engine, optimizer, dropout = self.engine, self.optimizer, self.engine.config.dropout
+        reference_scores = self.reference.scores_for(step, engine) if self.reference else None
+        began, batch = time.monotonic(), self._batch(step)
+        with dropout.during(step) if dropout else nullcontext():
+            loss = BatchLoss(self.job, batch, engine.forward, reference_scores, optimizer.loss_scale)
+            output = engine.forward_backward(batch, loss.terms, loss.of_packs(), partial(self._batch, step + 1))
+        sums = loss.sums(output)
+        update = optimizer.step(step)
+        if not math.isfinite(sums["loss"]) or update.diverged:
+            raise self._divergence(step, batch, output)
+        if self.reference and reference_scores is None:
+            self.reference.keep(loss.scored_batches(output))
+        self._record(step, sums, update.metrics, output, time.monotonic() - began)
+
+    def take_metrics(self) -> dict[str, Any]:
+        """A line of metrics.jsonl, for the steps since the last call."""
+        line = {"step": self.step, **means(self._unlogged), **self._last_step, **self._recent.metrics(self._peak_flops)}
+        self._unlogged, self._recent = {}, Throughput()
+        return line
+
+    def check_weights(self, on_an_example: bool = False) -> None:
+        """Before a save, as no loss has yet seen the last update. Finite weights can still overflow in a pass."""
+        is_finite = self._count_not_finite() <= self._not_finite_at_start
+        if is_finite and on_an_example and self._plan and self.job.train:
+            batch = Batch.of(self.job.train, self._plan.examples(self.step)[:1], self.job.batching)
+            is_finite = np.isfinite(self.engine.forward(batch).scores).all()
+        if not is_finite:
+            raise Diverged(
+                f"After step {self.step} the model's numbers are not finite, so it was not saved. Lower learning_rate."
+            )
+
+    def run_state(self) -> RunState:
+        run, unlogged = asdict(self._start.identity), dict(self._unlogged)
+        return RunState(step=self.step, run=run, unlogged=unlogged, **self.optimizer.state())
+
+    def write_state(self, folder: Path) -> None:
+        """What a checkpoint holds of ours beside `run_state` and the tensors."""
+        self.optimizer.scalars_after(self.step).write(folder)
+        if self.reference:
+            np.save(folder / REFERENCE_SCORES, self.reference.scores.entries())
+
+    def load_checkpoint(self, folder: Path, engine: Engine) -> None:
+        """The weights that train."""
+        self.job.ranks.each(lambda: engine.parameters.load(self.job.model.trained_tensors(folder), trained_only=True))
+
+    def _load(self, check_stop: Callable[[], None]) -> Engine:
+        """The reference is scored first, by weights that then give way to the policy's."""
+        job, reference, checkpoint = self.job, self.reference, self._start.checkpoint
+        if reference:
+            reference.score_with_own_model(check_stop)
+        engine = build_engine(job, job.model)
+        scores_reference = reference is not None and reference.needs_original
+        if checkpoint is None or scores_reference or job.model.lora:
+            job.ranks.each(lambda: engine.parameters.load(job.model.tensors))
+        if reference and scores_reference:
+            reference.score(engine, check_stop)
+        if checkpoint:
+            logger.info("Resuming from %s, after step %d.", checkpoint, self.step)
+            self.load_checkpoint(checkpoint, engine)
+        return engine
+
+    def _batch(self, step: int) -> Batch:
+        """The step's, packed and dealt. The next one's is made while a GPU still works on this one."""
+        assert self._plan and self.job.train
+        step = min(step, self._plan.total_steps)
+        if step not in self._batches:
+            self._batches = {step: Batch.of_step(self.job.train, self._plan, step, self.job.ranks)}
+            self.engine.micro_batches(self._batches[step])
+        return self._batches[step]
+
+    def _record(
+        self, step: int, sums: dict[str, float], metrics: dict[str, Any], output: BatchOutput, seconds: float
+    ) -> None:
+        self.step, self._last_step = step, metrics
+        add_to(self._unlogged, sums)
+        flops = self.job.model.spec.training_flops(output.work, frozen=self.job.model.lora is not None)
+        for throughput in (self.throughput, self._recent):
+            throughput.add(output.work, flops, seconds)
+
+    def _divergence(self, step: int, batch: Batch, output: BatchOutput) -> Diverged:
+        rows = batch.rows_text(~np.isfinite(output.scores)) or batch.rows_text(np.ones(len(output.scores)))
+        return Diverged(
+            f"The loss or gradient of step {step} is not finite, on {rows}. Nothing from that step was saved. "
+            f"Check those rows, or lower learning_rate{', or use bf16' * (self.job.precision.name == 'float16')}."
+        )
+
+    def _count_not_finite(self) -> int:
+        own = sum(not math.isfinite(ops.sum_squares(shard.tensor)) for shard in self.engine.parameters.owned)
+        return int(self.job.ranks.sum(np.array([float(own)]))[0])

@@ -1,0 +1,212 @@
+"""A LoRA adapter, read from peft's files or PaddleNLP's and checked against its base model."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import read_json_object
+from paddle_post.common.hub import PADDLENLP_LORA_CONFIG, PEFT_CONFIG, adapter_config_path
+from paddle_post.common.named_model import BaseModel
+from paddle_post.models.lora import LORA_A, LORA_B, Lora, can_train_whole
+from paddle_post.models.placement import Readable, Tensors
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, ModelSpec
+from paddle_post.weights.adapter_config import MERGE_ELSEWHERE, ONLY_MERGED, check_config, for_module
+from paddle_post.weights.comparing import has_own_head
+from paddle_post.weights.merged_weights import MergedWeight, WithMagnitudes
+from paddle_post.weights.paddlenlp.layout import from_paddlenlp
+from paddle_post.weights.paddlenlp.pickle_reader import read_pickle
+from paddle_post.weights.paddlenlp.stored_weights import StoredWeights, pickled_tensors
+from paddle_post.weights.tensor_files import read_shards, shape_faults
+
+PEFT_WEIGHTS = "adapter_model.safetensors"
+BASE_CONFIG = "base_config.json"  # under the name config.json, transformers would take the adapter for a model
+_PDPARAMS = "lora_model_state.pdparams"
+ADAPTER_WEIGHTS = (PEFT_WEIGHTS, "peft_model.safetensors", "peft_model.safetensors.index.json", _PDPARAMS)
+_PICKLED_BY_TORCH = "adapter_model.bin"
+_PEFT_PREFIX = "base_model.model."
+_MAGNITUDES = "lora_magnitude_vector"
+_PARTS = (LORA_A, LORA_B, _MAGNITUDES)  # of an adapted module
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    lora: Lora
+    spec: ModelSpec  # the base's, after what the adapter does to its head and vocabulary
+    tensors: Tensors  # exactly `lora.tensor_shapes(config)`, unless it has `variants`
+    scalings: dict[str, float]  # by module
+    variants: list[str]  # the keys of its config that `lora` cannot describe
+    stored: StoredWeights
+    config_path: Path
+
+    def refuse_variants(self, action: str, remedy: str) -> None:
+        if self.variants:
+            raise InputError(
+                f"{self.config_path}: an adapter with {' and '.join(self.variants)} can be merged, but not {action}. "
+                f"Merge it with `paddle-post merge-lora`, and {remedy}."
+            )
+
+    def beside(self, base: Tensors) -> Tensors:
+        """All of the model's tensors, and the adapter's matrices."""
+        tensors = {HEAD: base[EMBEDDING], **base, **self.tensors}  # the adapter may untie the head
+        return {name: tensors[name] for name in (*self.spec.tensor_shapes(), *self.tensors)}
+
+    def merged(self, base: Tensors) -> Tensors:
+        tensors = dict(self.beside(base))
+        for module in self.lora.modules:
+            name, a, b = f"{module}.weight", tensors.pop(f"{module}.{LORA_A}"), tensors.pop(f"{module}.{LORA_B}")
+            tensors[name] = MergedWeight(tensors[name], a, b, self.scalings[module])
+            if magnitudes := tensors.pop(f"{module}.{_MAGNITUDES}", None):
+                tensors[name] = WithMagnitudes(tensors[name], magnitudes)
+        return tensors
+
+
+def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
+    """Holds no weights."""
+    path = adapter_config_path(folder)
+    if path is None:
+        raise InputError(f"{folder} has no {PEFT_CONFIG} or {PADDLENLP_LORA_CONFIG}. Give a LoRA adapter's folder.")
+    raw = read_json_object(path)
+    check_config(raw, path)
+    if path.name == PEFT_CONFIG:
+        stored = _required(read_shards(folder, "adapter_model"), folder / PEFT_WEIGHTS)
+        tensors = _from_peft(stored)
+    else:
+        pickled = pickled_tensors(read_pickle(folder / _PDPARAMS)) if (folder / _PDPARAMS).exists() else None
+        stored = _required(read_shards(folder, "peft_model") or pickled, folder / "peft_model.safetensors.index.json")
+        tensors = from_paddlenlp(stored, base, folder)
+
+    config = _adapted_config(base, raw, tensors)
+    if config.tied and has_own_head(tensors):
+        raise InputError(
+            f"{folder}: the adapter ties the head to the embedding, but holds different weights for the two. To keep "
+            f"both, list embed_tokens and lm_head in modules_to_save in {path.name}, without ensure_weight_tying."
+            if path.name == PEFT_CONFIG
+            else f"{folder}: the base model ties the head to the embedding, but the adapter holds different weights "
+            "for the two. Give the base that it was trained on."
+        )
+    if config.tied and HEAD in tensors:
+        tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
+    modules = {name.rpartition(".")[0] for name in tensors if name.endswith(_PARTS)}
+    trained = {name for name in tensors if not name.endswith(_PARTS)}
+    if foreign := (modules - config.projections().keys()) | {name for name in trained if not can_train_whole(name)}:
+        raise InputError(
+            f"{folder}: the adapter has {min(foreign)}. It may have LoRA matrices for the base model's projections, "
+            f"and the whole of its embedding, head and norms. Check the base model. {MERGE_ELSEWHERE}"
+        )
+    if config.vocab_size != base.vocab_size:
+        trained |= {EMBEDDING, HEAD} & config.tensor_shapes().keys()
+    if config.reward_head and not base.reward_head:
+        trained.add(SCORE)
+    lora = Lora(
+        rank=raw["r"],
+        alpha=raw["lora_alpha"],
+        dropout=raw.get("lora_dropout") or 0.0,
+        rank_stabilized=bool(raw.get("rslora") or raw.get("use_rslora")),
+        modules=frozenset(modules),
+        trained=frozenset(trained),
+    )
+    shapes, scalings = lora.tensor_shapes(config), {}
+    for module in sorted(modules):
+        own = replace(
+            lora,
+            rank=for_module(raw, "rank_pattern", module, lora.rank),
+            alpha=for_module(raw, "alpha_pattern", module, lora.alpha),
+        )
+        (outputs, _), (_, inputs) = shapes[f"{module}.{LORA_B}"], shapes[f"{module}.{LORA_A}"]
+        shapes |= {f"{module}.{LORA_A}": (own.rank, inputs), f"{module}.{LORA_B}": (outputs, own.rank)}
+        shapes |= {f"{module}.{_MAGNITUDES}": (outputs,)} if raw.get("use_dora") else {}
+        scalings[module] = own.scaling
+    if faults := shape_faults(tensors, shapes):
+        raise InputError(
+            f"The adapter in {folder} does not match its rank and base model: {faults}. "
+            "Restore the folder, or give the right base model."
+        )
+    return Adapter(
+        lora=lora,
+        spec=config,
+        tensors={name: tensors[name] for name in shapes},
+        scalings=scalings,
+        variants=[key for key in ONLY_MERGED if raw.get(key)],
+        stored=StoredWeights(stored),
+        config_path=path,
+    )
+
+
+def _adapted_config(base: ModelSpec, raw: dict[str, Any], tensors: Tensors) -> ModelSpec:
+    config = base.with_reward_head() if SCORE in tensors or raw.get("task_type") == "SEQ_CLS" else base
+    if rows := [tensors[name].shape[0] for name in (EMBEDDING, HEAD) if name in tensors and tensors[name].shape]:
+        config = replace(config, vocab_size=rows[0])
+        # peft trains a copy of each module that it is told to save, and ties the copies only on request.
+        saved = tuple(f"{name}.weight" for name in raw.get("modules_to_save") or ())
+        if (EMBEDDING.endswith(saved) or HEAD.endswith(saved)) and not raw.get("ensure_weight_tying"):
+            config = replace(config, tied=False)
+    return config
+
+
+def _required(tensors: Tensors | None, path: Path) -> Tensors:
+    if tensors:
+        return tensors
+    cause = "is a torch pickle, which is not read. Load it in peft, and save it again with safe_serialization=True."
+    if path.with_name(_PICKLED_BY_TORCH).exists():
+        raise InputError(f"{path.with_name(_PICKLED_BY_TORCH)} {cause}")
+    raise InputError(
+        f"The adapter's weights are missing: expected {path}. Restore the folder. An {_PICKLED_BY_TORCH} {cause}"
+    )
+
+
+def _from_peft(stored: Tensors) -> dict[str, Readable]:
+    """After a resize, peft adds two copies of a module that it trains whole: as it was, and as it is."""
+    tensors: dict[str, Readable] = {}
+    for peft_name, tensor in stored.items():
+        name = peft_name.removeprefix(_PEFT_PREFIX)
+        if ".modules_to_save." in name:
+            tensors.setdefault(name.replace(".modules_to_save.", "."), tensor)
+        elif ".original_module." not in name:
+            part = name.removesuffix(".weight")
+            tensors[part if part.endswith(_PARTS) else name] = tensor
+    return tensors
+
+
+def peft_names(name: str, tied: bool) -> list[str]:
+    """What peft's file calls one of an adapter's tensors. It holds a tied one twice."""
+    if name.endswith((LORA_A, LORA_B)):
+        return [f"{_PEFT_PREFIX}{name}.weight"]
+    return [_PEFT_PREFIX + each for each in ((EMBEDDING, HEAD) if tied and name == EMBEDDING else (name,))]
+
+
+def peft_config(lora: Lora, spec: ModelSpec, base: BaseModel) -> dict[str, Any]:
+    ties = spec.tied and EMBEDDING in lora.trained
+    saved = sorted(name.removesuffix(".weight") for name in lora.trained | ({HEAD} if ties else set()))
+    return {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if spec.reward_head else "CAUSAL_LM",
+        **_shared_config(lora, base),
+        "use_rslora": lora.rank_stabilized,
+        "target_modules": _short_names(lora.modules, spec),
+        "modules_to_save": saved or None,
+        **({"ensure_weight_tying": True} if ties else {}),
+    }
+
+
+def paddlenlp_config(lora: Lora, spec: ModelSpec, base: BaseModel) -> dict[str, Any]:
+    trained = lora.trained | ({HEAD} if spec.tied and EMBEDDING in lora.trained else set())
+    return _shared_config(lora, base) | {
+        "rslora": lora.rank_stabilized,
+        "target_modules": [rf".*\.{name}" for name in _short_names(lora.modules, spec)],
+        "trainable_modules": [name.replace("model.", f"{spec.model_type}.", 1) for name in sorted(trained)] or None,
+    }
+
+
+def _shared_config(lora: Lora, base: BaseModel) -> dict[str, Any]:
+    settings = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout}
+    return {"base_model_name_or_path": base.name, **({"revision": base.revision} if base.revision else {}), **settings}
+
+
+def _short_names(modules: Collection[str], spec: ModelSpec) -> list[str]:
+    """The projections' own names when every layer has them; otherwise each with its layer."""
+    projections = sorted({module.rpartition(".")[2] for module in modules})
+    if len(modules) == len(projections) * len(spec.layers):
+        return projections
+    return [module.removeprefix("model.") for module in spec.projections() if module in modules]

@@ -1,0 +1,115 @@
+"""What a checkpoint folder holds, and how it is sealed and checked."""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import file_digest, read_json_object, write_json
+from paddle_post.models.placement import Tensors
+from paddle_post.weights.rank_files import read_rank_files
+from paddle_post.weights.tensor_files import read_shards
+
+FORMAT_VERSION = 2  # version 1 is the same without adapters, reward heads and RunState's later fields
+MANIFEST = "checkpoint.json"
+METRICS = "metrics.jsonl"
+STATE = "run_state.json"
+REFERENCE_SCORES = "reference_scores.npy"
+MOMENTS = ("moment1", "moment2")  # stored as `<tensor>/moment1`
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunState:
+    """With the seed, `step` is the position in the schedule and in the data, and fixes any dropout."""
+
+    step: int
+    run: dict[str, Any] | None = None  # None in a checkpoint converted from another trainer
+    unlogged: dict[str, float] = field(default_factory=dict)  # sums since the last line of metrics
+    owes_evaluation: bool = False  # a stop cut this step's evaluation short
+    loss_scale: dict[str, Any] | None = None  # fp16's
+    skipped_steps: int = 0
+    observers: dict[str, Any] = field(default_factory=dict)  # what each remembers, under its name
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / STATE, asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunState":
+        return cls(**read_json_object(folder / STATE))
+
+
+def read_tensors(folder: Path, stem: str) -> Tensors | None:
+    """The "model" or "optimizer" tensors, from unified or per-rank files."""
+    return read_shards(folder, stem) or read_rank_files(folder, stem)
+
+
+def seal(folder: Path, known_digests: Mapping[str, str]) -> None:
+    """Write the manifest, last of all. Raises OSError when a file of `known_digests` is not there."""
+    files = {}
+    for path in sorted({*filter(Path.is_file, folder.rglob("*")), *(folder / name for name in known_digests)}):
+        name = path.relative_to(folder).as_posix()
+        if name not in known_digests:
+            sync(path)
+        files[name] = {"bytes": path.stat().st_size, "sha256": known_digests.get(name) or file_digest(path)}
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "files": files})
+    sync(folder)
+
+
+def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
+    """What is wrong with the checkpoint, if anything. Ranks can each check a part of its files."""
+    try:
+        manifest = read_json_object(folder / MANIFEST)
+        version = int(manifest["format_version"])
+        files = [(folder / name, entry["bytes"], entry["sha256"]) for name, entry in manifest["files"].items()]
+    except (InputError, KeyError, TypeError, ValueError, AttributeError):
+        return f"{folder / MANIFEST} is missing or unreadable"
+    if version > FORMAT_VERSION:
+        raise InputError(f"{folder} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    for path, size, digest in sorted(files, key=lambda file: -file[1])[part::parts]:
+        try:
+            if path.stat().st_size != size:
+                return f"{path} has {path.stat().st_size} bytes, not {size}"
+            if file_digest(path) != digest:
+                return f"{path} does not match its checksum"
+        except OSError as error:
+            return f"{path} cannot be read ({error.strerror})"
+    return None
+
+
+def checkpoints(output_dir: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    found = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in output_dir.glob("checkpoint-*"))
+    return dict(sorted((int(match[1]), path) for match, path in found if match and path.is_dir()))
+
+
+def is_checkpoint(path: Path) -> bool:
+    """One of ours, whole or not. Other trainers name theirs alike."""
+    return (path / MANIFEST).is_file() or (path / STATE).is_file()
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The config and weights of a model or an adapter that lies in the folder itself."""
+    patterns = ("config.json", "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
+    adapters = ("adapter_config.json", "adapter_model.safetensors", "base_config.json", "lora_config.json")
+    return [path for pattern in patterns + adapters for path in folder.glob(pattern)]
+
+
+def discard(folder: Path) -> None:
+    """Rename first, so that a kill leaves no half of it under its own name."""
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
+        shutil.rmtree(folder.rename(folder.with_name(f".{uuid.uuid4().hex}.partial")), ignore_errors=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,37 @@
+"""Questions about all of a large tensor, answered a few rows at a time."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from paddle_post.models.placement import Readable, Tensors
+from paddle_post.models.spec import EMBEDDING, HEAD
+
+_VALUES_AT_ONCE = 1 << 21
+
+
+def _runs_of_rows(tensor: Readable) -> Iterator[np.ndarray]:
+    rows = _VALUES_AT_ONCE // max(math.prod(tensor.shape[1:]), 1) + 1
+    for start in range(0, tensor.shape[0] if tensor.shape else 0, rows):
+        yield tensor.read((slice(start, min(start + rows, tensor.shape[0])),))
+
+
+def are_equal(first: Readable, second: Readable) -> bool:
+    pairs = zip(_runs_of_rows(first), _runs_of_rows(second), strict=True)
+    return first.shape == second.shape and all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+
+
+def has_own_head(tensors: Tensors) -> bool:
+    """Whether a head is stored that is no copy of the embedding."""
+    return HEAD in tensors and EMBEDDING in tensors and not are_equal(tensors[HEAD], tensors[EMBEDDING])
+
+
+def rows_near(matrix: Readable, row: int, share: float) -> list[int]:
+    """The other rows that lie within `share` of a typical row's length from `row`."""
+    own, squares, distances = matrix.read((slice(row, row + 1),)), 0.0, []
+    for run in _runs_of_rows(matrix):
+        squares += float(np.square(run).sum(dtype=np.float64))
+        distances.append(np.linalg.norm(run - own, axis=1))
+    near = np.concatenate(distances) <= share * math.sqrt(squares / matrix.shape[0])
+    return [index for index in np.flatnonzero(near).tolist() if index != row]

@@ -1,0 +1,50 @@
+"""Adds an adapter to its base model, a tensor at a time, and writes a plain Hugging Face model."""
+
+import shutil
+from pathlib import Path
+
+from paddle_post.common import hub
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import write_json
+from paddle_post.common.log import logger
+from paddle_post.common.named_model import NamedModel
+from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
+from paddle_post.weights.destination import checked_destination, copy_companions, staged
+from paddle_post.weights.origin import ModelOrigin
+from paddle_post.weights.paddlenlp.export_files import Export
+from paddle_post.weights.tensor_files import SHARD_BYTES
+
+
+def merge_lora(
+    adapter: str,
+    destination: Path,
+    base_model: str | None = None,
+    dtype: str = "float32",
+    shard_bytes: int | None = None,
+    model_revision: str | None = None,
+) -> None:
+    """`adapter` and `base_model` are folders or hub names. `destination` appears whole or not at all."""
+    destination = checked_destination(adapter, destination)
+    if base_model:
+        named = NamedModel(base_model, "--base_model", model_revision, given_adapter=(adapter, "ADAPTER"))
+    else:
+        named = NamedModel(adapter, "ADAPTER", model_revision)
+    if not named.adapter or not hub.adapter_config_path(folder := hub.model_folder(*named.adapter)):
+        raise InputError(f"ADAPTER: {adapter} has no {hub.PEFT_CONFIG}. Give the output_dir of a run with lora.")
+    model = ModelOrigin.of(named).open()
+    assert model.base is not None
+    if model.spec.vocab_size > model.base.spec.vocab_size and not hub.has_tokenizer(folder):
+        logger.warning("%s adds tokens but has no tokenizer, so the base's is copied. Replace it with yours.", adapter)
+    config = model.raw_config | {"dtype": dtype, "torch_dtype": dtype}
+    with staged(destination) as staging:
+        copy_companions(folder if hub.has_tokenizer(folder) else model.base.folder, staging, "hf")
+        for generation in (model.base.folder / "generation_config.json", folder / "generation_config.json"):
+            if generation.exists() and not model.spec.reward_head:
+                shutil.copyfile(generation, staging / generation.name)
+        if model.spec.reward_head and hub.has_tokenizer(staging):
+            files = TokenizerFiles(staging)
+            if pad := files.named_tokens().get("pad_token"):
+                config["pad_token_id"] = files.backend().token_to_id(pad)
+        write_json(staging / "config.json", config)
+        Export(staging, False, shard_bytes or SHARD_BYTES).safetensors("model", model.tensors, dtype)
+    logger.info("Wrote a %s model to %s", dtype, destination)

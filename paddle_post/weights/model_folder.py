@@ -1,0 +1,107 @@
+"""A model's config and weights under Hugging Face's names, checked against each other."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from paddle_post.common import hub
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import read_json_object
+from paddle_post.common.log import logger
+from paddle_post.common.named_model import NamedModel
+from paddle_post.models.families import parse_spec, trained_config
+from paddle_post.models.placement import Tensors
+from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
+from paddle_post.weights.adapter import ADAPTER_WEIGHTS, BASE_CONFIG, Adapter, read_adapter
+from paddle_post.weights.checkpoint_format import MANIFEST, find_damage
+from paddle_post.weights.comparing import has_own_head
+from paddle_post.weights.paddlenlp.config import config_from_paddlenlp
+from paddle_post.weights.paddlenlp.layout import from_paddlenlp, has_paddlenlp_names
+from paddle_post.weights.paddlenlp.stored_weights import WEIGHTS, StoredWeights, find_weights
+from paddle_post.weights.tensor_files import shape_faults
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    folder: Path
+    raw_config: dict[str, Any]  # in Hugging Face's spelling
+    spec: ModelSpec
+    tensors: Tensors  # exactly `config.tensor_shapes()`
+    weight_files: list[Path]  # all that the tensors depend on
+    # Where the folder holds an adapter, the fields above describe the two merged.
+    adapter: Adapter | None = None
+    base: "ModelFolder | None" = None
+
+
+def fetch_model(name: str, key: str) -> Path:
+    """The folder of the model or adapter that the setting `key` names, weights included."""
+    if hub.adapter_config_path(hub.model_folder(name, key, hub.CONFIGS)):
+        return hub.model_folder(name, key, ADAPTER_WEIGHTS, also=[BASE_CONFIG])
+    return hub.model_folder(name, key, WEIGHTS)
+
+
+def read_config(folder: Path) -> tuple[dict[str, Any], ModelSpec]:
+    raw = read_raw_config(folder)
+    return raw, parse_spec(raw, str(folder / "config.json"))
+
+
+def read_raw_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise InputError(f"{folder} has no config.json, so it is not a model. Give a model's folder or hub name.")
+    return config_from_paddlenlp(read_json_object(path), str(path))
+
+
+def open_model(folder: Path, verify: bool = True, base: Path | None = None) -> ModelFolder:
+    """A Hugging Face or PaddleNLP model, a checkpoint, or an adapter merged into `base` or the base that it records.
+
+    Holds no weights; `verify` hashes a checkpoint's files.
+    """
+    if verify:
+        refuse_damage(folder)
+    if base or hub.adapter_config_path(folder):
+        return _open_adapter(folder, base or fetch_model(*NamedModel(str(folder), str(folder)).base), verify)
+    raw, spec = read_config(folder)
+    return checked_model(folder, raw, spec, find_weights(folder, spec.tied))
+
+
+def checked_model(folder: Path, raw: dict[str, Any], spec: ModelSpec, stored: StoredWeights) -> ModelFolder:
+    is_paddlenlps = has_paddlenlp_names(stored.tensors)
+    found = from_paddlenlp(stored.tensors, spec, folder) if is_paddlenlps else stored.tensors
+    tensors = {name: tensor for name, tensor in found.items() if not name.endswith("rotary_emb.inv_freq")}
+    if spec.tied and has_own_head(tensors):
+        fault = f"{folder}: config.json ties the head to the embedding, but their weights differ."
+        if is_paddlenlps:  # which stores a head one way round or the other, as the config says
+            raise InputError(f"{fault} Set tie_word_embeddings to false there.")
+        logger.warning("%s Both are used, untied, as in transformers 5.", fault)
+        raw, spec = raw | {"tie_word_embeddings": False}, replace(spec, tied=False)
+    if spec.tied and HEAD in tensors:
+        tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
+    if spec.reward_head:
+        tensors.pop(HEAD, None)
+    if faults := shape_faults(tensors, shapes := spec.tensor_shapes()):
+        raise InputError(
+            f"The weights in {folder} do not match its config.json: {faults}. Restore the folder or download it again."
+        )
+    return ModelFolder(folder, raw, spec, {name: tensors[name] for name in shapes}, stored.files)
+
+
+def _open_adapter(folder: Path, base_folder: Path, verify: bool) -> ModelFolder:
+    refuse_adapter_as_base(base_folder)
+    base = open_model(base_folder, verify)
+    adapter = read_adapter(folder, base.spec)
+    raw = trained_config(adapter.spec, base.raw_config)
+    files = [*base.weight_files, *adapter.stored.files, adapter.config_path]
+    return ModelFolder(folder, raw, adapter.spec, adapter.merged(base.tensors), files, adapter, base)
+
+
+def refuse_adapter_as_base(folder: Path) -> None:
+    if hub.adapter_config_path(folder):
+        raise InputError(
+            f"{folder} is an adapter, and cannot be the base of another. Merge it first with `paddle-post merge-lora`."
+        )
+
+
+def refuse_damage(folder: Path) -> None:
+    if (folder / MANIFEST).exists() and (damage := find_damage(folder)):
+        raise InputError(f"The checkpoint {folder} is damaged: {damage}. Restore it, or use an earlier one.")

@@ -1,0 +1,90 @@
+"""Finds a folder's weights in whichever files hold them, under the names that they have there."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import read_json_object
+from paddle_post.models.placement import Readable, Tensors
+from paddle_post.models.spec import HEAD
+from paddle_post.weights.checkpoint_format import read_tensors
+from paddle_post.weights.comparing import are_equal
+from paddle_post.weights.paddlenlp.pickle_reader import PickledArray, read_pickle
+from paddle_post.weights.paddlenlp.views import Transposed
+from paddle_post.weights.rank_files import JoinedTensor
+from paddle_post.weights.tensor_files import StoredTensor, read_shards
+
+PDPARAMS = "model_state.pdparams"
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", PDPARAMS, f"{PDPARAMS}.index.json")  # the first counts
+PARAMETER_NAMES = "StructuredToParameterName@@"  # from a tensor's name to the one that the optimizer knows it by
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    tensors: Tensors
+
+    @property
+    def files(self) -> list[Path]:
+        return sorted({entry.path for tensor in self.tensors.values() for entry in _entries(tensor)})
+
+    @property
+    def dtype(self) -> str:
+        """The narrowest that holds every weight exactly; float32 at most."""
+        weights = (tensor for name, tensor in self.tensors.items() if not name.endswith("rotary_emb.inv_freq"))
+        labels = {entry.dtype for tensor in weights for entry in _entries(tensor)}
+        return "bfloat16" if labels <= {"BF16", "U16"} else "float16" if labels == {"F16"} else "float32"
+
+    def with_masters(self, masters: Tensors, tied: bool) -> "StoredWeights":
+        """PaddleNLP's float32 master weights stand in for their rounded copies."""
+        tensors = dict(self.tensors)
+        copies = [tensor for name, tensor in tensors.items() if _is_tied_copy(name)]
+        # The two copies have one master, under either name. Where they differ, both stay, to be refused.
+        if tied and any(map(_is_tied_copy, masters)) and (len(copies) != 2 or are_equal(*copies)):
+            tensors = {name: tensor for name, tensor in tensors.items() if not _is_tied_copy(name)}
+        return StoredWeights({**tensors, **masters})
+
+
+def find_weights(folder: Path, tied: bool) -> StoredWeights:
+    rounded = StoredWeights(read_tensors(folder, "model") or _read_pdparams(folder))
+    weights = rounded.with_masters(read_shards(folder, "master_weights") or {}, tied)
+    if weights.tensors:
+        return weights
+    if piece := min(folder.glob("model_state.*.pdparams"), default=None):
+        raise InputError(
+            f"{piece} is one rank's part of a model. Have PaddleNLP save it with unified_checkpoint set to true."
+        )
+    raise InputError(
+        f"{folder} has no model.safetensors, model.safetensors.index.json or {PDPARAMS}. "
+        "For a model in another format, save it again with transformers' save_pretrained."
+    )
+
+
+def pickled_tensors(entries: dict[Any, Any]) -> dict[str, Readable]:
+    return {str(name): value.tensor for name, value in entries.items() if isinstance(value, PickledArray)}
+
+
+def _read_pdparams(folder: Path) -> dict[str, Readable]:
+    single, index = folder / PDPARAMS, folder / f"{PDPARAMS}.index.json"
+    if single.exists():
+        return pickled_tensors(read_pickle(single))
+    if not index.exists():
+        return {}
+    homes = read_json_object(index).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+        raise InputError(f"{index} has no weight_map from tensors to files. Restore it or download it again.")
+    files = {home: pickled_tensors(read_pickle(folder / home)) for home in sorted(set(homes.values()))}
+    return {name: files[home][name] for name, home in homes.items() if name in files[home]}
+
+
+def _is_tied_copy(name: str) -> bool:
+    return name == HEAD or name.endswith(".embed_tokens.weight")
+
+
+def _entries(tensor: Readable) -> list[StoredTensor]:
+    if isinstance(tensor, JoinedTensor):
+        return [block for _, block in tensor.blocks]
+    if isinstance(tensor, Transposed):
+        return _entries(tensor.tensor)
+    assert isinstance(tensor, StoredTensor)
+    return [tensor]

@@ -1,0 +1,171 @@
+"""Safetensors files, read by region and written a tensor at a time.
+
+The `safetensors` package writes a file only from tensors that are all in memory, and gives NumPy no bfloat16.
+"""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import read_json_object, write_json
+from paddle_post.models.placement import Region, Tensors
+
+# PaddleNLP labels bfloat16 as U16.
+_STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "U16": "<u2"}
+SHARD_BYTES = 5 * 10**9
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    def read(self, region: Region = ()) -> np.ndarray:
+        if self.dtype not in _STORAGE:
+            raise InputError(f"{self.path} holds {self.dtype} tensors. Give a model in float32, bfloat16 or float16.")
+        # Mapped for this read alone, so that the file's pages don't add up in our memory.
+        stored = np.memmap(self.path, _STORAGE[self.dtype], "r", self.offset, self.shape)[region]
+        if stored.dtype == np.uint16:
+            return np.left_shift(np.asarray(stored), 16, dtype=np.uint32).view(np.float32)
+        return np.array(stored, np.float32)
+
+
+def read_file(path: Path) -> dict[str, StoredTensor]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = 8 + int.from_bytes(file.read(8), "little")
+            if start > min(size, 10**8):
+                raise ValueError("it has no safetensors header")
+            header = json.loads(file.read(start - 8))
+        header.pop("__metadata__", None)
+        tensors = {}
+        for name, entry in header.items():
+            (begin, end), dtype, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])
+            if start + end > size:
+                raise ValueError("it is cut off")
+            if dtype in _STORAGE and end - begin != byte_count(shape, dtype):
+                raise ValueError(f"the size of {name} does not match its shape")
+            tensors[name] = StoredTensor(path, dtype, shape, start + begin)
+        return tensors
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged: {error}. Restore it or download it again.") from None
+
+
+def read_shards(folder: Path, stem: str) -> dict[str, StoredTensor] | None:
+    """The tensors of `<stem>.safetensors`, or of the shards that its index names. None when there is neither."""
+    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+    if single.exists():
+        return read_file(single)
+    if not index.exists():
+        return None
+    homes = read_json_object(index).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+        raise InputError(f"{index} has no weight_map from tensors to files. Restore it or download it again.")
+    files = {home: read_file(folder / home) for home in sorted(set(homes.values()))}
+    return {name: files[home][name] for name, home in homes.items() if name in files[home]}
+
+
+def shape_faults(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> str:
+    """The first few differences; empty when there is none."""
+    faults = [f"{name} is missing" for name in shapes if name not in tensors]
+    faults += [f"{name} is no part of such a model" for name in tensors if name not in shapes]
+    faults += [
+        f"{name} is {list(tensors[name].shape)}, not {list(shape)}"
+        for name, shape in shapes.items()
+        if name in tensors and tensors[name].shape != shape
+    ]
+    return "; ".join(faults[:3]) + (f" (and {len(faults) - 3} more)" if len(faults) > 3 else "")
+
+
+def byte_count(shape: tuple[int, ...], dtype: str = "F32") -> int:
+    return math.prod(shape) * np.dtype(_STORAGE[dtype]).itemsize
+
+
+def split_by_size(sizes: Mapping[str, int], limit: int = SHARD_BYTES) -> list[list[str]]:
+    """Names in order, in groups of at most `limit` bytes; a larger tensor has a group to itself."""
+    groups: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if not groups or size > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(name)
+        room -= size
+    return groups
+
+
+def shard_names(stem: str, count: int) -> list[str]:
+    if count == 1:
+        return [f"{stem}.safetensors"]
+    return [f"{stem}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+
+def write_index(folder: Path, stem: str, homes: Mapping[str, str], total_bytes: int, **extra: Any) -> None:
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": dict(homes), **extra}
+    write_json(folder / f"{stem}.safetensors.index.json", index)
+
+
+class TensorWriter:
+    """Takes the tensors in the order of `shapes`. After the last, the file is on disk and `digest` is its SHA-256."""
+
+    def __init__(self, path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: str = "F32", kind: str = "pt") -> None:
+        header: dict[str, Any] = {"__metadata__": {"format": kind}}
+        end = 0
+        for name, shape in shapes.items():
+            begin, end = end, end + byte_count(shape, dtype)
+            header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [begin, end]}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self.path, self.digest = path, ""
+        self._storage, self._pending, self._hash = _STORAGE[dtype], list(shapes.items())[::-1], hashlib.sha256()
+        path.write_bytes(b"")
+        self._append(len(text).to_bytes(8, "little") + text)
+
+    def write(self, name: str, values: np.ndarray) -> None:
+        if self._pending.pop() != (name, values.shape):
+            raise ValueError(f"{name} {values.shape} is not the tensor that {self.path} expects next")
+        if self._storage == "<u2":
+            values = to_bfloat16(values)
+        self._append(_row_major(values, self._storage).data)
+
+    def _append(self, data: bytes | memoryview) -> None:
+        self._hash.update(data)
+        try:
+            with self.path.open("ab") as file:
+                file.write(data)
+                if not self._pending:
+                    file.flush()
+                    os.fsync(file.fileno())
+                    self.digest = self._hash.hexdigest()
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
+
+
+def _row_major(values: np.ndarray, dtype: str) -> np.ndarray:
+    if values.ndim != 2 or values.strides[0] >= values.strides[1]:
+        return np.ascontiguousarray(values, dtype)
+    # Transposing a few columns at a time stays in the cache, and is three times as fast as NumPy's own copy.
+    result = np.empty(values.shape, dtype)
+    for column in range(0, values.shape[1], 8):
+        result[:, column : column + 8] = values[:, column : column + 8]
+    return result
+
+
+def to_bfloat16(values: np.ndarray) -> np.ndarray:
+    """To the nearest, ties to even."""
+    bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+    rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
+    return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16)
