@@ -1,6 +1,6 @@
 """Safetensors files, read by region and written a tensor at a time.
 
-The `safetensors` package writes a file only from tensors that are all in memory, and gives NumPy no bfloat16.
+The `safetensors` package writes a file only from tensors that are all in memory.
 """
 
 import hashlib
@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object, write_json
 from paddle_post.models.placement import Region, Tensors
 
 # PaddleNLP labels bfloat16 as U16.
-_STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "U16": "<u2"}
+_NUMPY_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": bfloat16, "U16": bfloat16}
 SHARD_BYTES = 5 * 10**9
 
 
@@ -31,12 +32,10 @@ class StoredTensor:
     offset: int
 
     def read(self, region: Region = ()) -> np.ndarray:
-        if self.dtype not in _STORAGE:
+        if self.dtype not in _NUMPY_TYPES:
             raise InputError(f"{self.path} holds {self.dtype} tensors. Give a model in float32, bfloat16 or float16.")
         # Mapped for this read alone, so that the file's pages don't add up in our memory.
-        stored = np.memmap(self.path, _STORAGE[self.dtype], "r", self.offset, self.shape)[region]
-        if stored.dtype == np.uint16:
-            return np.left_shift(np.asarray(stored), 16, dtype=np.uint32).view(np.float32)
+        stored = np.memmap(self.path, _NUMPY_TYPES[self.dtype], "r", self.offset, self.shape)[region]
         return np.array(stored, np.float32)
 
 
@@ -54,7 +53,7 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
             (begin, end), dtype, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])
             if start + end > size:
                 raise ValueError("it is cut off")
-            if dtype in _STORAGE and end - begin != byte_count(shape, dtype):
+            if dtype in _NUMPY_TYPES and end - begin != byte_count(shape, dtype):
                 raise ValueError(f"the size of {name} does not match its shape")
             tensors[name] = StoredTensor(path, dtype, shape, start + begin)
         return tensors
@@ -91,7 +90,7 @@ def shape_faults(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> str
 
 
 def byte_count(shape: tuple[int, ...], dtype: str = "F32") -> int:
-    return math.prod(shape) * np.dtype(_STORAGE[dtype]).itemsize
+    return math.prod(shape) * np.dtype(_NUMPY_TYPES[dtype]).itemsize
 
 
 def split_by_size(sizes: Mapping[str, int], limit: int = SHARD_BYTES) -> list[list[str]]:
@@ -130,16 +129,14 @@ class TensorWriter:
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         self.path, self.digest = path, ""
-        self._storage, self._pending, self._hash = _STORAGE[dtype], list(shapes.items())[::-1], hashlib.sha256()
+        self._dtype, self._pending, self._hash = dtype, list(shapes.items())[::-1], hashlib.sha256()
         path.write_bytes(b"")
         self._append(len(text).to_bytes(8, "little") + text)
 
     def write(self, name: str, values: np.ndarray) -> None:
         if self._pending.pop() != (name, values.shape):
             raise ValueError(f"{name} {values.shape} is not the tensor that {self.path} expects next")
-        if self._storage == "<u2":
-            values = to_bfloat16(values)
-        self._append(_row_major(values, self._storage).data)
+        self._append(row_major_bytes(values, self._dtype))
 
     def _append(self, data: bytes | memoryview) -> None:
         self._hash.update(data)
@@ -154,18 +151,12 @@ class TensorWriter:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
 
 
-def _row_major(values: np.ndarray, dtype: str) -> np.ndarray:
+def row_major_bytes(values: np.ndarray, dtype: str) -> memoryview:
     if values.ndim != 2 or values.strides[0] >= values.strides[1]:
-        return np.ascontiguousarray(values, dtype)
-    # Transposing a few columns at a time stays in the cache, and is three times as fast as NumPy's own copy.
-    result = np.empty(values.shape, dtype)
-    for column in range(0, values.shape[1], 8):
-        result[:, column : column + 8] = values[:, column : column + 8]
-    return result
-
-
-def to_bfloat16(values: np.ndarray) -> np.ndarray:
-    """To the nearest, ties to even."""
-    bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
-    rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
-    return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16)
+        stored = np.ascontiguousarray(values, _NUMPY_TYPES[dtype])
+    else:
+        # Transposing a few columns at a time stays in the cache, and is three times as fast as NumPy's own copy.
+        stored = np.empty(values.shape, _NUMPY_TYPES[dtype])
+        for column in range(0, values.shape[1], 8):
+            stored[:, column : column + 8] = values[:, column : column + 8]
+    return stored.view(np.uint8).data
