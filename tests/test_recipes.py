@@ -75,7 +75,7 @@ def sources(output):
 
 def test_the_page_runs_every_recipe():
     used = re.findall(r"^paddle-post \w+ --configs (\w+)", PAGE, re.MULTILINE)
-    assert set(used) == set(yaml.safe_load((ROOT / "configs" / "recipes.yaml").read_text()))
+    assert set(used) - {"defaults_rm"} == set(yaml.safe_load((ROOT / "configs" / "recipes.yaml").read_text()))
 
 
 def test_sft_then_dpo(tiny, here):

@@ -1,4 +1,4 @@
-"""The losses on pairs. docs/methods.md gives each one's source; arguments/loss_types.py says what each needs."""
+"""The losses on pairs. docs/losses.md gives each one's source; arguments/loss_types.py says what each needs."""
 
 import math
 
