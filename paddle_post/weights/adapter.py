@@ -16,8 +16,8 @@ from paddle_post.weights.adapter_config import MERGE_ELSEWHERE, ONLY_MERGED, che
 from paddle_post.weights.comparing import has_own_head
 from paddle_post.weights.merged_weights import MergedWeight, WithMagnitudes
 from paddle_post.weights.paddlenlp.layout import from_paddlenlp
-from paddle_post.weights.paddlenlp.pickle_reader import read_pickle
-from paddle_post.weights.paddlenlp.stored_weights import StoredWeights, pickled_tensors
+from paddle_post.weights.paddlenlp.pickles import pickled_tensors, read_pickle
+from paddle_post.weights.paddlenlp.stored_weights import StoredWeights
 from paddle_post.weights.tensor_files import read_shards, shape_faults
 
 PEFT_WEIGHTS = "adapter_model.safetensors"

@@ -20,9 +20,8 @@ from paddle_post.weights.checkpoint_format import MOMENTS, RunState
 from paddle_post.weights.destination import SLOW_TOKENIZER, checked_destination, copy_companions, staged
 from paddle_post.weights.model_folder import checked_model, fetch_model, read_config, refuse_damage
 from paddle_post.weights.paddlenlp import layout, training_state
-from paddle_post.weights.paddlenlp.config import config_from_paddlenlp, config_to_paddlenlp
+from paddle_post.weights.paddlenlp.config import ABILITIES, config_from_paddlenlp, config_to_paddlenlp
 from paddle_post.weights.paddlenlp.export_files import Export
-from paddle_post.weights.paddlenlp.families import ABILITIES
 from paddle_post.weights.paddlenlp.stored_weights import find_weights
 from paddle_post.weights.paddlenlp.training_state import WITHOUT_STATE, StepScalars, TrainingState
 from paddle_post.weights.tensor_files import SHARD_BYTES, shape_faults

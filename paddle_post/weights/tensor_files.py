@@ -7,10 +7,10 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -22,6 +22,7 @@ from paddle_post.models.placement import Region, Tensors
 # PaddleNLP labels bfloat16 as U16.
 _NUMPY_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": bfloat16, "U16": bfloat16}
 SHARD_BYTES = 5 * 10**9
+_Tensor = TypeVar("_Tensor")
 
 
 @dataclass(frozen=True)
@@ -64,16 +65,20 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
 
 
 def read_shards(folder: Path, stem: str) -> dict[str, StoredTensor] | None:
-    """The tensors of `<stem>.safetensors`, or of the shards that its index names. None when there is neither."""
-    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+    return read_indexed(folder / f"{stem}.safetensors", read_file)
+
+
+def read_indexed(single: Path, read: Callable[[Path], dict[str, _Tensor]]) -> dict[str, _Tensor] | None:
+    """The tensors of a file, or of the shards that its index names. None when there is neither."""
+    index = single.with_name(f"{single.name}.index.json")
     if single.exists():
-        return read_file(single)
+        return read(single)
     if not index.exists():
         return None
     homes = read_json_object(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise InputError(f"{index} has no weight_map from tensors to files. Restore it or download it again.")
-    files = {home: read_file(folder / home) for home in sorted(set(homes.values()))}
+    files = {home: read(single.parent / home) for home in sorted(set(homes.values()))}
     return {name: files[home][name] for name, home in homes.items() if name in files[home]}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from paddle_post.common.errors import InputError
-from paddle_post.weights.paddlenlp.pickle_reader import read_pickle
+from paddle_post.weights.paddlenlp.pickles import read_pickle
 from tests.weights.helpers import assert_same, convert, sample, shards
 
 
@@ -18,7 +18,7 @@ def test_arrays_are_read_by_region_in_either_memory_order(protocol, tmp_path):
     (tmp_path / "a.pdparams").write_bytes(pickle.dumps(arrays, protocol))
     found = read_pickle(tmp_path / "a.pdparams")
     for name, array in arrays.items():
-        np.testing.assert_array_equal(found[name].tensor.read((slice(1, 250), slice(7, 9))), array[1:250, 7:9])
+        np.testing.assert_array_equal(found[name].read((slice(1, 250), slice(7, 9))), array[1:250, 7:9])
 
 
 def test_a_nested_tensor_is_read_without_its_name(tmp_path):
@@ -27,7 +27,7 @@ def test_a_nested_tensor_is_read_without_its_name(tmp_path):
             return tuple, (("linear_0.w_0_fp32_master_0", np.arange(3, dtype=np.float32)),)
 
     (tmp_path / "a.pdopt").write_bytes(pickle.dumps({"master_weights": {"linear_0.w_0": SavedTensor()}}, 4))
-    assert read_pickle(tmp_path / "a.pdopt")["master_weights"]["linear_0.w_0"].tensor.read().tolist() == [0, 1, 2]
+    assert read_pickle(tmp_path / "a.pdopt")["master_weights"]["linear_0.w_0"].read().tolist() == [0, 1, 2]
 
 
 def test_opening_loads_no_array(tmp_path):
@@ -36,7 +36,7 @@ def test_opening_loads_no_array(tmp_path):
     found = read_pickle(tmp_path / "a.pdparams")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert found["weight"].tensor.shape == (2000, 1000) and peak < 10**6
+    assert found["weight"].shape == (2000, 1000) and peak < 10**6
 
 
 def test_a_pickle_that_calls_a_function_is_refused_and_not_run(tmp_path):

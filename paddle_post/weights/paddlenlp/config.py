@@ -1,12 +1,12 @@
-"""config.json, between PaddleNLP's spelling and Hugging Face's."""
+"""config.json, between PaddleNLP's spelling and Hugging Face's, and what PaddleNLP's class for a family implements."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.models.families import FAMILIES, biased_modules
 from paddle_post.models.spec import ModelSpec
-from paddle_post.weights.paddlenlp.families import ABILITIES
 
 # When set, these change what the model computes.
 _UNSUPPORTED = ("alibi", "rope_scaling_type", "use_long_sequence_strategies")
@@ -29,6 +29,22 @@ _HUGGING_FACE_ONLY = (
     "transformers.js_config",
 )
 _LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+
+@dataclass(frozen=True)
+class FamilySupport:
+    rope_scaling: tuple[str, ...] = ()
+    ties_head: bool = True
+    fuses: bool = True
+    biased: tuple[str, ...] = ()
+
+
+# By model_type, which is also the first word of PaddleNLP's tensor names.
+ABILITIES = {
+    "llama": FamilySupport(rope_scaling=("linear", "llama3")),
+    "mistral": FamilySupport(ties_head=False, fuses=False),
+    "qwen2": FamilySupport(biased=("q_proj", "k_proj", "v_proj")),
+}
 
 
 def config_from_paddlenlp(raw: dict[str, Any], where: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import write_json
 from paddle_post.common.log import Progress
 from paddle_post.models.placement import Tensors
-from paddle_post.weights.paddlenlp.pickle_writer import PickleWriter
+from paddle_post.weights.paddlenlp.pickles import PickleWriter
 from paddle_post.weights.paddlenlp.stored_weights import PDPARAMS
 from paddle_post.weights.tensor_files import TensorWriter, byte_count, shard_names, split_by_size, write_index
 

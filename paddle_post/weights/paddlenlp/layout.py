@@ -6,7 +6,7 @@ from pathlib import Path
 from paddle_post.common.errors import InputError
 from paddle_post.models.placement import Readable, Tensors
 from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
-from paddle_post.weights.paddlenlp.families import ABILITIES
+from paddle_post.weights.paddlenlp.config import ABILITIES
 from paddle_post.weights.paddlenlp.views import Stacked, Transposed
 
 QKV, GATE_UP = "qkv_proj", "gate_up_fused_proj"

@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from paddle_post.common.errors import InputError
-from paddle_post.common.files import read_json_object
 from paddle_post.models.placement import Readable, Tensors
 from paddle_post.models.spec import HEAD
 from paddle_post.weights.checkpoint_format import read_tensors
 from paddle_post.weights.comparing import are_equal
-from paddle_post.weights.paddlenlp.pickle_reader import PickledArray, read_pickle
+from paddle_post.weights.paddlenlp.pickles import pickled_tensors, read_pickle
 from paddle_post.weights.paddlenlp.views import Transposed
 from paddle_post.weights.rank_files import JoinedTensor
-from paddle_post.weights.tensor_files import StoredTensor, read_shards
+from paddle_post.weights.tensor_files import StoredTensor, read_indexed, read_shards
 
 PDPARAMS = "model_state.pdparams"
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", PDPARAMS, f"{PDPARAMS}.index.json")  # the first counts
@@ -46,7 +44,7 @@ class StoredWeights:
 
 
 def find_weights(folder: Path, tied: bool) -> StoredWeights:
-    rounded = StoredWeights(read_tensors(folder, "model") or _read_pdparams(folder))
+    rounded = StoredWeights(read_tensors(folder, "model") or read_indexed(folder / PDPARAMS, _read_pdparams) or {})
     weights = rounded.with_masters(read_shards(folder, "master_weights") or {}, tied)
     if weights.tensors:
         return weights
@@ -60,21 +58,8 @@ def find_weights(folder: Path, tied: bool) -> StoredWeights:
     )
 
 
-def pickled_tensors(entries: dict[Any, Any]) -> dict[str, Readable]:
-    return {str(name): value.tensor for name, value in entries.items() if isinstance(value, PickledArray)}
-
-
-def _read_pdparams(folder: Path) -> dict[str, Readable]:
-    single, index = folder / PDPARAMS, folder / f"{PDPARAMS}.index.json"
-    if single.exists():
-        return pickled_tensors(read_pickle(single))
-    if not index.exists():
-        return {}
-    homes = read_json_object(index).get("weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
-        raise InputError(f"{index} has no weight_map from tensors to files. Restore it or download it again.")
-    files = {home: pickled_tensors(read_pickle(folder / home)) for home in sorted(set(homes.values()))}
-    return {name: files[home][name] for name, home in homes.items() if name in files[home]}
+def _read_pdparams(path: Path) -> dict[str, Readable]:
+    return pickled_tensors(read_pickle(path))
 
 
 def _is_tied_copy(name: str) -> bool:

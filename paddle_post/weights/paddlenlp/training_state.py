@@ -11,8 +11,8 @@ from paddle_post.models.placement import Readable, Tensors
 from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
 from paddle_post.weights.checkpoint_format import MOMENTS
 from paddle_post.weights.paddlenlp.layout import from_paddlenlp, to_paddlenlp
-from paddle_post.weights.paddlenlp.pickle_reader import read_pickle
-from paddle_post.weights.paddlenlp.stored_weights import PARAMETER_NAMES, PDPARAMS, pickled_tensors
+from paddle_post.weights.paddlenlp.pickles import pickled_tensors, read_pickle
+from paddle_post.weights.paddlenlp.stored_weights import PARAMETER_NAMES, PDPARAMS
 from paddle_post.weights.paddlenlp.views import Constant
 from paddle_post.weights.tensor_files import read_shards
 
