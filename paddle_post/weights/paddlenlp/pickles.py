@@ -48,7 +48,7 @@ class _LazyUnpickler(pickle._Unpickler):  # the one in Python, as only its opcod
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)
         self._file = file
-        self.dispatch = self.dispatch | {  # type: ignore[assignment]
+        self.dispatch = self.dispatch | {  # type: ignore[assignment, misc]
             pickle.FRAME[0]: lambda _: file.read(8),  # or it would read ahead, and positions would be wrong
             pickle.SHORT_BINBYTES[0]: partial(_LazyUnpickler._skip_bytes, width=1),
             pickle.BINBYTES[0]: partial(_LazyUnpickler._skip_bytes, width=4),
