@@ -25,7 +25,7 @@ class CustomFormat:
 
     def apply(self, row: dict[str, Any]) -> dict[str, Any]:
         try:
-            with redirect_stdout(sys.stderr):  # a worker answers on its standard output
+            with redirect_stdout(sys.stderr):  # standard output is for a command's results
                 result = self.rewrite(copy.deepcopy(row))  # a row can be read more than once
             if isinstance(result, Mapping):
                 return dict(json.loads(json_line(result)))
@@ -34,16 +34,6 @@ class CustomFormat:
         if result is None:
             raise UselessRow("left_out_by_format")
         raise InvalidRow(f"the format {self.name} returned a {type(result).__name__}. Return a dict, or None")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Workers are fresh interpreters, which could not import a lambda or a function of the user's script."""
-        import cloudpickle
-
-        return _restored, (self.name, cloudpickle.dumps(self.rewrite), self.columns)
-
-
-def _restored(name: str, rewrite: bytes, columns: frozenset[str]) -> CustomFormat:
-    return CustomFormat(name, pickle.loads(rewrite), columns)
 
 
 _REGISTERED: dict[str, CustomFormat] = {}
@@ -55,6 +45,8 @@ def register_format(name: str, rewrite: Rewrite, *, columns: Iterable[str] = ())
     `rewrite` turns a row into one of a built-in format, or into None to leave it out. It must give the same result
     each time. `columns` are the names by which the header of a CSV or TSV file is found.
     """
+    import cloudpickle  # as the workers' pool does
+
     key = name.lower()
     if key == "auto" or any(key in (format.name, *format.aliases) for format in FORMATS):
         raise InputError(f"register_format: {name!r} is a built-in format. Choose another name.")
@@ -62,7 +54,7 @@ def register_format(name: str, rewrite: Rewrite, *, columns: Iterable[str] = ())
         raise InputError(f"register_format: {name!r} needs a function of a row, not a {type(rewrite).__name__}.")
     custom = CustomFormat(key, rewrite, frozenset(column.lower() for column in columns))
     try:
-        pickle.dumps(custom)  # now, and not only once the data is large enough for workers
+        cloudpickle.dumps(custom)  # now, and not only once the data is large enough for workers
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
             f"register_format: {name!r} cannot be sent to the processes that prepare data ({error}). "

@@ -1,6 +1,7 @@
 """The prepared store and its cache."""
 
 import errno
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from paddle_post.common import digests
@@ -17,6 +19,7 @@ from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import file_digest
 from paddle_post.data import example_record
 from paddle_post.data.store import batches, build, workers
+from paddle_post.data.store.processing import ChunkProcessor
 from paddle_post.data.store.writer import StoreWriter
 from tests.data.helpers import CHATML, PAIR, exchanges, jsonl, write_tokenizer
 
@@ -75,16 +78,12 @@ def test_batches_and_workers_do_not_change_the_result(run, tmp_path, monkeypatch
     whole = run(rows, skip_invalid=True, **settings)
     expected = list(map(example_record, whole)), whole.report, list(whole.skipped_rows())
     shutil.rmtree(tmp_path / "cache")
-    started, start = [], subprocess.Popen
     monkeypatch.setattr(batches, "_BATCH_UNITS", 3)
     monkeypatch.setattr(workers, "worker_count", lambda: 2)
-    monkeypatch.setattr(
-        subprocess, "Popen", lambda *args, **options: started.append(start(*args, **options)) or started[-1]
-    )
+    monkeypatch.setattr(ChunkProcessor, "process", None)  # so only another process can do the work
     again = run(rows, skip_invalid=True, **settings)
     assert (list(map(example_record, again)), again.report, list(again.skipped_rows())) == expected
-    assert len(started) >= 2
-    assert all(worker.poll() is not None for worker in started)
+    assert not multiprocessing.active_children()
 
 
 def test_invalid_rows_are_counted_across_batches(run, monkeypatch):
@@ -152,9 +151,10 @@ SLOW_BUILD = """
 import datetime, sys, time
 from paddle_post.arguments import load_settings
 from paddle_post.data import load_datasets
-from paddle_post.data.store import batches, writer
+from paddle_post.data.store import batches, workers, writer
 
 batches._BATCH_UNITS, writer._SECONDS_BETWEEN_ENTRIES = 10, 0
+workers.worker_count = lambda: 2
 append = writer.StoreWriter.append
 
 def append_and_stall(self, *args):
@@ -178,7 +178,10 @@ def test_a_killed_build_goes_on_where_it_stopped(load, write, monkeypatch, log, 
     command, paths = [sys.executable, "-c", SLOW_BUILD, "config.json"], {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | paths) as process:
         assert process.stdout.readline() == b"stalled\n"
+        children = psutil.Process(process.pid).children()
         process.kill()
+        process.communicate(timeout=60)  # the output closes once the workers have ended too
+    assert len(children) >= 2
     if is_damaged:
         (scored,) = Path("cache/data").glob(".*.partial/scored")
         scored.write_bytes(scored.read_bytes()[::-1])
