@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -30,9 +29,8 @@ class FleetRanks(Ranks):
             wait_for_listener(host, int(port))
         paddle.distributed.init_parallel_env()
         self._paddle, self._dist = paddle, paddle.distributed
-        self._store = paddle.base.core.create_or_get_global_tcp_store()
         self.rank, self.count = self._dist.get_rank(), self._dist.get_world_size()
-        self._lifeline = Lifeline(self._store, self.rank, self.count)
+        self._lifeline = Lifeline(paddle.base.core.create_or_get_global_tcp_store(), self.rank, self.count)
         self._depth = 0  # of `together`
 
     def sum(self, values: np.ndarray) -> np.ndarray:
@@ -59,18 +57,10 @@ class FleetRanks(Ranks):
             result = work()
         except (InputError, RunError) as error:
             failure = error
-        self._wait_for_all()
-        for rank, other in enumerate(self.gather(failure)):
+        for rank, other in enumerate(self._lifeline.gather(failure)):
             if other is not None:
                 raise type(other)(f"On rank {rank}: {other}") if rank else other
         return result
-
-    def _wait_for_all(self) -> None:
-        """A barrier without the collectives' time limit."""
-        goal = -(-self._store.add("paddle_post/arrived", 1) // self.count) * self.count
-        pause = 0.001
-        while self._store.add("paddle_post/arrived", 0) < goal:
-            time.sleep(pause := min(pause * 1.3, 0.5))
 
     def _broadcast(self, value: T) -> T:
         values = [value]

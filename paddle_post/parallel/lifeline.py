@@ -1,6 +1,6 @@
 """End every rank soon after one dies, on whichever node. Collectives alone may wait half an hour.
 
-Each rank keeps an idle connection to rank 0. The kernel watches it, so a rank that is merely busy never looks dead.
+Each rank keeps a connection to rank 0. The kernel watches it, so a rank that is merely busy never looks dead.
 """
 
 import atexit
@@ -13,8 +13,12 @@ import threading
 import time
 from contextlib import suppress
 from multiprocessing.connection import Client, Listener
+from queue import SimpleQueue
 from typing import Any
 
+from paddle_post.common.errors import RunError
+
+_DONE = "done"
 _GRACE_SECONDS = 10  # for a rank that has an error of its own to report it
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # a vanished node is noticed in 30 s
 
@@ -50,24 +54,46 @@ class Lifeline:
             host, port, key = store.get("paddle_post/lifeline").decode().split()
             self._peers[0] = Client((host, int(port)), authkey=key.encode())
             self._peers[0].send_bytes(str(rank).encode())
+        self._rank = rank
+        self._inboxes = {peer: SimpleQueue[Any]() for peer in sorted(self._peers)}
         for peer, connection in self._peers.items():
             set_socket_option(connection, socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name in _KEEPALIVE.keys() & dir(socket):
                 set_socket_option(connection, socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
-            threading.Thread(target=_watch, args=(peer, connection), daemon=True).start()
+            threading.Thread(target=_watch, args=(peer, connection, self._inboxes[peer]), daemon=True).start()
         atexit.register(self._leave)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, without the collectives' time limit. Paddle's store would take 40 ms a message."""
+        if self._rank:
+            self._send(value)
+            return self._receive(0)
+        values = [value, *map(self._receive, self._inboxes)]
+        self._send(values)
+        return values
+
+    def _send(self, message: Any) -> None:
+        for connection in self._peers.values():
+            with suppress(OSError):  # the peer is dead, which `_watch` reports
+                connection.send(message)
+
+    def _receive(self, peer: int) -> Any:
+        if (message := self._inboxes[peer].get()) == _DONE:
+            raise RunError(f"Rank {peer} has ended early. Its error is in its node's log folder.")
+        return message
 
     def _leave(self) -> None:
         # Once a peer has exited the launcher ends this rank, and would report that signal as the job's status.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        for connection in () if self.needed else self._peers.values():
-            with suppress(OSError):
-                connection.send_bytes(b"done")
+        if not self.needed:
+            self._send(_DONE)
 
 
-def _watch(peer: int, connection: Any) -> None:
+def _watch(peer: int, connection: Any, inbox: SimpleQueue[Any]) -> None:
+    message = None
     try:
-        connection.recv_bytes()
+        while message != _DONE:
+            inbox.put(message := connection.recv())
     except (EOFError, OSError):
         time.sleep(_GRACE_SECONDS)
         print(f"error: Rank {peer} has died. Its error is in its node's log folder.", file=sys.stderr, flush=True)
