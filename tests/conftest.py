@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -13,6 +14,11 @@ from paddle_post.common.runtime import start_paddle
 
 start_paddle("cpu")  # before a test module imports Paddle untuned
 
+from tests.shortcuts import measure_peak_rate_once, skip_waits_for_the_disk  # noqa: E402
+
+measure_peak_rate_once()
+skip_waits_for_the_disk()
+
 # Workers take a file at a time. These go first, so that none is left running alone at the end.
 SLOW_FILES = [
     "tests/parallel/test_real_proportions.py",
@@ -26,6 +32,10 @@ SLOW_FILES = [
 def pytest_collection_modifyitems(items):
     place = {name: index for index, name in enumerate(SLOW_FILES)}
     items.sort(key=lambda item: place.get(item.nodeid.partition("::")[0], len(place)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection goes through all of torch and transformers, which takes half a second
 
 
 def pytest_runtest_setup():
