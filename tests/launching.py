@@ -1,19 +1,33 @@
-"""Real ranks through Paddle's launcher. Its stores listen on every interface, so they get a network of their own."""
+"""Real ranks under Paddle's launcher. Its stores listen on every interface, so they get a network of their own.
 
+To run jobs on ranks, call `launch_cases(2, [("dpo", config), ...])`, or `Job` to send them signals. All tests share one
+launch, whose ranks import Paddle once and fork for each call, so a call costs little and leaves nothing to the next.
+`launch` and `launch_command` start a launcher of their own, for tests of what the launcher itself does.
+"""
+
+import atexit
 import json
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
 
 from tests.shared_data import ROOT
 from tests.tiny import run, script
+
+MOST_RANKS = 8
+# Paddle's store sends each message in parts, and would wait 40 ms for the first part to be acknowledged.
+_LOOPBACK = "ip link set lo up; ip route replace table local local 127.0.0.1 dev lo quickack 1"
 
 
 @cache
@@ -25,7 +39,7 @@ def isolated(shell_script, *arguments):
     """A command that runs the script with its own network and mounts."""
     if not _can_isolate():
         pytest.skip("needs Linux namespaces, with `unshare` and iproute2's `ip`")
-    return ["unshare", "-rnm", "sh", "-ec", f"ip link set lo up; {shell_script}", "sh", *map(str, arguments)]
+    return ["unshare", "-rnm", "sh", "-ec", f"{_LOOPBACK}; {shell_script}", "sh", *map(str, arguments)]
 
 
 def launcher(ranks, log_dir, *options):
@@ -56,30 +70,89 @@ def launch(ranks, config, task="dpo", status=0, entry=None):
     return config.with_suffix("")
 
 
-def launch_cases(ranks, cases, entry_prelude=None):
-    """Runs each `(task, config)` in turn in the same real ranks, which start once. Returns their output folders.
+def launch_cases(ranks, cases, entry_prelude=None, status=0):
+    """Runs each `(task, config)` in turn in the same new ranks. Returns their output folders.
 
     `task` may be a command's words, as in `["score", "dpo", "--output", path]`. A case may use what an earlier one
-    wrote. `entry_prelude` is Python source that every rank runs first.
+    wrote, and those on equal degrees are quickest side by side. `entry_prelude` is Python that every rank runs first.
     """
     commands = [[*([task] if isinstance(task, str) else task), config] for task, config in cases]
-    launch_commands(ranks, commands, cases[0][1].with_name(f"{cases[0][1].stem}-cases.json"), entry_prelude)
+    launch_commands(ranks, commands, cases[0][1], entry_prelude, status)
     return [config.with_suffix("") for _, config in cases]
 
 
-def launch_commands(ranks, commands, listing, entry_prelude=None):
-    """Each of `commands` is the words after `paddle-post`. `listing` is a file to write them to."""
-    commands = [list(map(str, words)) for words in commands]
-    listing.write_text(json.dumps({"prelude": entry_prelude or "", "commands": commands}))
-    with started(launch_command(ranks, listing, entry=[ROOT / "tests" / "run_cases.py"]), listing) as process:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(120 + 30 * len(commands))
-        status = process.returncode
-    marks = [listing.with_suffix(f".done.{rank}") for rank in range(ranks)]
-    done = min(int(mark.read_text() or 0) if mark.exists() else 0 for mark in marks)
-    if status != 0 or done < len(commands):
-        where = f"case {done}, `{' '.join(commands[done])}`" if done < len(commands) else "the exit after the last case"
-        pytest.fail(f"{'Timed out' if status is None else f'Status {status}'} in {where}\n{rank_logs(listing)}")
+def launch_commands(ranks, commands, place, entry_prelude=None, status=0):
+    """Each of `commands` is the words after `paddle-post`. What they print is in `rank_logs(place)`."""
+    with Job(ranks, commands, place, entry_prelude) as job:
+        statuses = job.wait(120 + 30 * len(commands))
+    if statuses != [status] * ranks:
+        begun = re.findall("^=== (.*)", (job.logs / "workerlog.0").read_text(), re.MULTILINE)
+        pytest.fail(f"Statuses {statuses} in or after {begun[-1:]}\n{rank_logs(place)}")
+
+
+class Job:
+    """Commands that run on the first `ranks` of the shared launch, in new processes with this one's environment."""
+
+    def __init__(self, ranks, commands, place, entry_prelude=None):
+        assert ranks <= MOST_RANKS
+        self.ranks, self.logs = ranks, place.with_suffix(".log")
+        self._launcher, pipes = _shared_launch()
+        shutil.rmtree(self.logs, ignore_errors=True)
+        self.logs.mkdir()
+        order = {"ranks": ranks, "commands": [list(map(str, words)) for words in commands], "logs": str(self.logs)}
+        order |= {"prelude": entry_prelude or "", "environment": dict(os.environ)}
+        for pipe in pipes[:ranks]:
+            print(json.dumps(order), file=pipe, flush=True)
+        wait_until(lambda: None not in self._numbers("pid"), self._launcher)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.signal(signal.SIGKILL)
+        self.wait_until(lambda: None not in self.statuses(), or_end=False)
+
+    def _numbers(self, kind):
+        paths = (self.logs / f"{kind}.{rank}" for rank in range(self.ranks))
+        return [int(path.read_text()) if path.exists() else None for path in paths]
+
+    def statuses(self):
+        """None for a rank that still runs."""
+        return self._numbers("status")
+
+    def signal(self, number, ranks=None):
+        for rank, (pid, status) in enumerate(zip(self._numbers("pid"), self.statuses(), strict=True)):
+            if status is None and (ranks is None or rank in ranks):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    def wait_until(self, condition, or_end=True):
+        wait_until(lambda: condition() or (or_end and set(self.statuses()) != {None}), self._launcher)
+
+    def wait(self, seconds=60):
+        """The statuses once all ranks have ended, or when the time is up, as it is soon after one has failed."""
+        deadline = time.monotonic() + seconds
+        while None in (statuses := self.statuses()) and time.monotonic() < deadline:
+            if any(statuses):
+                deadline = min(deadline, time.monotonic() + 20)
+            time.sleep(0.03)
+        return statuses
+
+
+@cache
+def _shared_launch():
+    """The launcher's process, and a pipe for each rank's orders. It lasts as long as this process."""
+    lasting = ExitStack()
+    atexit.register(lasting.close)
+    folder = Path(lasting.enter_context(TemporaryDirectory()))
+    pipes = []
+    for rank in range(MOST_RANKS):
+        os.mkfifo(folder / str(rank))
+        # For reading too, or opening it would wait for the rank.
+        pipes.append(lasting.enter_context(os.fdopen(os.open(folder / str(rank), os.O_RDWR), "w")))
+    place = folder / "launch"
+    command = launch_command(MOST_RANKS, place, entry=[ROOT / "tests" / "forking_rank.py"])
+    return lasting.enter_context(started(command, place)), pipes
 
 
 @contextmanager

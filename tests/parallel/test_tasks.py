@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.launching import launch, launch_cases, rank_logs
+from tests.launching import launch_cases, rank_logs
 from tests.tiny import TIMINGS, metrics, read_lines, weights
 
 LORA = {"lora": True, "lora_rank": 4, "learning_rate": 5e-3}
@@ -186,6 +186,6 @@ def test_an_overflow_is_skipped_on_all_ranks_and_a_resume_has_the_lower_scale(ru
 
 def test_a_gradient_that_is_not_finite_stops_all_ranks_and_saves_nothing(tiny, tmp_path):
     config = tiny.config(tmp_path / "out", dpo_beta=1e40, global_batch_size=1, save_steps=1)  # one rank is idle
-    output = launch(2, config, status=1)
+    (output,) = launch_cases(2, [("dpo", config)], status=1)
     assert "step 1 is not finite, on row" in rank_logs(config) and "Traceback" not in rank_logs(config)
     assert not list(output.glob("checkpoint-*")) and not weights(output)

@@ -2,18 +2,17 @@
 
 import random
 import signal
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from paddle_post.weights.checkpoint_format import checkpoints, find_damage
 from tests.launching import (
+    Job,
     isolated,
     launch,
+    launch_cases,
     launch_command,
     logged_steps,
     rank_logs,
@@ -23,35 +22,6 @@ from tests.launching import (
 )
 from tests.tiny import assert_identical_run, metrics, run, script
 
-RESTARTING = Path(__file__).with_name("restarting.py")
-
-
-class Jobs:
-    """Gives orders to restarting.py, and kills the processes that it forks."""
-
-    def __init__(self, process, folder, ranks):
-        self.process, self.folder, self.ranks, self.number = process, folder, ranks, -1
-
-    def start(self, config):
-        self.number += 1
-        (order := self.folder / "order").write_text(str(config))
-        order.rename(self.folder / f"{self.number}.order")
-
-    def statuses(self):
-        paths = [self.folder / f"{self.number}.{rank}.status" for rank in range(self.ranks)]
-        wait_until(lambda: all(map(Path.exists, paths)), self.process)
-        return {int(path.read_text()) for path in paths}
-
-    def wait_until(self, condition):
-        wait_until(lambda: condition() or any(self.folder.glob(f"{self.number}.*.status")), self.process)
-
-    def kill(self):
-        top = psutil.Process(self.process.pid)
-        forked = [job for parent in (top.children() if self.ranks > 1 else [top]) for job in parent.children()]
-        for number in (signal.SIGSTOP, signal.SIGKILL):  # so that no rank sees another die
-            for job in forked:
-                job.send_signal(number)
-
 
 @pytest.mark.parametrize(
     ("ranks", "kills", "changes"),
@@ -60,30 +30,26 @@ class Jobs:
 )
 def test_kills_at_random_moments_change_no_bit(tiny, tmp_path, ranks, kills, changes):
     settings = {"global_batch_size": 2, "max_steps": 3 * kills + 5, "save_steps": 1, "save_total_limit": 2, **changes}
-    whole, output, orders = tmp_path / "whole", tmp_path / "killed", tmp_path / "orders"
+    (whole,) = launch_cases(ranks, [("dpo", tiny.config(tmp_path / "whole", **settings))])
+    output = tmp_path / "killed"
     config = tiny.config(output, **settings)
-    orders.mkdir()
-    command = launch_command(ranks, orders, entry=[RESTARTING]) if ranks > 1 else [sys.executable, RESTARTING, orders]
-    with started(command, orders) as process:
-        jobs = Jobs(process, orders, ranks)
-        jobs.start(tiny.config(whole, **settings))
-        assert jobs.statuses() == {0}, rank_logs(orders)
-        times = list(metrics(whole, "elapsed").values())
-        step_seconds, rng, in_saves = np.median(np.diff(times)), random.Random(0), 0
-        for kill in range(kills):
-            done = logged_steps(output)
-            jobs.start(config)
+    times = list(metrics(whole, "elapsed").values())
+    step_seconds, rng, in_saves = np.median(np.diff(times)), random.Random(0), 0
+    for kill in range(kills):
+        done = logged_steps(output)
+        with Job(ranks, [["dpo", config]], config) as job:
             if kill == 0:  # around the reference pass
-                jobs.wait_until((output / "data_report.json").exists)
+                job.wait_until((output / "data_report.json").exists)
             else:
-                jobs.wait_until(lambda done=done: logged_steps(output) > done)
+                job.wait_until(lambda done=done: logged_steps(output) > done)
             if kill % 2:  # leaves no doubt that saves are among the moments
-                jobs.wait_until(lambda: any(output.glob(".saving*/config.json")))
+                job.wait_until(lambda: any(output.glob(".saving*/config.json")))
             time.sleep(rng.uniform(0, step_seconds * (0.1 if kill % 2 else 2)))
-            jobs.kill()
-            assert jobs.statuses() == {-signal.SIGKILL}, rank_logs(orders)
-            in_saves += any(output.glob(".saving*"))
-            assert not any(map(find_damage, checkpoints(output).values()))
+            job.signal(signal.SIGSTOP)  # so that no rank sees another die
+            job.signal(signal.SIGKILL)
+            assert job.wait() == [-signal.SIGKILL] * ranks, rank_logs(config)
+        in_saves += any(output.glob(".saving*"))
+        assert not any(map(find_damage, checkpoints(output).values()))
     # The last stretch is the user's own command, in new processes with another hash seed and other addresses.
     with started(launch_command(ranks, config) if ranks > 1 else [*script(), config], config) as process:
         assert process.wait(400) == 0
@@ -102,20 +68,35 @@ def test_ctrl_c_saves_and_the_same_command_goes_on(tiny, tmp_path):
     assert_identical_run(tiny.train(output, max_steps=60), whole)
 
 
-@pytest.mark.parametrize("target", ["launcher", "one rank"])
-def test_sigterm_makes_all_ranks_save(tiny, tmp_path, target):
-    output = tmp_path / "out"
-    config = tiny.config(output, max_steps=10000, pipeline_parallel_degree=2)
-    with started(launch_command(2, config), config) as process:
-        wait_until(lambda: logged_steps(output), process)
-        (process if target == "launcher" else rank_process(process, 1)).terminate()
-        assert process.wait(60) != 0
+def endless(tiny, output):
+    return tiny.config(output, max_steps=10000, pipeline_parallel_degree=2)
+
+
+def assert_saved_its_last_step(output):
     ((step, checkpoint),) = checkpoints(output).items()
     assert step == logged_steps(output) and find_damage(checkpoint) is None
 
 
+def test_sigterm_to_the_launcher_makes_all_ranks_save(tiny, tmp_path):
+    config = endless(tiny, tmp_path / "out")
+    with started(launch_command(2, config), config) as process:
+        wait_until(lambda: logged_steps(tmp_path / "out"), process)
+        process.terminate()
+        assert process.wait(60) != 0
+    assert_saved_its_last_step(tmp_path / "out")
+
+
+def test_sigterm_to_one_rank_makes_all_ranks_save(tiny, tmp_path):
+    config = endless(tiny, tmp_path / "out")
+    with Job(2, [["dpo", config]], config) as job:
+        job.wait_until(lambda: logged_steps(tmp_path / "out"))
+        job.signal(signal.SIGTERM, ranks=[1])
+        assert all(job.wait()), rank_logs(config)
+    assert_saved_its_last_step(tmp_path / "out")
+
+
 def test_a_dead_rank_ends_the_job(tiny, tmp_path):
-    config = tiny.config(tmp_path / "out", max_steps=10000, pipeline_parallel_degree=2)
+    config = endless(tiny, tmp_path / "out")
     with started(launch_command(2, config), config) as process:
         wait_until(lambda: logged_steps(tmp_path / "out"), process)
         rank_process(process, 1).kill()
