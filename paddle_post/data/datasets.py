@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import jsonlines
 import numpy as np
 
 from paddle_post.arguments import DataArgument, ModelArgument, Settings
@@ -58,11 +59,11 @@ class Datasets:
         if all(next(data.skipped_rows(), None) is None for data in self._splits().values()):
             skipped_path.unlink(missing_ok=True)
             return
-        with atomic_file(skipped_path) as file:
+        with atomic_file(skipped_path) as file, jsonlines.Writer(file, dumps=json.dumps) as writer:
             for title, data in self._splits().items():
                 for entry in data.skipped_rows():
                     entry.setdefault("cause", REASONS[entry["reason"]])
-                    file.write(json.dumps({"split": title} | entry).encode() + b"\n")
+                    writer.write({"split": title} | entry)
 
 
 def _title(dev_name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from paddle_post.arguments import DataArgument
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
-from paddle_post.data.containers.json_text import RowParser
+from paddle_post.data.containers.json_text import parse_row
 from paddle_post.data.containers.reader import RecordReader, check_encoding
 from paddle_post.data.containers.records import Record
 from paddle_post.data.conversation import (
@@ -72,13 +72,13 @@ def _lines(path: Path, options: DataArgument) -> Iterator[Question]:
 
 def _rows(path: Path, is_raw: bool, options: DataArgument) -> Iterator[Question]:
     # Formats are found as for DPO, which prefers a row's text to its tokens. Trees are read as for SFT, ranked or not.
-    reader, parser = SampleReader(Source(str(path), "--prompts", "dpo", options), False), RowParser()
+    reader = SampleReader(Source(str(path), "--prompts", "dpo", options), False)
     reader.reading.example_kind, reader.reading.trains = "single", False
     promptless = 0
     for unit, _ in units_of(_records(path, reader), reader):
         lines = {record.row: f"{path}, line {record.line}" for record in unit}
         try:
-            samples = _samples({record.row: _row(record, reader, parser) for record in unit}, reader, is_raw)
+            samples = _samples({record.row: _row(record, reader) for record in unit}, reader, is_raw)
             promptless += 0 if samples else len(unit)
             for sample in samples:
                 row = sample.row or unit[0].row
@@ -102,8 +102,8 @@ def _records(path: Path, reader: SampleReader) -> Iterator[tuple[Record, int]]:
             logger.warning("%s, line %d: %s.", path, record.line, FILE_NOTES[record.value.reason])
 
 
-def _row(record: Record, reader: SampleReader, parser: RowParser) -> Row:
-    value: Any = parser.parse(record.value) if record.is_json else record.value
+def _row(record: Record, reader: SampleReader) -> Row:
+    value: Any = parse_row(record.value) if record.is_json else record.value
     row = reader.row_of(record._replace(value={"prompt": value} if isinstance(value, str) else value, is_json=False))
     return {key: item for key, item in row.items() if item is not None}
 

@@ -61,29 +61,21 @@ def check_nesting(value: Any) -> None:
     raise too_deep()
 
 
-class RowParser:
-    """Parses one row at a time, so that a bad row spoils no other."""
-
-    def __init__(self) -> None:
-        self._pending: list[str] = []
-        self._reader = jsonlines.Reader(iter(self._pending.pop, None), loads=_DECODER.decode)  # type: ignore[arg-type]
-
-    def parse(self, text: str) -> Any:
-        self._pending.append(text)
-        try:
-            value = self._reader.read(allow_none=True)
-        except RecursionError:
-            raise too_deep() from None
-        except jsonlines.InvalidLineError as error:
-            cause = error.__cause__
-            column = f" at column {cause.colno}" if isinstance(cause, json.JSONDecodeError) else ""
-            problem = f"not valid JSON ({_syntax_problem(cause)}{column}). Write one whole JSON object a line"
-            if is_undecoded(text):
-                problem = f"not valid JSON, and not UTF-8. {ENCODING_REMEDY}"
-            raise InvalidRow(problem, "invalid_json") from None
-        if text.count("{") + text.count("[") > limits.NESTING:
-            check_nesting(value)
-        return value
+def parse_row(text: str) -> Any:
+    try:
+        value = jsonlines.Reader([text], loads=_DECODER.decode).read(allow_none=True)  # type: ignore[arg-type]
+    except RecursionError:
+        raise too_deep() from None
+    except jsonlines.InvalidLineError as error:
+        if is_undecoded(text):
+            raise InvalidRow(f"not valid JSON, and not UTF-8. {ENCODING_REMEDY}", "invalid_json") from None
+        cause = error.__cause__
+        column = f" at column {cause.colno}" if isinstance(cause, json.JSONDecodeError) else ""
+        problem = f"not valid JSON ({_syntax_problem(cause)}{column}). Write one whole JSON object a line"
+        raise InvalidRow(problem, "invalid_json") from None
+    if text.count("{") + text.count("[") > limits.NESTING:
+        check_nesting(value)
+    return value
 
 
 def read_json(reopen: Callable[[], TextIO], path: Path, expected: Expected) -> Iterator[Item]:
@@ -110,7 +102,7 @@ def read_json(reopen: Callable[[], TextIO], path: Path, expected: Expected) -> I
 
 def _frame_rows(text: str, path: Path, expected: Expected) -> list[Any] | None:
     try:
-        return rows_of_frame(RowParser().parse(text), path, expected)
+        return rows_of_frame(parse_row(text), path, expected)
     except InvalidRow:  # which reading it as a row reports
         return None
 
@@ -141,7 +133,10 @@ class _TooLarge(ValueError):
 
 
 class _Scanner:
-    """Reads JSON values one at a time from text that need not fit in memory."""
+    """Hands `json` one value at a time from text that need not fit in memory.
+
+    ijson would not do: it gives no lines, turns half a character into "?", and refuses a whole file for one NaN.
+    """
 
     def __init__(self, text: TextIO, path: Path) -> None:
         self._text, self._buffer, self._position, self._blanks = text, "", 0, Blanks(path)

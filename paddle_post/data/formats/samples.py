@@ -8,7 +8,7 @@ from typing import Any
 from paddle_post.arguments import TASKS
 from paddle_post.common.errors import InputError
 from paddle_post.data import limits
-from paddle_post.data.containers.json_text import RowParser
+from paddle_post.data.containers.json_text import parse_row
 from paddle_post.data.containers.records import Expected, Record
 from paddle_post.data.conversation import InvalidRow, RowError, Sample, UselessRow
 from paddle_post.data.formats.chosen_rejected import PROMPT_KEYS
@@ -30,7 +30,7 @@ _SINGLE_FIELDS = (*PROMPT_KEYS, "chosen", "text")
 class SampleReader:
     def __init__(self, source: Source, split_by_column: bool) -> None:
         options = source.options
-        self._source, self._parser = source, RowParser()
+        self._source = source
         self.reading = Reading(source.example_kind, options)
         self.formats: Counter[str] = Counter()
         self._mapping = FieldMapping(options)
@@ -68,7 +68,7 @@ class SampleReader:
 
     def row_of(self, record: Record, filtered: bool = True) -> Row:
         """The record's fields under the formats' names. Raises `UselessRow` where the filter leaves it out."""
-        value: Any = self._parser.parse(record.value) if record.is_json else record.value
+        value: Any = parse_row(record.value) if record.is_json else record.value
         if isinstance(value, RowError):
             raise value
         if isinstance(value, list):

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jsonlines
 import numpy as np
 
 from paddle_post.common.digests import DigestMemory, checksum
@@ -62,9 +63,8 @@ class PreparedData:
         return self._arrays[name]
 
     def skipped_rows(self) -> Iterator[dict[str, Any]]:
-        with (self.folder / SKIPPED).open("rb") as file:
-            for line in file:
-                entry = json.loads(line)
+        with jsonlines.open(self.folder / SKIPPED) as entries:
+            for entry in entries:
                 yield entry | {"file": self.files[entry["file"]]}
 
     def _items(self, name: str, index: int) -> range:
