@@ -4,17 +4,17 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from paddle_post.arguments.advice import advice
 from paddle_post.arguments.command_line import COMMAND_LINE, read_layers
 from paddle_post.arguments.config_files import Entry, Layer
 from paddle_post.arguments.hints import report_no_effect
 from paddle_post.arguments.keys import KEYS, Key
-from paddle_post.arguments.paddleformers.config import PaddleFormersConfig
+from paddle_post.arguments.other_trainers import NO_KEY, OUR_KEY
+from paddle_post.arguments.paddleformers.config import MARKS, THEIR_TASKS, PaddleFormersConfig, program_of, stage_of
 from paddle_post.arguments.paddleformers.keys import THEIR_KEYS
-from paddle_post.arguments.paddleformers.programs import MARKS, THEIR_TASKS, program_of, stage_of
 from paddle_post.arguments.paddleformers.translation import translate
 from paddle_post.arguments.paddlenlp_keys import ALIASES, NO_EFFECT, OFF_VALUES, is_off, known_keys, refusal
 from paddle_post.arguments.settings import Settings
+from paddle_post.arguments.spelling import misspelt
 from paddle_post.arguments.tasks import TASKS
 from paddle_post.arguments.validation import check, raise_faults
 from paddle_post.arguments.values import shown
@@ -83,7 +83,7 @@ def _by_field_name(layer: Layer, task: str, known: Collection[str], faults: list
         if entry.key in spellings:
             faults.append(f"{entry.source}: {entry.key} is repeated. Keep one.")
         elif name not in known:
-            remedy = advice(entry, task, known) if len(faults) < _MOST_ADVISED else ""
+            remedy = _advice(entry, task, known) if len(faults) < _MOST_ADVISED else ""
             faults.append(f"{entry.source}: unknown key {entry.key!r}. {remedy}")
         elif (first := entries.setdefault(name, entry)) is not entry and not _agree(keys[name], first, entry):
             faults.append(
@@ -99,3 +99,25 @@ def _agree(key: Key, first: Entry, second: Entry) -> bool:
         return bool(key.convert(first.value) == key.convert(second.value))
     except ValueError:
         return False
+
+
+def _advice(unknown: Entry, task: str, known: Collection[str]) -> str:
+    """A wrong hint gets followed, so a key is named only for a slip or a known name."""
+    if owners := _owners(unknown.key):
+        return f"It is a key of {owners}, not of {task}. Remove it."
+    if unknown.key.lower() in NO_KEY:
+        return NO_KEY[unknown.key.lower()]
+    if unknown.key in THEIR_KEYS and unknown.key not in OUR_KEY:
+        return "It is a key of PaddleFormers or ERNIEKit, read only where the config's stage is SFT or DPO. Remove it."
+    name, note = OUR_KEY.get(unknown.key.lower()) or (misspelt(unknown.key, known), "")
+    if name is None and isinstance(unknown.value, dict):
+        return f"Keys are not nested; if this is a section of a file in configs/, use `--configs {unknown.key}`."
+    if name and name in known:
+        return f"The nearest known key is {ALIASES[task].get(name, name)}. {note}".rstrip()
+    if name and (owners := _owners(name)):
+        return f"Here that is {name}, a key of {owners}, not of {task}. Remove it."
+    return f"Remove it; `paddle-post {task} --help` lists the keys."
+
+
+def _owners(key: str) -> str:
+    return " and ".join(task for task in TASKS if key in known_keys(task))

@@ -6,7 +6,7 @@ import os
 
 from paddle_post.arguments import TASKS, load_settings
 from paddle_post.arguments.command_line import read_layers
-from paddle_post.arguments.paddleformers.programs import named_task
+from paddle_post.arguments.paddleformers.config import named_task
 from paddle_post.arguments.paddlenlp_keys import known_keys
 from paddle_post.cli import task_commands
 from paddle_post.cli.launcher import Nodes, forget_cluster_variables, is_rank, run_ranks

@@ -1,14 +1,13 @@
 """From a folder or a Hugging Face name to a local folder."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from paddle_post.common import commits, paddlenlp_hub
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
-from paddle_post.common.snapshots import HubError, Snapshot, open_snapshot, shards_in
+from paddle_post.common.snapshots import HubError, Snapshot, downloading, open_snapshot, shards_in
 
 PEFT_CONFIG, PADDLENLP_LORA_CONFIG = "adapter_config.json", "lora_config.json"
 CONFIGS = ("config.json", PEFT_CONFIG, PADDLENLP_LORA_CONFIG)
@@ -70,7 +69,7 @@ def model_folder(name: str, key: str, one_of: Sequence[str] = (), also: Sequence
     snapshot = _snapshot(name, key) if is_hub_name(name) else None
     if snapshot is None:
         return paddlenlp_hub.download(name, key, (*SMALL_FILES, *also), one_of)
-    with _downloading(name, key):
+    with downloading(name, key):
         snapshot.fetch(also)
         _fetch_first(snapshot, one_of)
     return snapshot.folder
@@ -88,7 +87,7 @@ def _snapshot(name: str, key: str) -> Snapshot | None:
             if pinned or name != repository or not paddlenlp_hub.has_model(name, key):
                 raise _not_given(name, key, pinned, error) from None
         else:
-            with _downloading(name, key):
+            with downloading(name, key):
                 _fetch_small_files(found)
             snapshot = _snapshots[repository, found.commit] = found
     commits.pin(repository, revision, snapshot.commit if snapshot else _ON_PADDLENLP)
@@ -106,17 +105,6 @@ def _not_given(name: str, key: str, pinned: str | None, error: HubError) -> Inpu
         f"{key}: {name!r} is not a folder, and Hugging Face did not give a model of {what} ({error}). "
         "Check the spelling and the network; a gated or private model needs `hf auth login`."
     )
-
-
-@contextmanager
-def _downloading(name: str, key: str) -> Iterator[None]:
-    try:
-        yield
-    except HubError as error:
-        raise InputError(
-            f"{key}: the download of {name} failed ({error}). Check the network and the disk, and run the command "
-            "again: what has arrived is kept."
-        ) from None
 
 
 def _fetch_small_files(snapshot: Snapshot) -> None:

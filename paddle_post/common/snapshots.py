@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object
 
 _DOWNLOADS_AT_ONCE = 8
@@ -17,6 +18,17 @@ _DOWNLOADS_AT_ONCE = 8
 
 class HubError(Exception):
     """The hub did not give something. The message is the cause."""
+
+
+@contextmanager
+def downloading(name: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except HubError as error:
+        raise InputError(
+            f"{key}: the download of {name} failed ({error}). Check the network and the disk, and run the command "
+            "again: what has arrived is kept."
+        ) from None
 
 
 @dataclass

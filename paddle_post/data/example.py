@@ -1,4 +1,4 @@
-"""What the data layer hands to training: examples as token paths."""
+"""What the data layer hands to training: examples as token paths, in seeded orders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,8 +7,6 @@ from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-
-from paddle_post.data.shuffling import Order
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +46,14 @@ def untied_pairs(example: Example) -> list[tuple[int, int]]:
     return ranked_pairs(example.ranks or range(len(example.replies)))
 
 
+class Order(Protocol):
+    """An epoch's indices: an array, or something that works out the stretch that it is asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, stretch: slice, /) -> np.ndarray: ...
+
+
 class Examples(Protocol):
     """What training needs of a data set."""
 
@@ -63,3 +69,11 @@ class Examples(Protocol):
 
     def epoch_order(self, epoch: int, seed: int | None) -> Order:
         """Indices, equally many in every epoch. They may repeat."""
+
+
+def permutation(count: int, seed: int | None, *key: int) -> np.ndarray:
+    """Each `key` gives another order. Without a seed it is 0, 1, 2, ..."""
+    if seed is None:
+        return np.arange(count)
+    # NumPy keeps a bit generator's stream fixed between versions, but not its `permutation`: a resume needs that.
+    return np.random.PCG64([seed, *key]).random_raw(count).argsort(kind="stable")

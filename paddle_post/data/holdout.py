@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from paddle_post.common.errors import InputError
-from paddle_post.data.example import Example
+from paddle_post.data.example import Example, permutation
 from paddle_post.data.report import report_of
-from paddle_post.data.shuffling import permutation
 from paddle_post.data.store.prepared import PreparedData
 from paddle_post.data.tally import Tally, count_repeats
 

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from paddle_post.common.files import value_digest
-from paddle_post.data.example import Example
+from paddle_post.data.example import Example, Order, permutation
 from paddle_post.data.holdout import Subset
 from paddle_post.data.report import report_of
-from paddle_post.data.shuffling import Order, permutation
 from paddle_post.data.store.prepared import PreparedData
 from paddle_post.data.tally import Tally, count_repeats
 

@@ -9,8 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from paddle_post.common.ranks import ONE_PROCESS, Ranks
-from paddle_post.data.example import Example, Examples
-from paddle_post.data.shuffling import permutation
+from paddle_post.data.example import Example, Examples, permutation
 from paddle_post.packing.forest import Edges, Forest
 from paddle_post.packing.plan import Batching, Pack, StepPlan, pack_examples
 from paddle_post.packing.trie import computed_ids

@@ -10,8 +10,7 @@ from itertools import islice
 import numpy as np
 
 from paddle_post.common.ranks import ONE_PROCESS, Ranks
-from paddle_post.data.example import Example, Examples
-from paddle_post.data.shuffling import Order, permutation
+from paddle_post.data.example import Example, Examples, Order, permutation
 from paddle_post.packing.packer import Costs, Packer
 
 # A batch of several times as many examples is packed in groups, which ranks can take one each.

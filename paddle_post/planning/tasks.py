@@ -7,7 +7,7 @@ from pathlib import Path
 
 from paddle_post.arguments import TASKS
 from paddle_post.arguments.command_line import COMMAND_LINE, read_layers
-from paddle_post.arguments.paddleformers.programs import named_task
+from paddle_post.arguments.paddleformers.config import named_task
 from paddle_post.arguments.paddlenlp_keys import known_keys
 
 

@@ -14,7 +14,7 @@ from paddle_post.common.log import logger
 from paddle_post.common.ranks import Ranks
 from paddle_post.common.runtime import start_paddle
 from paddle_post.data import Datasets, Example, Examples, load_datasets
-from paddle_post.data.shuffling import Order
+from paddle_post.data.example import Order
 from paddle_post.models.spec import ModelSpec, Work
 from paddle_post.objectives import Objective
 from paddle_post.packing import Batch, Batching, Costs

@@ -12,7 +12,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.common.named_model import NamedModel
 from paddle_post.common.ranks import Ranks
-from paddle_post.data.containers import hub as data_hub
+from paddle_post.data.containers import locate
 from paddle_post.data.datasets import named_policy
 from paddle_post.data.sources import dev_sources, train_sources
 from paddle_post.run.folder import RunFolder
@@ -49,8 +49,8 @@ def _resolve(settings: Settings, recorded: Mapping[str, str]) -> dict[str, str]:
     data, task = settings.data, settings.task
     trains = settings.training.do_train or data.dev_fraction
     for source in (*(train_sources(data, task) if trains else ()), *(dev_sources(data, task) * settings.evaluates)):
-        if data_hub.is_hub_name(source.path):
-            data_hub.fetch_card(source.path, source.options.dataset_revision, source.key)
+        if locate.is_hub_name(source.path):
+            locate.fetch_card(source)
     for asked, commit in commits.in_use().items():
         if commits.COMMIT.fullmatch(commit) and not asked.endswith(commit):
             logger.info("%s is commit %s%s.", asked, commit, ", as the run recorded" * (asked in recorded))

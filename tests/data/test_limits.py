@@ -148,7 +148,7 @@ def test_a_long_text_has_the_same_tokens_by_windows_and_is_cut_alike(run, smol, 
     rows = [{"prompt": text, "chosen": text[::-1], "rejected": "No."}, PAIR | {"system": text}]
     settings = {"long_samples": "truncate", "max_seq_len": 900, "max_prompt_len": 400}
     whole = run(rows, smol, **settings)
-    for module in ("windows", "vocabulary", "shortening"):
+    for module in ("vocabulary", "shortening"):
         monkeypatch.setattr(f"paddle_post.data.tokens.{module}.WINDOW", 8000)
     for module in ("encoding", "shortening"):
         monkeypatch.setattr(f"paddle_post.data.tokens.{module}.HUGE_CHARACTERS", 8000)

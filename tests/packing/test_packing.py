@@ -11,7 +11,7 @@ import pytest
 
 from paddle_post.arguments import load_settings
 from paddle_post.data import Example, TokenPath, load_datasets
-from paddle_post.data.shuffling import permutation
+from paddle_post.data.example import permutation
 from paddle_post.packing import Batching, Costs, Pack, StepPlan, deal, pack_examples
 from tests.forests import forest_of, micro_batch, scored_tokens
 from tests.shared_data import SMOLLM2, shared_file

@@ -4,8 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from paddle_post.arguments.config_files import Entry
-from paddle_post.arguments.paddleformers.config import PaddleFormersConfig
-from paddle_post.arguments.paddleformers.programs import ERNIEKIT
+from paddle_post.arguments.paddleformers.config import ERNIEKIT, PaddleFormersConfig
 from paddle_post.arguments.values import CONVERTERS
 
 # Each of these covers several of our formats, which are told apart row by row.

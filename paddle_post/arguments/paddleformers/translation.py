@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from paddle_post.arguments.paddleformers.config import PaddleFormersConfig
+from paddle_post.arguments.paddleformers.config import ERNIEKIT, PADDLEFORMERS, PaddleFormersConfig
 from paddle_post.arguments.paddleformers.datasets import translate_datasets
 from paddle_post.arguments.paddleformers.keys import DPO_KEYS, NO_EFFECT, OFF_VALUES, REPLACEMENTS
-from paddle_post.arguments.paddleformers.programs import ERNIEKIT, PADDLEFORMERS
 from paddle_post.arguments.paddlenlp_keys import is_off, refusal
 from paddle_post.arguments.values import is_null
 

@@ -11,9 +11,16 @@ import jsonlines
 
 from paddle_post.common.errors import InputError
 from paddle_post.data import limits
-from paddle_post.data.containers.blanks import Blanks
 from paddle_post.data.containers.frames import refuse_large_frame, rows_of_frame
-from paddle_post.data.containers.records import ENCODING_REMEDY, Expected, Item, is_undecoded, too_deep, too_large
+from paddle_post.data.containers.records import (
+    ENCODING_REMEDY,
+    Blanks,
+    Expected,
+    Item,
+    is_undecoded,
+    too_deep,
+    too_large,
+)
 from paddle_post.data.conversation import InvalidRow
 
 _CHUNK = 1 << 16

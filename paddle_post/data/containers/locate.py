@@ -1,14 +1,19 @@
-"""From a source's path to its files."""
+"""From a source's path, or its name on the Hugging Face hub, to its files."""
 
 import glob
-from functools import partial
+import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from paddle_post.common import commits
 from paddle_post.common.errors import InputError
-from paddle_post.data.containers import hub
-from paddle_post.data.containers.folders import data_files, folder_files, in_order
+from paddle_post.common.snapshots import HubError, cause_of, downloading
+from paddle_post.data.containers.folders import CARD, DATA_NAME, data_files, folder_files, in_order
 from paddle_post.data.sources import Source
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class SourceFiles(NamedTuple):
@@ -27,12 +32,9 @@ def _locate(source: Source) -> SourceFiles:
     path, options = Path(source.path).expanduser(), source.options
     is_glob = not path.exists() and glob.escape(source.path) != source.path
     if not path.exists() and not is_glob:
-        if not hub.is_hub_name(source.path):
+        if not is_hub_name(source.path):
             raise InputError(f"{source.key}: there is no file {path}. Paths are relative to {Path.cwd()}.")
-        named = (source.path, options.dataset_revision, source.key)
-        return SourceFiles(
-            folder_files(hub.fetch_card(*named), source, partial(hub.fetch, *named)), split_by_column=False
-        )
+        return SourceFiles(_hub_files(source), split_by_column=False)
 
     if options.dataset_revision:
         raise InputError(f"{source.key}: {path} is local, and dataset_revision is for hub data sets. Remove it.")
@@ -53,3 +55,52 @@ def _locate(source: Source) -> SourceFiles:
     if not path.is_file():
         raise InputError(f"{source.key}: {path} is a pipe or a device, and data is read twice. Save it as a file.")
     return SourceFiles([path], split_by_column=True)
+
+
+def is_hub_name(name: str) -> bool:
+    path = Path(name)
+    if not _HUB_NAME.fullmatch(name) or DATA_NAME.fullmatch(path.name) or os.path.exists(path):
+        return False
+    return len(path.parts) == 1 or not os.path.isdir(path.parent)
+
+
+def _hub_files(source: Source) -> list[Path]:
+    """Fetched a few at a time, and all from one commit."""
+
+    def fetch(patterns: Sequence[str]) -> None:
+        with downloading(source.path, source.key):
+            _download(source, [pattern.replace("**/", "*") for pattern in patterns])  # its * crosses folders
+
+    return folder_files(fetch_card(source), source, fetch)
+
+
+def fetch_card(source: Source) -> Path:
+    """The data set's local folder, with its card if it has one."""
+    try:
+        try:  # every repository has the second file, so that the folder exists
+            return _download(source, [CARD, ".gitattributes"])
+        except HubError:  # a cache will do without it
+            return _download(source, [CARD])
+    except HubError as error:
+        key, name, revision = source.key, source.path, source.options.dataset_revision
+        revision = commits.pinned(f"datasets/{name}", revision or "main") or revision
+        raise InputError(
+            f"{key}: there is no file or folder {name} in {Path.cwd()}, and Hugging Face did not give a data set of "
+            f"that name{f' at the revision {revision}' if revision else ''} ({error}). Check the spelling and the "
+            "network; a gated or private data set needs `hf auth login`, and a mirror must list its files."
+        ) from None
+
+
+def _download(source: Source, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and local files don't need it
+
+    name, revision = source.path, source.options.dataset_revision
+    asked = (f"datasets/{name}", revision or "main")
+    revision = commits.pinned(*asked) or revision
+    try:
+        folder = Path(snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+        raise HubError(cause_of(error)) from None
+    if commits.COMMIT.fullmatch(folder.name):
+        commits.pin(*asked, folder.name)
+    return folder

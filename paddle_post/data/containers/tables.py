@@ -10,8 +10,7 @@ from typing import NamedTuple, TextIO
 
 from paddle_post.common.errors import InputError
 from paddle_post.data import limits
-from paddle_post.data.containers.blanks import Blanks
-from paddle_post.data.containers.records import Cell, Item, NoRow, too_large
+from paddle_post.data.containers.records import Blanks, Cell, Item, NoRow, too_large
 from paddle_post.data.conversation import InvalidRow
 
 _SEPARATORS = ",\t;|"

@@ -11,8 +11,8 @@ import numpy as np
 from paddle_post.data import limits
 from paddle_post.data.containers.records import Record
 from paddle_post.data.conversation import RowError
+from paddle_post.data.example import permutation
 from paddle_post.data.formats.samples import SampleReader
-from paddle_post.data.shuffling import permutation
 
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_UNITS = 2000

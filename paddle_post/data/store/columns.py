@@ -7,7 +7,7 @@ import numpy as np
 
 from paddle_post.data.conversation import Sample
 from paddle_post.data.example import untied_pairs
-from paddle_post.data.tokens.fitting import Fitted
+from paddle_post.data.tokens.length import Fitted
 
 STORE_VERSION = 2  # of the layout. A store of another version does not open
 READING_VERSION = 2  # only part of the cache key. Raise it when the same input would give other examples

@@ -1,6 +1,7 @@
 """From a source to its prepared examples, through the cache."""
 
 import datetime
+import hashlib
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,16 @@ from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import file_digest, make_folder, value_digest
 from paddle_post.common.log import logger
 from paddle_post.data.containers.locate import SourceFiles, locate
+from paddle_post.data.containers.reader import RecordReader
+from paddle_post.data.conversation import RowError
 from paddle_post.data.custom_formats import custom_format
 from paddle_post.data.formats.registry import named_format
+from paddle_post.data.formats.samples import SampleReader
 from paddle_post.data.report import log_report
 from paddle_post.data.sources import Source
 from paddle_post.data.store.build import DatasetPreprocessor
 from paddle_post.data.store.columns import READING_VERSION, STORE_VERSION
 from paddle_post.data.store.prepared import PreparedData, is_store, open_store
-from paddle_post.data.store.rewritten import rewritten_digest
 from paddle_post.data.store.writer import StoreWriter
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
@@ -39,7 +42,7 @@ def prepare(
         content = _content(located, source, digests)
         day = date.isoformat() if tokenizer.uses_date else None
         key = [STORE_VERSION, READING_VERSION, content, made_with, day, source.is_dev, located.split_by_column]
-        key += [rewritten_digest(source, located)] if custom else []
+        key += [_rewritten_digest(source, located)] if custom else []
         folder, names = cache_dir / "data" / value_digest(key), list(map(str, located.files))
 
         def build() -> PreparedData:
@@ -117,3 +120,15 @@ def _acquire(folder: Path, source: Source) -> AcquireReturnProxy:
     except Timeout:
         logger.info("Waiting for another job that is preparing %s", source.path)
         return lock.acquire()
+
+
+def _rewritten_digest(source: Source, located: SourceFiles) -> str:
+    """Of the rows that a custom format gives. Its code would not do, as it may call other code or read files."""
+    reader, digest = SampleReader(source, located.split_by_column), hashlib.sha256()
+    for record, _ in RecordReader(located.files, reader.expected()):
+        try:
+            outcome = ascii(reader.row_of(record)) if record.row else ""
+        except RowError as error:
+            outcome = error.reason
+        digest.update(f"{outcome}\n".encode())
+    return digest.hexdigest()

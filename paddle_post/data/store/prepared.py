@@ -11,9 +11,8 @@ import numpy as np
 
 from paddle_post.common.digests import DigestMemory, checksum
 from paddle_post.common.files import value_digest
-from paddle_post.data.example import Example, TokenPath
+from paddle_post.data.example import Example, TokenPath, permutation
 from paddle_post.data.report import report_of
-from paddle_post.data.shuffling import permutation
 from paddle_post.data.store.columns import COLUMNS, LATER_COLUMNS, MANIFEST, SKIPPED, STORE_KIND, STORE_VERSION
 from paddle_post.data.tally import Tally
 

@@ -18,7 +18,7 @@ from paddle_post.data.store.batches import RowChunk, Unit
 from paddle_post.data.store.columns import ColumnBuilder
 from paddle_post.data.tally import ASKED_FOR, Tally
 from paddle_post.data.tokens.encoding import Draft, SampleEncoder
-from paddle_post.data.tokens.fitting import Fitted, LengthFitter
+from paddle_post.data.tokens.length import Fitted, LengthFitter
 from paddle_post.data.tokens.sandbox import RunawayTemplate
 from paddle_post.data.tokens.shortening import HUGE_CHARACTERS
 from paddle_post.data.tokens.tokenizer import ChatTokenizer

@@ -145,13 +145,13 @@ class TemplateLayout:
         turns, context, text, _ = rendered
         turn, closing = turns[-1], self.turn_end
         before, after = self._around(rendered, len(turns) - 1)
-        start = _shared_start(text, before)
+        start = len(shared_start(text, before))
         if len(before) - start > _LONGEST_HEADER:
             raise TemplateRefusal(f"rewrites earlier turns because of turn {len(turns)}'s reasoning or tool calls")
         if turn.reasoning:  # a plain reply's header may hold an empty thinking block, which the prompt does not
             prompt = self.dialect.render(turns[:-1], context, prompt=True)
-            header = _shared_start(prompt, self.dialect.render(turns[:-1], context))
-            if header < (shared := _shared_start(text, prompt)):
+            header = len(shared_start(prompt, self.dialect.render(turns[:-1], context)))
+            if header < (shared := len(shared_start(text, prompt))):
                 start = min(start, shared)
             if self.dialect.deletes_reasoning:
                 start = len(prompt)
@@ -197,11 +197,11 @@ class TemplateLayout:
         return TurnEnd("".join(closing[:count]), opens_next_role=False)
 
 
-def _shared_start(text: str, other: str) -> int:
-    """The length of what the texts start with alike, short of a marker that they only begin alike."""
-    shared = os.path.commonprefix([text, other])  # noqa: RUF071  # texts, not paths
+def shared_start(*texts: str) -> str:
+    """What the texts start with alike, short of a marker that they only begin alike."""
+    shared = os.path.commonprefix(texts)  # noqa: RUF071  # texts, not paths
     found = _OPEN_MARKER.search(shared, max(len(shared) - 64, 0))
-    return found.start() if found else len(shared)
+    return shared[: found.start()] if found else shared
 
 
 def _fit_frames(text: str, frames: Sequence[str], messages: Turns) -> tuple[Span, ...] | None:

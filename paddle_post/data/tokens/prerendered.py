@@ -1,12 +1,11 @@
 """Rows that a chat template has been applied to already, read back into the conversations that they are."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 
 from paddle_post.data.conversation import Candidate, Message, Sample, TemplateInputs, Turns
-from paddle_post.data.tokens.layout import TemplateLayout
+from paddle_post.data.tokens.layout import TemplateLayout, shared_start
 from paddle_post.data.tokens.template import TemplateRefusal
 
 _REPLY = "Zq7ReplyNx4Kw"
@@ -22,7 +21,7 @@ class Prerendered:
         self._plain_headers = (last_header, self._header)
         with suppress(TemplateRefusal):  # what follows may be a thinking block, which is part of the reply
             prompt = layout.dialect.render((Message("user", _REPLY),), prompt=True).partition(_REPLY)[2]
-            self._header = _shared_markers([self._header, last_header, prompt]) or self._header
+            self._header = shared_start(self._header, last_header, prompt) or self._header
         self._header = re.split("</?think>", self._header)[0]
         self._closing = (layout.frames(("user", "assistant")) or [""])[-1].rstrip()
         self._endings = [text for text in (self._closing, layout.turn_end.text) if text]
@@ -123,8 +122,3 @@ class Prerendered:
                 return tuple(turns)
             position = end + len(self._between)
         return ()
-
-
-def _shared_markers(texts: list[str]) -> str:
-    """What they all start with, short of a marker that they only begin alike."""
-    return re.sub(r"[<\[][^<>\[\]\s]*\Z", "", os.path.commonprefix(texts))  # noqa: RUF071  # texts, not paths

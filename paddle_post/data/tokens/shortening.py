@@ -4,8 +4,7 @@ import zlib
 
 from paddle_post.data.conversation import Candidate, Message
 from paddle_post.data.tokens import thoughts
-from paddle_post.data.tokens.vocabulary import Vocabulary
-from paddle_post.data.tokens.windows import WINDOW
+from paddle_post.data.tokens.vocabulary import WINDOW, Vocabulary
 
 HUGE_CHARACTERS = 1_000_000
 _SPARE_TOKENS = 1_000  # those at the seam may not be the text's own

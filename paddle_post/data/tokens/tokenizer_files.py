@@ -9,9 +9,9 @@ from tokenizers import AddedToken, Tokenizer, processors
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import atomic_file, value_digest
+from paddle_post.common.hub import NAMED_TEMPLATES
 from paddle_post.data.tokens.sentencepiece_model import convert_sentencepiece
 
-_NAMED_TEMPLATES = "additional_chat_templates"
 _SINGLE_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -21,9 +21,9 @@ _SINGLE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-TOKENIZER_FILES = (*_SINGLE_FILES, _NAMED_TEMPLATES)  # the last is a folder
+TOKENIZER_FILES = (*_SINGLE_FILES, NAMED_TEMPLATES)  # the last is a folder
 
-_TOOL_TEMPLATE = f"{_NAMED_TEMPLATES}/tool_use.jinja"
+_TOOL_TEMPLATE = f"{NAMED_TEMPLATES}/tool_use.jinja"
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -43,7 +43,7 @@ def _added_token(token: Any, **overrides: bool) -> AddedToken:
 class TokenizerFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        paths = [folder / name for name in _SINGLE_FILES] + sorted(folder.glob(f"{_NAMED_TEMPLATES}/*.jinja"))
+        paths = [folder / name for name in _SINGLE_FILES] + sorted(folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))
         try:
             self._files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.exists()}
             if (paddlenlp_name := folder / "sentencepiece.bpe.model").exists():
@@ -121,7 +121,7 @@ class TokenizerFiles:
         return named["tool_use"] if isinstance(named, dict) and isinstance(named.get("tool_use"), str) else None
 
     def template_source(self) -> str:
-        for name in ("chat_template.jinja", f"{_NAMED_TEMPLATES}/default.jinja"):
+        for name in ("chat_template.jinja", f"{NAMED_TEMPLATES}/default.jinja"):
             if name in self._files:
                 return self._text(name)
         source = self._configured_templates()
@@ -190,7 +190,7 @@ class TokenizerFiles:
             files.setdefault("chat_template.jinja", self.template_source().encode())  # tokenizers read only this one
         for name in set(_SINGLE_FILES) - files.keys():
             (folder / name).unlink(missing_ok=True)  # another tokenizer's file could take precedence
-        for path in folder.glob(f"{_NAMED_TEMPLATES}/*.jinja"):
+        for path in folder.glob(f"{NAMED_TEMPLATES}/*.jinja"):
             if path.relative_to(folder).as_posix() not in files:
                 path.unlink()
         for name, data in files.items():

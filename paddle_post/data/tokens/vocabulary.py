@@ -1,20 +1,56 @@
 """From rendered text to ids, keeping special-token text inside messages as text."""
 
 import re
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 
 from paddle_post.data.tokens.layout import Span
-from paddle_post.data.tokens.windows import WINDOW, Piece, Windows, piece_of
 from paddle_post.data.tokens.word_cache import WordCache
 
+WINDOW = 100_000
+_OVERLAP = 4_000
+_WINDOWS_KEPT = 200  # a row's replies share their prompt, and cutting a row reads it several times
 # Put before a piece of text to tokenise it as if it followed a special token.
 _ANCHOR = "\U0010fffd\U0010fffc\U0010fffd"
+
+Piece = NDArray[np.int32]  # a row each of ids, starts and ends
+
+
+def _piece_of(encoding: Encoding) -> Piece:
+    return np.vstack([np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int32).reshape(-1, 2).T])
+
+
+class _Windows:
+    """Tokenises a very long text a window at a time. At once, a tokenizer takes about 100 bytes a character."""
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self._backend = backend
+        self._cached = lru_cache(_WINDOWS_KEPT)(self._encoded)
+
+    def _encoded(self, text: str) -> Piece:
+        return _piece_of(self._backend.encode(text, add_special_tokens=False))
+
+    def encode(self, text: str) -> Piece:
+        return self._encoded(text) if len(text) <= WINDOW else np.hstack(list(self.pieces(text)))
+
+    def pieces(self, text: str) -> Iterator[Piece]:
+        """Windows overlap, and are joined at a token that both have, away from the edges where they may be wrong."""
+        end, piece = WINDOW, self._cached(text[:WINDOW])
+        while end < len(text):
+            late = piece[1, piece[1] >= end - _OVERLAP]
+            start = int(late[0]) if len(late) and late[0] < end - _OVERLAP // 2 else end - _OVERLAP
+            following = self._cached(text[start : start + WINDOW]) + np.array([[0], [start], [start]], np.int32)
+            middle = end - _OVERLAP // 2
+            shared = np.intersect1d(late[late >= middle], following[1])
+            joint = int(shared[0]) if len(shared) else middle
+            yield piece[:, : piece[1].searchsorted(joint)]
+            end, piece = start + WINDOW, following[:, following[1].searchsorted(joint) :]
+        yield piece
 
 
 class Tokens(NamedTuple):
@@ -27,7 +63,7 @@ class Tokens(NamedTuple):
 class Vocabulary:
     def __init__(self, backend: Tokenizer, control_tokens: Collection[str], unknown_token: str | None) -> None:
         """`control_tokens` are the added tokens that only the template may write."""
-        self._backend, self._windows = backend, Windows(backend)
+        self._backend, self._windows = backend, _Windows(backend)
         self._control = {backend.token_to_id(token): token for token in control_tokens}
         self._unknown_token = unknown_token
         self.control_text = re.compile(
@@ -66,7 +102,7 @@ class Vocabulary:
     def encode(self, texts: Sequence[str], message_spans: Sequence[Sequence[Span]]) -> list[Tokens]:
         # The template writes BOS where the model has one.
         short = [text for text in texts if len(text) <= WINDOW]
-        ready = map(piece_of, self._backend.encode_batch(short, add_special_tokens=False))
+        ready = map(_piece_of, self._backend.encode_batch(short, add_special_tokens=False))
         pieces = (next(ready) if len(text) <= WINDOW else self._windows.encode(text) for text in texts)
         return list(map(self._keep_messages_as_text, texts, message_spans, pieces))
 
@@ -120,9 +156,9 @@ class Vocabulary:
         return int(self._text_windows.encode(_ANCHOR)[0, 0])
 
     @cached_property
-    def _text_windows(self) -> Windows:
+    def _text_windows(self) -> _Windows:
         backend = Tokenizer.from_str(self._backend.to_str())
         backend.add_special_tokens(list(self._control.values()))
         backend.add_tokens([AddedToken(_ANCHOR, normalized=False)])
         backend.encode_special_tokens = True
-        return Windows(backend)
+        return _Windows(backend)
