@@ -44,6 +44,14 @@ def test_truncation_drops_the_oldest_turns_and_keeps_the_system_message(run):
     assert cut.report["truncated"] == 1
 
 
+@pytest.mark.parametrize("kept", [1, 16, 17, 40, 99])
+def test_a_long_conversation_keeps_its_newest_turns_that_fit(run, kept):
+    texts = [f"{number:03}" for number in range(199)]  # with the reply's header, each exchange has 27 tokens
+    row, prompt = pair(), 27 * kept - 5
+    cut = run([row | {"prompt": chat(*texts)}], max_seq_len=prompt + 20, max_prompt_len=prompt, long_samples="truncate")
+    assert cut.fingerprint == run([row | {"prompt": chat(*texts[1 - 2 * kept :])}]).fingerprint
+
+
 def test_a_long_question_loses_its_start_and_keeps_its_header(run, chatml):
     (example,) = run(
         [{**pair(), "prompt": "x" * 50 + "end"}], max_seq_len=50, max_prompt_len=23, long_samples="truncate"

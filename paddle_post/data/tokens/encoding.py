@@ -109,7 +109,8 @@ class SampleEncoder:
         scored = np.zeros(len(tokens.ids), bool)
         is_control = self.vocabulary.is_control[tokens.ids]
         for start, end in path.scored:
-            scored |= (tokens.ends > start) & (tokens.starts < end) & ~(is_control & (tokens.starts < start))
+            held = slice(tokens.ends.searchsorted(np.int32(start), "right"), tokens.starts.searchsorted(np.int32(end)))
+            scored[held] |= ~(is_control[held] & (tokens.starts[held] < start))
         scored[:1] = False
         return TokenPath(tokens.ids, scored)
 

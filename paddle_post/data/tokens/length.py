@@ -15,6 +15,7 @@ from paddle_post.data.tokens.encoding import Draft, SampleEncoder
 
 _Entry = tuple[Candidate, Reply]
 _RAW = Candidate(())  # for plain text and ready tokens
+_QUESTIONS_TRIED = 16
 
 
 class Fitted(NamedTuple):
@@ -176,6 +177,10 @@ def _without_oldest_turns(sample: Sample, encoder: SampleEncoder, limit: int) ->
     def fits(index: int) -> bool:
         return prompt_length(encoder.encode([starting_at(index)])[0]) <= limit
 
+    newest = _QUESTIONS_TRIED  # from the end, or a search would tokenise half of a huge conversation at a time
+    while newest < len(questions) and fits(questions[-newest]):
+        newest *= 2
+    questions = questions[-newest:]
     return starting_at(questions[bisect_left(questions[:-1], True, key=fits)] if questions else 0)
 
 

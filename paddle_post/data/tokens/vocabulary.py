@@ -1,8 +1,10 @@
 """From rendered text to ids, keeping special-token text inside messages as text."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -100,6 +102,7 @@ class Vocabulary:
         return self._backend.decode(ids, skip_special_tokens=False)
 
     def encode(self, texts: Sequence[str], message_spans: Sequence[Sequence[Span]]) -> list[Tokens]:
+        """Each text's spans are in order."""
         # The template writes BOS where the model has one.
         short = [text for text in texts if len(text) <= WINDOW]
         ready = map(_piece_of, self._backend.encode_batch(short, add_special_tokens=False))
@@ -114,8 +117,9 @@ class Vocabulary:
             start, end = int(tokens.starts[index]), int(tokens.ends[index])
             if not self._spells_control(int(tokens.ids[index]), text[start:end]):
                 continue
+            touched = spans[bisect_right(spans, start, key=itemgetter(1)) : bisect_left(spans, end, key=itemgetter(0))]
             # Some tokens swallow the white space beside them, which may be a message's.
-            if any(a < end and start < b and text[max(a, start) : min(b, end)].strip() for a, b in spans):
+            if any(text[max(a, start) : min(b, end)].strip() for a, b in touched):
                 quoted.add(len(written))
             else:
                 written.append(index)
