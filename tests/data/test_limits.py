@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 
+import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
@@ -109,6 +110,20 @@ def test_a_huge_row_of_parquet_is_refused_unread(sft, lower):
     lower(SKIPPED_CHARACTERS=10_000)
     with pytest.raises(InputError, match="line 1 or after: the row has over"):
         sft(arrow_bytes(pyarrow.parquet.write_table, [{"text": "a" * 20_000}]), skip_invalid=True)
+
+
+@pytest.mark.parametrize("codec", ["lz4", "zstd"])
+@pytest.mark.parametrize("open_writer", [pa.ipc.new_file, pa.ipc.new_stream])
+@pytest.mark.parametrize("kind", [pa.string(), pa.dictionary(pa.int8(), pa.string())], ids=["plain", "dictionary"])
+def test_a_huge_compressed_batch_of_arrow_is_refused_unread(sft, lower, codec, open_writer, kind):
+    table, sink = pa.table({"text": pa.array(["a" * 1000, "b" * 1000], kind)}), pa.BufferOutputStream()
+    with open_writer(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=codec)) as writer:
+        writer.write_table(table)
+    lower(ARROW_BATCH_BYTES=2000)
+    with pytest.raises(InputError, match=r"unpacks to over 2,000 bytes.*smaller batches"):
+        sft(sink.getvalue().to_pybytes())
+    lower(ARROW_BATCH_BYTES=2100)
+    assert len(sft(sink.getvalue().to_pybytes())) == 2
 
 
 def prose(count):

@@ -1,7 +1,9 @@
 """Parquet and Arrow. Imported only when such a file is read."""
 
 import json
+import struct
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,13 +16,14 @@ from paddle_post.data.containers.records import Item, too_large
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 1 << 27
 _ROW_BYTES = 4 * limits.ROW_CHARACTERS
+_HEADER, _DICTIONARY_DATA, _BUFFERS, _COMPRESSION = 2, 1, 2, 3
 _Converter = Callable[[Any], Any]
 
 
-def read_arrow(file: BinaryIO, path: Path, head: bytes) -> Iterator[Item]:
+def read_arrow(reopen: Callable[[], BinaryIO], path: Path, head: bytes) -> Iterator[Item]:
     line = 0
     try:
-        for whole in _batches(file, head, path):
+        for whole in _batches(reopen, head, path):
             whole.validate(full=True)  # a damaged buffer could otherwise crash the process
             convert = _converter(pa.struct(list(whole.schema))) or dict
             for batch in _slices(whole):
@@ -55,14 +58,43 @@ def _parquet_batches(file: BinaryIO, path: Path) -> Iterator[pa.RecordBatch]:
         line += group.num_rows
 
 
-def _batches(file: BinaryIO, head: bytes, path: Path) -> Iterator[pa.RecordBatch]:
+def _batches(reopen: Callable[[], BinaryIO], head: bytes, path: Path) -> Iterator[pa.RecordBatch]:
     if head.startswith(b"PAR1"):
-        yield from _parquet_batches(file, path)
-    elif head.startswith(b"ARROW1"):
-        reader = pa.ipc.open_file(file)
-        yield from map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        yield from pa.ipc.open_stream(file)
+        return _parquet_batches(reopen(), path)
+    is_stream, file = not head.startswith(b"ARROW1"), reopen()
+    file.read(0 if is_stream else 8)  # a file is a stream between a mark and an index
+    with suppress(pa.ArrowException, struct.error):  # damage is for the reader to judge
+        messages = pa.ipc.MessageReader.open_stream(file)
+        if any(_unpacked_bytes(message) > limits.ARROW_BATCH_BYTES for message in messages):
+            raise InputError(
+                f"{path} has a record batch that unpacks to over {limits.ARROW_BATCH_BYTES:,} bytes. Save it in "
+                "smaller batches, as with write_feather's chunksize, or as Parquet."
+            )
+    if is_stream:
+        return iter(pa.ipc.open_stream(reopen()))
+    reader = pa.ipc.open_file(reopen())
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _unpacked_bytes(message: pa.ipc.Message) -> int:
+    """0 unless it is compressed. pyarrow tells only by unpacking, so this follows the fields of Arrow's Message.fbs."""
+    metadata = message.metadata
+
+    def number(kind: str, position: int, data: pa.Buffer = metadata) -> int:
+        return int(struct.unpack_from(f"<{kind}", data, position)[0])
+
+    def follow(table: int, field: int) -> int:
+        slots, slot = table - number("i", table), 4 + 2 * field
+        offset = number("H", slots + slot) if slot < number("H", slots) else 0
+        return offset and table + offset + number("I", table + offset)
+
+    header = follow(number("I", 0), _HEADER)
+    batch = follow(header, _DICTIONARY_DATA) if message.type == "dictionary" else header
+    if message.type == "schema" or not follow(batch, _COMPRESSION):
+        return 0
+    buffers = follow(batch, _BUFFERS)
+    spans = struct.iter_unpack("<qq", metadata[buffers + 4 : buffers + 4 + 16 * number("I", buffers)])
+    return sum(max(number("q", start, message.body), 0) for start, size in spans if size)  # each opens with its size
 
 
 def _converter(kind: pa.DataType) -> _Converter | None:

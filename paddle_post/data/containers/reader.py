@@ -82,7 +82,7 @@ class RecordReader:
         if head.startswith(_ARROW):
             from paddle_post.data.containers.arrow import read_arrow  # slow to import
 
-            return chain(self._idle("encoding", "quoting"), read_arrow(self._bytes(path, stack), path, head))
+            return chain(self._idle("encoding", "quoting"), read_arrow(lambda: self._bytes(path, stack), path, head))
         marked = json.detect_encoding(head)  # by a BOM, or the zeros of UTF-16
         encoding = self._expected.encoding or marked if marked == "utf-8" else marked
 
