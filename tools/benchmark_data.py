@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from benchmarks.measure import hand_back, measure
+from benchmarks.measure import Cost, hand_back, measure
 
 from paddle_post.common.hub import model_folder
 from paddle_post.common.machine import cpu_facts
@@ -113,13 +113,13 @@ def main() -> None:
     model = model_folder(arguments.model, "--model")
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # neither side is timed on the network
     print(f"{worker_count()} cores of {cpu_facts().get('model name', 'an unknown CPU')}\n")
-    print("| Rows | Tokens | Program | Seconds | Rows a second | Peak MiB |\n|---|---|---|---|---|---|")
+    print("| Rows | Tokens | Program | Seconds | Rows a second | CPU seconds | Peak MiB |\n" + "|---" * 7 + "|")
 
-    def show(count: int, tokens: int, program: str, seconds: float, peak: float) -> None:
-        print(
-            f"| {count:,} | {tokens:,} | {program} | {seconds:.1f} | {count / seconds:,.0f} | {peak * 1024:,.0f} |",
-            flush=True,
-        )
+    def show(count: int, tokens: int, program: str, cost: Cost, seconds: float | None = None) -> None:
+        """`seconds` are those of a part of the process, whose CPU time is not known."""
+        cpu, seconds = "" if seconds else f"{cost.cpu_seconds:.1f}", seconds or cost.seconds
+        times = f"{seconds:.1f} | {count / seconds:,.0f} | {cpu}"
+        print(f"| {count:,} | {tokens:,} | {program} | {times} | {cost.peak_gib * 1024:,.0f} |", flush=True)
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
@@ -140,15 +140,15 @@ def main() -> None:
             for program in ("`preprocess`", "`preprocess` again"):
                 ours = measure(command, family=True)
                 tokens = json.loads((output / "data_report.json").read_bytes())["train"]["tokens"]
-                show(count, tokens, program, ours.seconds, ours.peak_gib)
+                show(count, tokens, program, ours)
             if count in arguments.trl_rows:
                 theirs = measure(
                     [sys.executable, __file__, "--run_trl", str(model), str(path), f"{scratch}/trl_{count}"],
                     family=True,
                 )
                 inner = theirs.result
-                show(count, inner["tokens"], "TRL, whole process", theirs.seconds, theirs.peak_gib)
-                show(count, inner["tokens"], "TRL, without its start", inner["prepared_in"], theirs.peak_gib)
+                show(count, inner["tokens"], "TRL, whole process", theirs)
+                show(count, inner["tokens"], "TRL, without its start", theirs, inner["prepared_in"])
 
 
 if __name__ == "__main__":

@@ -74,23 +74,31 @@ def compare_saves(work: Path, settings: dict[str, Any]) -> None:
         print(f"{name}: paused {pause:.1f} s, last step {lost:.1f} s late, peak {cost.peak_gib:.2f} GiB", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def job_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="An hh-rlhf file, such as harmless-base/test.jsonl.gz.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    return parser
+
+
+def job_settings(args: argparse.Namespace, work: Path, rows: int) -> dict[str, Any]:
+    return {
+        "model_name_or_path": fetch_model(args.model, "--model"),
+        "train_dataset_path": write_rows(work / "rows.jsonl", islice(hh_pairs(args.data), rows)),
+        "use_flash_attention": True,
+        "use_attn_mask_start_row_indices": True,
+        "device": "cpu",
+    }
+
+
+def main() -> None:
+    parser = job_parser(__doc__)
     parser.add_argument("--only", choices=["layouts", "saves"])
     args = parser.parse_args()
     print(machine.describe(), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        settings = {
-            "model_name_or_path": fetch_model(args.model, "--model"),
-            "train_dataset_path": write_rows(work / "rows.jsonl", islice(hh_pairs(args.data), 11)),
-            "global_batch_size": 4,
-            "use_flash_attention": True,
-            "use_attn_mask_start_row_indices": True,
-            "device": "cpu",
-        }
+        settings = job_settings(args, work, rows=11) | {"global_batch_size": 4}
         if args.only != "saves":
             compare_layouts(work, settings)
         if args.only != "layouts":

@@ -3,20 +3,16 @@
 The launcher's stores listen on every interface. On a shared network, run this in a network namespace.
 """
 
-import argparse
 import json
 import tempfile
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from benchmark_layouts import run_job
-from benchmarks.rows import hh_pairs, write_rows
+from benchmark_layouts import job_parser, job_settings, run_job
 
 from paddle_post.arguments import load_settings
 from paddle_post.common import machine
 from paddle_post.planning import GIB, Cluster, Planner
-from paddle_post.weights.model_folder import fetch_model
 
 CASES: dict[str, tuple[int, dict[str, Any]]] = {
     "one process": (1, {}),
@@ -32,23 +28,16 @@ CASES: dict[str, tuple[int, dict[str, Any]]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="An hh-rlhf file, such as harmless-base/test.jsonl.gz.")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = job_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     print(machine.describe(), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        settings = {
-            "model_name_or_path": fetch_model(args.model, "--model"),
-            "train_dataset_path": write_rows(work / "rows.jsonl", islice(hh_pairs(args.data), 4)),
+        settings = job_settings(args, work, rows=4) | {
             "global_batch_size": 2,  # two steps, as Adam's moments arrive at the end of the first
             "dpo_loss_type": "simpo",  # a reference pass would take time, and no more memory
             "save_strategy": "no",
-            "use_flash_attention": True,
-            "use_attn_mask_start_row_indices": True,
-            "device": "cpu",
         }
         for number, name in enumerate(args.only):
             ranks, changes = CASES[name]

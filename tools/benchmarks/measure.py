@@ -23,6 +23,7 @@ _RESULT = "result: "
 @dataclass(frozen=True)
 class Cost:
     seconds: float
+    cpu_seconds: float  # with the children that it waited for
     peak_gib: float  # of the largest process; with `family`, of all together if that is more, shared pages once
     rank_peaks_gib: list[float]  # with `family`, of each rank that Paddle's launcher started
     output: str
@@ -81,7 +82,8 @@ def _watch(family: bool, command: list[str]) -> int:
     _, status, usage = os.wait4(pid, 0)
     seconds, largest = time.monotonic() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     ranks = [peaks[rank] / 2**30 for rank in sorted(set(peaks) - {"all"}, key=int)]
-    print(json.dumps({"seconds": seconds, "peak_gib": max(largest, peaks["all"]) / 2**30, "rank_peaks_gib": ranks}))
+    times = {"seconds": seconds, "cpu_seconds": usage.ru_utime + usage.ru_stime}
+    print(json.dumps(times | {"peak_gib": max(largest, peaks["all"]) / 2**30, "rank_peaks_gib": ranks}))
     return os.waitstatus_to_exitcode(status)
 
 
