@@ -8,11 +8,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores have workers of their
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # an idle thread that spins takes a core from another test
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL's trainers would report each run
+os.environ.setdefault("USE_HUB_KERNELS", "NO")  # the oracles run their own code
 
 from paddle_post.common import machine
 from paddle_post.common.runtime import start_paddle
 
 start_paddle("cpu")  # before a test module imports Paddle untuned
+sys.modules.setdefault("kernels", None)  # or bitsandbytes, which peft imports, asks the hub for code to run
 
 from tests.shortcuts import measure_peak_rate_once, skip_waits_for_the_disk  # noqa: E402
 

@@ -90,6 +90,7 @@ def _lora_keys(rng: random.Random) -> dict[str, Any]:
         "lora_dropout": rng.choice([0, 0, 0.2]),
         "lora_target_modules": rng.choice([None, ["q_proj", "v_proj"], ["down_proj"]]),
         "lora_modules_to_save": rng.choice([None, None, ["embed_tokens"], ["norm"]]),
+        "weight_quantize_algo": rng.choice([None, None, "nf4", "weight_only_int8"]),
     }
 
 

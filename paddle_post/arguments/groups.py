@@ -50,6 +50,9 @@ class ModelArgument:
     lora_plus_scale: float = setting(1.0, "LoRA+: how many times the learning rate the B matrices get.")
     lora_modules_to_save: list[str] | None = setting(None, "Modules trained whole, beside the adapter.")
     lora_path: str | None = setting(None, "Go on training this adapter, in peft's or PaddleNLP's format.")
+    weight_quantize_algo: Literal["nf4", "weight_only_int8", "unquantized"] | None = setting(
+        None, "QLoRA: hold the frozen projections in 4 or 8 bits. Default: as the adapter or checkpoint was made."
+    )
 
     @property
     def resolved_lora_alpha(self) -> float:
@@ -186,6 +189,9 @@ class TrainingArguments:
     early_stopping_threshold: float = setting(0.0, "Progress is beating the best value by more than this.")
 
     save_strategy: Strategy = setting("steps", "When to write checkpoints. The final model is written in any case.")
+    save_dtype: Literal["float32", "bfloat16", "float16", "auto"] = setting(
+        "float32", "The type of the final model or adapter. `auto` takes the base model's."
+    )
     save_steps: int = setting(500, "Steps between checkpoints.")
     save_total_limit: int | None = setting(None, "Keep only this many of the newest checkpoints.")
     save_minutes: float | None = setting(None, "Also write a checkpoint when this long has passed since the last.")

@@ -21,6 +21,8 @@ _NAMES_OF = {
     "lora_modules_to_save": "additional_target modules_to_save",
     "lora_path": "adapter_name_or_path lora_model_dir",
     "lora_plus_scale": "loraplus_lr_ratio",
+    "weight_quantize_algo: It takes nf4 or weight_only_int8.": """
+        load_in_4bit load_in_8bit quantization_bit quantization_method quantization_type bnb_4bit_quant_type""",
     "rslora": "use_rslora peft_use_rslora",
     "train_dataset_path: It takes a file, a folder or a hub name.": """
         dataset dataset_name dataset_path train_dataset train_file train_data data_path""",
@@ -81,9 +83,8 @@ _WITHOUT_A_KEY = {
     "The command names the task, as in `paddle-post dpo`, and dpo_loss_type the loss. Remove it.": "rl",
     "The adapter is plain LoRA, rsLoRA or LoRA+. Remove it.": "use_dora peft_use_dora relora pissa_init",
     "The optimizer is always AdamW. Remove it.": "optimizer optim_args",
-    "Weights are not quantized here. Remove it.": """
-        load_in_4bit load_in_8bit quantization_bit quantization_method quantization_type double_quantization
-        bnb_4bit_quant_type bnb_4bit_quant_storage use_bnb_nested_quant""",
+    "weight_quantize_algo is the only setting of quantization, and its scales are float32. Remove it.": """
+        double_quantization bnb_4bit_quant_storage use_bnb_nested_quant""",
     "The trainer chooses its own kernels. Remove it.": """
         use_liger_kernel enable_liger_kernel use_unsloth torch_compile tf32 gradient_checkpointing_kwargs""",
     "Examples are always packed without padding. Remove it.": """

@@ -176,6 +176,11 @@ def _contradictions(settings: Settings) -> Iterator[tuple[list[str], str]]:
 def _lora_contradictions(model: ModelArgument) -> Iterator[tuple[list[str], str]]:
     if model.lora_path and not model.lora:
         yield ["lora_path", "lora"], "lora_path is set, but lora is false. Set lora, or merge the adapter first."
+    if model.weight_quantize_algo not in (None, "unquantized") and not model.lora:
+        yield (
+            ["weight_quantize_algo", "lora"],
+            "Quantized weights cannot train. Set lora, or remove weight_quantize_algo.",
+        )
     for name in ("lora_alpha", "lora_plus_scale"):
         if model.lora and model.rslora_plus and getattr(model, name) not in (getattr(ModelArgument, name), RSLORA_PLUS):
             yield [name, "rslora_plus"], f"rslora_plus fixes {name} at 4. To choose it, use rslora instead."

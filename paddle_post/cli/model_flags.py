@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeVar
 
+from paddle_post.common.quantization import INT8, NF4, UNQUANTIZED
+
 Options = TypeVar("Options")
 
 
@@ -17,6 +19,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_revision_flag(add)
     add("--device", choices=("auto", "cpu", "gpu"), help="Default: auto.")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="Default: float32 on a CPU, bfloat16 on a GPU.")
+    add_quantization_flag(add)
     add("--tensor_parallel_degree", type=at_least(1), metavar="N", help="Launched ranks that split it. Default: 1.")
     add("--batch_size", type=at_least(1), metavar="N", help="Replies written at once. Default: 32.")
     add("--max_length", type=at_least(2), metavar="N", help="The context, in tokens. Default: the model's.")
@@ -28,6 +31,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 def add_revision_flag(add: Callable[..., object]) -> None:
     about = "The branch, tag or commit of the hub model; or of the base, where that is given or an adapter is a folder."
     add("--model_revision", type=some_text, metavar="REVISION", help=about)
+
+
+def add_quantization_flag(add: Callable[..., object]) -> None:
+    about = "Round the projections to 4 or 8 bits. Default: as an adapter was trained, or a checkpoint published."
+    add("--weight_quantize_algo", choices=(NF4, INT8, UNQUANTIZED), help=about)
 
 
 def from_flags(kind: type[Options], args: argparse.Namespace, **others: Any) -> Options:

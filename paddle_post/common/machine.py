@@ -29,8 +29,9 @@ def instruction_set() -> str:
     return "avx2" if flags >= {"avx2", "fma"} else "baseline"
 
 
+@cache
 def has_bfloat16() -> bool:
-    return "avx512_bf16" in cpu_facts().get("flags", "").split()
+    return instruction_set() == "avx512" and "avx512_bf16" in cpu_facts().get("flags", "").split()
 
 
 @cache

@@ -30,7 +30,7 @@ _TEMPLATE = (
 _DATA_KEYS = ("greedy_intokens", "buffer_size", "zero_padding", "max_replies")
 _MODEL_KEYS = """use_flash_attention use_attn_mask_start_row_indices recompute_granularity virtual_pp_degree
     sequence_parallel fp32_embeddings_and_head lora lora_dropout rslora rslora_plus lora_plus_scale
-    lora_target_modules lora_modules_to_save"""
+    lora_target_modules lora_modules_to_save weight_quantize_algo"""
 _SHORT_RUN: dict[str, Any] = {
     "do_train": True,
     "max_steps": STEPS,
@@ -46,6 +46,7 @@ _SHORT_RUN: dict[str, Any] = {
     "logging_steps": 1,
     "report_to": None,
     "save_strategy": "steps",
+    "save_dtype": "float32",
     "save_steps": SAVED_STEP,
     "save_total_limit": None,
     "save_minutes": None,

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_post import ops
+from paddle_post.common.quantization import INT8, NF4, NF4_LEVELS, Quantization
 from paddle_post.ops import cpu, devices, gpu, reference
 from paddle_post.ops.gpu import hardware
 from paddle_post.ops.parity import random_start_rows, random_tensor, relative_error, worst_error
@@ -59,23 +60,50 @@ def _with_main_grad(weight: Tensor, in_place: bool) -> Tensor:
     return weight
 
 
-def _embedding(rng: np.random.Generator, _precision: ops.Precision) -> float:
+def _embedding(rng: np.random.Generator, precision: ops.Precision) -> float:
     tokens = ops.to_device(rng.integers(100, size=_TOKENS, dtype=np.int32))
-    inputs = [_with_main_grad(random_tensor(rng, 100, _WIDTH), True)]
+    inputs = [_with_main_grad(_matrix(rng, precision, 100, True), True)]
     return worst_error(partial(ops.embedding, tokens), lambda table: table[tokens], inputs, passes=2)
 
 
 def _swiglu(rng: np.random.Generator, precision: ops.Precision) -> float:
-    return worst_error(ops.swiglu, reference.swiglu, [random_tensor(rng, _TOKENS, 2 * _WIDTH, dtype=precision.dtype)])
+    return worst_error(
+        partial(ops.swiglu, precision=precision),
+        reference.swiglu,
+        [random_tensor(rng, _TOKENS, 2 * _WIDTH, dtype=precision.dtype)],
+    )
 
 
 def _linear(
     rng: np.random.Generator, precision: ops.Precision, outputs: int = 320, in_place: bool = False, frozen: bool = False
 ) -> float:
-    weight = random_tensor(rng, _WIDTH, outputs, dtype=precision.dtype if frozen else "float32", scale=0.1)
+    weight = _matrix(rng, precision, outputs, is_held_low=in_place or frozen)
     weight.stop_gradient = frozen
     inputs = [random_tensor(rng, _TOKENS, _WIDTH), _with_main_grad(weight, in_place)]
-    return worst_error(lambda x, weight: ops.linear(x, weight, precision), paddle.matmul, inputs, passes=2)
+    return worst_error(lambda x, weight: ops.linear(x, weight, precision), reference.linear, inputs, passes=2)
+
+
+def _matrix(rng: np.random.Generator, precision: ops.Precision, rows: int, is_held_low: bool) -> Tensor:
+    """One in 16 bits can only train through a `main_grad`."""
+    return random_tensor(rng, rows, _WIDTH, dtype=precision.name if is_held_low else "float32", scale=0.1)
+
+
+def _quantized_linear(
+    rng: np.random.Generator, precision: ops.Precision, algorithm: str, tokens: int = _TOKENS
+) -> float:
+    """With an adapter, and against NumPy's reading of the codes."""
+    form = Quantization(algorithm)
+    codes = rng.integers(256, size=(320, _WIDTH // form.numbers_a_code), dtype=np.uint8).view(form.code_dtype)
+    scales = rng.uniform(0.5, 1, (320, _WIDTH // form.numbers_a_scale(_WIDTH), 1)).astype(np.float32)
+    levels = NF4_LEVELS[np.stack([codes >> 4, codes & 15], 2)] if algorithm == NF4 else codes / 127
+    wide = paddle.to_tensor((levels.reshape(*scales.shape[:2], -1) * scales).reshape(320, _WIDTH), "float64")
+    own_scales = scales[..., 0] / np.float32(1 if algorithm == NF4 else 127)
+    weight = ops.QuantizedMatrix(paddle.to_tensor(codes), paddle.to_tensor(own_scales))
+    return worst_error(
+        lambda x, a, b: ops.adapted_linear(x, weight, a, b, precision),
+        lambda x, a, b: reference.linear(x, wide + b @ a),
+        [random_tensor(rng, tokens, _WIDTH), random_tensor(rng, 8, _WIDTH, scale=0.1), random_tensor(rng, 320, 8)],
+    )
 
 
 def _head_inputs(rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
@@ -85,7 +113,8 @@ def _head_inputs(rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _head(rng: np.random.Generator, precision: ops.Precision, in_place: bool = False, frozen: bool = False) -> float:
-    hidden, weight, targets = _head_inputs(rng)
+    hidden, _, targets = _head_inputs(rng)
+    weight = _matrix(rng, precision, 1003, is_held_low=in_place or frozen)
     weight.stop_gradient = frozen
     return worst_error(
         lambda hidden, weight: ops.token_logps(hidden, weight, targets, None, None, precision),
@@ -106,16 +135,21 @@ def _hits(rng: np.random.Generator, precision: ops.Precision) -> float:
 
 
 @paddle.no_grad()
-def _adamw(rng: np.random.Generator, _precision: ops.Precision, offloads: bool = False) -> float:
-    start = random_tensor(rng, 33, 65).detach()
-    zeros = gpu.hardware.pinned_zeros if offloads else lambda size: paddle.zeros([size])
-    weight, moments = start.clone(), [zeros(33 * 65) for _ in range(2)]
-    wide = [paddle.zeros([33 * 65], "float64") for _ in range(2)]
-    expected = start.astype("float64")
-    step = ops.AdamWStep(number=1, learning_rate=0.1, beta1=0.8, beta2=0.95, epsilon=0.1, weight_decay=0.5)
-    for own in (step, replace(step, number=2, grad_scale=0.3), replace(step, number=3, weight_decay=0.0)):
-        grad = random_tensor(rng, 33, 65).detach()
-        ops.adamw_update(weight, grad, moments[0], moments[1], own)
+def _adamw(rng: np.random.Generator, precision: ops.Precision, offloads: bool = False) -> float:
+    """In 16 bits, steps that are each too small to move a weight must add up in its master."""
+    size, rate, steps = (2145, 5e-4, 300) if precision.is_mixed else (2145, 0.1, 3)
+    weight = paddle.to_tensor(rng.uniform(1, 2, size), "float32").astype(precision.name)
+    expected, master = weight.astype("float64"), None
+    if precision.is_mixed:
+        is_whole = ops.master_dtype(weight.dtype) == "float32"
+        master = weight.astype("float32") if is_whole else paddle.zeros([size], "int16")
+    moments = [gpu.hardware.pinned_zeros(size) if offloads else paddle.zeros([size]) for _ in range(2)]
+    wide = [paddle.zeros([size], "float64") for _ in range(2)]
+    step = ops.AdamWStep(number=1, learning_rate=rate, beta1=0.8, beta2=0.95, epsilon=0.1, weight_decay=0.5)
+    for number in range(1, steps + 1):
+        own = replace(step, number=number, grad_scale=(1, 0.3)[number % 2], weight_decay=0.5 * (number % 3 > 0))
+        grad = random_tensor(rng, size).detach() + 2
+        ops.adamw_update(weight, master, grad, moments[0], moments[1], own)
         reference.adamw_update(expected, grad.astype("float64"), wide[0], wide[1], own)
     return max(relative_error(*pair) for pair in zip([weight, *moments], [expected, *wide], strict=True))
 
@@ -123,6 +157,17 @@ def _adamw(rng: np.random.Generator, _precision: ops.Precision, offloads: bool =
 def _sum_squares(rng: np.random.Generator, _precision: ops.Precision) -> float:
     x = random_tensor(rng, 333, 65).detach()
     return relative_error(ops.sum_squares(x), reference.sum_squares(x))
+
+
+def _sampling(rng: np.random.Generator, _precision: ops.Precision) -> float:
+    """The share of draws that differ from NumPy's, with top_k 50 and top_p 0.8."""
+    logits, draws = 2 * rng.standard_normal((16, 1003), np.float32), rng.random(16)
+    weights = np.exp(logits.astype(np.float64) / 0.7)
+    best = -np.sort(-weights)[:, :50]
+    last = (best.cumsum(1) < 0.8 * best.sum(1, keepdims=True)).sum(1, keepdims=True)
+    totals = (weights * (weights >= np.take_along_axis(best, last, 1))).cumsum(1)
+    tokens = ops.sample_tokens(ops.to_device(logits), np.array([(0.7, 50, 0.8, 0, draw) for draw in draws]))
+    return float(np.mean(tokens.numpy() != (totals <= draws[:, None] * totals[:, -1:]).sum(1)))
 
 
 def _transfer(rng: np.random.Generator, _precision: ops.Precision) -> float:
@@ -144,10 +189,15 @@ CASES: dict[str, Case] = {
     "rope": _rope,
     "rope, from fused projections": partial(_rope, splits=True),
     "swiglu": _swiglu,
+    "embedding": _embedding,
+    "AdamW": _adamw,
     "linear": _linear,
     "linear, gradient in place": partial(_linear, in_place=True),
     "linear, an odd width": partial(_linear, outputs=3, in_place=True),
     "linear, frozen": partial(_linear, frozen=True),
+    "linear, nf4 with an adapter": partial(_quantized_linear, algorithm=NF4),
+    "linear, nf4 on a few rows": partial(_quantized_linear, algorithm=NF4, tokens=3),
+    "linear, int8 with an adapter": partial(_quantized_linear, algorithm=INT8),
     "head": _head,
     "head, gradient in place": partial(_head, in_place=True),
     "head, frozen": partial(_head, frozen=True),
@@ -155,8 +205,7 @@ CASES: dict[str, Case] = {
 }
 # These are in float32 whatever the run's precision.
 FLOAT32_CASES: dict[str, Case] = {
-    "embedding": _embedding,
-    "AdamW": _adamw,
+    "sampling": _sampling,
     "gradient norm": _sum_squares,
     "copies to the device": _transfer,
 }

@@ -5,7 +5,9 @@ from itertools import islice
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
+from paddle_post import ops
 from paddle_post.common.errors import RunError
 from paddle_post.inference.kv_cache import KeyValueCache
 from paddle_post.inference.prefill import NOT_FINITE, Prefiller
@@ -23,11 +25,15 @@ class _Row:
         self.result: Completion | None = None
         self._rng = np.random.default_rng([*prompt.seed, *prompt.ids.tolist()])
 
-    def advance(self, logits: np.ndarray) -> None:
+    def draw(self) -> tuple[float, ...]:
+        """Its row of `ops.sample_tokens`' settings."""
+        own = self.prompt.sampling
+        return own.temperature, own.top_k, own.top_p, own.min_p, self._rng.random()
+
+    def advance(self, token: int) -> None:
         prompt = self.prompt
-        if not np.isfinite(logits.max()):
+        if token < 0:
             raise RunError(NOT_FINITE)
-        token = prompt.sampling.pick(logits, (prompt.ids, self.reply), self._rng)
         if token not in prompt.stop_ids:
             self.reply.append(token)
         stopped = token in prompt.stop_ids or prompt.ends_after(self.reply)
@@ -59,11 +65,28 @@ def complete(prefiller: Prefiller, prompts: Sequence[Prompt], batch_size: int) -
                 kept = [states[place] for place in live] if states is not None else []
                 states = paddle.stack(kept + [pack.states[int(nodes[-1])] for _, pack, nodes in joining])
                 rows = [rows[place] for place in live] + [_Row(number, prompts[number]) for number, _, _ in joining]
-            logits = decoder.head.logits(states).numpy()
+            logits = _with_penalties(decoder.head.logits(states), rows)
+            drawn = ops.sample_tokens(logits, np.array([row.draw() for row in rows])).tolist()
         finished: dict[int, Completion] = {}
-        for row, own in zip(rows, logits, strict=True):
+        for row, token in zip(rows, drawn, strict=True):
             if row.result is None:
-                row.advance(own)
+                row.advance(token)
                 if row.result is not None:
                     finished[row.number] = row.result
         yield finished
+
+
+def _with_penalties(logits: Tensor, rows: Sequence[_Row]) -> Tensor:
+    """Lowers the tokens that each row has had."""
+    penalized = {place: row for place, row in enumerate(rows) if row.prompt.sampling.repetition_penalty != 1}
+    if not penalized:
+        return logits
+    seen = [np.unique([*row.prompt.ids, *row.reply]) + place * logits.shape[1] for place, row in penalized.items()]
+    penalties = np.repeat([row.prompt.sampling.repetition_penalty for row in penalized.values()], list(map(len, seen)))
+    flat, places, factors = (
+        logits.flatten(),
+        ops.to_device(np.concatenate(seen), "int64"),
+        ops.to_device(penalties, "float32"),
+    )
+    own = paddle.gather(flat, places)
+    return paddle.scatter(flat, places, paddle.where(own < 0, own * factors, own / factors)).reshape(logits.shape)

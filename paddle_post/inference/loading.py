@@ -10,6 +10,8 @@ from paddle_post.ops.gpu import hardware
 from paddle_post.parallel.engine import Engine
 from paddle_post.parallel.layout import Layout
 from paddle_post.weights.model_folder import ModelFolder
+from paddle_post.weights.quantizing import with_codes
+from paddle_post.weights.tensor_files import stored_in_bfloat16
 
 PACK_TOKENS = {"flashmask": 8192, "other": 1024}
 
@@ -33,7 +35,17 @@ def load_prefiller(stored: ModelFolder, max_positions: int, dtype: str, layout: 
             kernel = "flashmask" if gpu.attention.check_attention(*sizes, precision, True) else kernel
         except RunError as error:
             raise RunError(str(error).replace("set use_flash_attention to false", "give --dtype float32")) from None
-    config = DecoderConfig(spec=stored.spec, max_positions=max_positions, precision=precision, frozen=True)
+    tensors, lora = stored.frozen_form()
+    config = DecoderConfig(
+        spec=stored.spec,
+        max_positions=max_positions,
+        precision=precision,
+        head_precision=precision,
+        frozen=True,
+        quantization=stored.quantization,
+        exact_in_bfloat16=stored_in_bfloat16(tensors),
+        lora=lora,
+    )
     engine = Engine(config, layout, ranks)
-    engine.parameters.load(stored.tensors)
+    engine.parameters.load(with_codes(tensors, stored.spec, stored.quantization, layout.tensor))
     return Prefiller(engine.model, PACK_TOKENS[kernel])

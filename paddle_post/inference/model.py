@@ -25,6 +25,7 @@ from paddle_post.models.families import stored_description
 from paddle_post.parallel.fleet_ranks import join_ranks
 from paddle_post.parallel.layout import Layout, split_fault
 from paddle_post.weights.origin import ModelOrigin
+from paddle_post.weights.quantizing import check_widths
 
 if TYPE_CHECKING:
     from paddle_post.inference.prefill import Prefiller
@@ -40,6 +41,7 @@ class InferenceOptions:
     model_revision: str | None = None
     device: str = "auto"
     dtype: str | None = None  # float32 on a CPU, bfloat16 on a GPU
+    weight_quantize_algo: str | None = None
     tensor_parallel_degree: int = 1  # launched ranks beyond these share the requests
     batch_size: int = 32  # replies that a replica writes at once
     max_length: int | None = None
@@ -53,7 +55,7 @@ class LanguageModel:
     def __init__(self, name: str, options: InferenceOptions) -> None:
         self.name, self._options = name, options
         named = NamedModel(name, "MODEL", options.model_revision)
-        self._stored = ModelOrigin.of(named).open()
+        self._stored = ModelOrigin.of(named).open(algorithm=options.weight_quantize_algo)
         folder = self._stored.folder
         if self._stored.spec.reward_head:
             raise InputError(f"{name} is a reward model, which writes no text. Use `paddle-post score rm` on it.")
@@ -80,6 +82,7 @@ class LanguageModel:
 
         self.ranks = join_ranks(options.device) if launched_ranks() > 1 else ONE_PROCESS
         self._layout = self._choose_layout(options.tensor_parallel_degree)
+        check_widths(self._stored.spec, self._stored.quantization, self._layout.tensor)
         start_paddle(options.device)
         from paddle_post.inference.loading import choose_dtype  # imports Paddle, which had to be started first
 
@@ -141,7 +144,8 @@ class LanguageModel:
         """Of all that decides its logits."""
         memory = DigestMemory(cache_dir)
         contents = [memory.digest(path, file_digest) for path in self._stored.weight_files]
-        return value_digest([stored_description(self._stored.spec, with_defaults=True), contents, self.dtype])
+        rounding = [self.dtype, *([form.algorithm] if (form := self._stored.quantization) else [])]
+        return value_digest([stored_description(self._stored.spec, with_defaults=True), contents, *rounding])
 
     @cached_property
     def prefiller(self) -> "Prefiller":
@@ -204,6 +208,7 @@ class LanguageModel:
                 f"a --batch_size below {rows}": rows > 1,
                 f"a --max_length below {self.max_length}": True,
                 "--dtype bfloat16 or float16": self.dtype == "float32" and devices.uses_gpu_forms(),
+                "--weight_quantize_algo nf4": self._stored.quantization is None,
                 "--device cpu": devices.uses_gpu_forms(),
                 "more ranks, with --tensor_parallel_degree": True,
             }

@@ -1,11 +1,9 @@
-"""From logits to the next token, with transformers' meaning of each setting and in its order."""
+"""The settings of sampling. Each has transformers' meaning, and they apply in its order."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from paddle_post.common.errors import InputError
 
@@ -53,25 +51,3 @@ class Sampling:
             if type(value) not in (int, float) or not holds(value):
                 raise InputError(f"{where}{key} is {value!r}. Make it {rule}.")
         return replace(self, **changes)
-
-    def pick(self, logits: np.ndarray, earlier: Sequence[Sequence[int] | np.ndarray], rng: np.random.Generator) -> int:
-        """`earlier` are the prompt's ids and the reply's."""
-        if self.repetition_penalty != 1:
-            logits, seen = logits.copy(), np.concatenate([np.asarray(ids, np.int64) for ids in earlier])
-            own = logits[seen]
-            logits[seen] = np.where(own < 0, own * self.repetition_penalty, own / self.repetition_penalty)
-        if not self.temperature:
-            return int(logits.argmax())
-        totals = self.weights(logits).cumsum()
-        return int(totals.searchsorted(rng.random() * totals[-1], "right"))
-
-    def weights(self, logits: np.ndarray) -> np.ndarray:
-        """In proportion to each token's chance. The likeliest has 1."""
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
-        floor = self.min_p
-        if self.top_k or self.top_p < 1:
-            best = np.sort(weights)[::-1][: self.top_k or None]
-            totals = best.cumsum()
-            floor = max(floor, best[totals.searchsorted(self.top_p * totals[-1])])
-        return np.where(weights >= floor, weights, 0)

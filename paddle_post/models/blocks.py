@@ -63,10 +63,11 @@ class Attention(nn.Layer):
 class MLP(nn.Layer):
     def __init__(self, config: DecoderConfig, spec: MLPSpec) -> None:
         super().__init__()
+        self.precision = config.precision
         self.gate_up, self.down = Linear(config, spec.gate_up), Linear(config, spec.down)
 
     def forward(self, hidden: Tensor, positions: Tensor) -> Tensor:
-        return self.down(ops.swiglu(self.gate_up(hidden, positions)), positions)
+        return self.down(ops.swiglu(self.gate_up(hidden, positions), self.precision), positions)
 
 
 # The layer that computes each kind of feed-forward block.

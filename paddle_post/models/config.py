@@ -11,6 +11,7 @@ from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_post import ops
+from paddle_post.common.quantization import Quantization
 from paddle_post.models.dropout import Dropout
 from paddle_post.models.lora import Lora
 from paddle_post.models.placement import Placement
@@ -29,6 +30,8 @@ class DecoderConfig:
     precision: ops.Precision = ops.FLOAT32
     head_precision: ops.Precision = ops.FLOAT32
     frozen: bool = False  # nothing trains
+    quantization: Quantization | None = None  # of the layers' projections
+    exact_in_bfloat16: frozenset[str] = frozenset()  # tensors that were published in it
     lora: Lora | None = None
     dropout: Dropout | None = None  # of the adapters' inputs
     _rope_tables: dict[RopeSpec, tuple[Tensor, Tensor]] = field(default_factory=dict)
@@ -55,10 +58,13 @@ class DecoderConfig:
         weight.is_distributed = is_split and self.tensor_parallel.degree > 1
         return weight
 
-    def matrix(self, shape: list[int], *placements: Placement, frozen_dtype: str = "float32") -> Tensor:
+    def matrix(self, shape: list[int], *placements: Placement, dtype: str) -> Tensor:
         """A large one, which tensor ranks split. Only ops that add to its `main_grad` may read it."""
         trains = self.trains(placements[0].name)
-        weight = EagerParamBase(shape, "float32" if trains else frozen_dtype, trainable=trains)
+        is_exact = all(placement.name in self.exact_in_bfloat16 for placement in placements)
+        if dtype == "float32" and is_exact and not trains and not ops.devices.uses_gpu_forms():
+            dtype = "bfloat16"  # which a CPU's matmul widens at no cost
+        weight = EagerParamBase(shape, dtype, trainable=trains)
         weight.hf_placements, weight.is_matrix = placements, True
         weight.is_distributed = self.tensor_parallel.degree > 1
         return weight

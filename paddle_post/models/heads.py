@@ -14,7 +14,7 @@ def _table(config: DecoderConfig, name: str) -> Tensor:
     spec, ranks = config.spec, config.tensor_parallel
     ids, columns = ranks.share(spec.vocab_size), range(spec.width)
     placement = Placement(name, (range(len(ids)), columns), (ids, columns))
-    return config.matrix([-(-spec.vocab_size // ranks.degree), spec.width], placement)
+    return config.matrix([-(-spec.vocab_size // ranks.degree), spec.width], placement, dtype=config.head_precision.name)
 
 
 class Embedding(nn.Layer):
@@ -51,8 +51,8 @@ class LanguageModelHead(nn.Layer):
         return ops.token_logps(states, self.weight, targets, *split), None
 
     def logits(self, states: Tensor) -> Tensor:
-        whole = self.config.tensor_parallel.all_columns(ops.logits(states.astype("float32"), self.weight))
-        return whole[:, : self.config.spec.vocab_size]
+        own = ops.logits(states.astype("float32"), self.weight, self.config.head_precision)
+        return self.config.tensor_parallel.all_columns(own)[:, : self.config.spec.vocab_size]
 
 
 class RewardHead(nn.Layer):

@@ -15,7 +15,6 @@ _ONLY_VALUES = {
     "hidden_act": "silu",
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
-    "quantization_config": None,
     "is_causal": True,
     "use_bidirectional_attention": False,
     "dual_chunk_attention_config": None,
@@ -40,6 +39,11 @@ class HFConfig:
         for key, only in _ONLY_VALUES.items():
             if self.values.get(key, only) != only:
                 raise self.unsupported(key)
+        if "quantization_config" in self.values and not four_bit_type(raw):
+            raise InputError(
+                f"{where}: of quantized checkpoints, only bitsandbytes' 4-bit ones are read, and quantization_config "
+                "names another form. Give the unquantized model, and set weight_quantize_algo."
+            )
         kinds = self.values.get("layer_types", [])
         if not isinstance(kinds, list) or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
             raise self.unsupported("layer_types")
@@ -111,6 +115,18 @@ class HFConfig:
     def unsupported(self, key: str) -> InputError:
         value = self.values[key]
         return InputError(f"{self.where}: {key} is {value!r}, which is not supported. Choose another model.")
+
+
+def four_bit_type(raw: Mapping[str, Any]) -> str | None:
+    """Of a checkpoint that bitsandbytes has quantized: nf4 or fp4."""
+    form = raw.get("quantization_config")
+    if (
+        isinstance(form, dict)
+        and form.get("quant_method", "bitsandbytes") == "bitsandbytes"
+        and form.get("load_in_4bit")
+    ):
+        return str(form.get("bnb_4bit_quant_type", "fp4"))
+    return None
 
 
 def _rope_fields(raw: Mapping[str, Any], where: str) -> tuple[str, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Where the numbers of a parameter lie in Hugging Face's tensors, however it is fused, transposed or split."""
+"""Where the numbers of a parameter lie in Hugging Face's tensors, however it is fused or split."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -23,12 +23,11 @@ Tensors = Mapping[str, Readable]
 
 @dataclass(frozen=True)
 class Placement:
-    """A box of a parameter. `source` is the same box in the named tensor, with its axes in the parameter's order."""
+    """A box of a parameter. `source` is the same box in the named tensor."""
 
     name: str
     local: tuple[range, ...]
     source: tuple[range, ...]
-    transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,10 @@ class FlatRegion:
     _run: slice
     _shape: tuple[int, ...]
     _box: Region
-    _transposed: bool
 
     def view(self, flat: np.ndarray) -> np.ndarray:
         """Its part of `flat`, shaped like its region."""
-        box = flat[self._run].reshape(self._shape)[self._box]
-        return box.T if self._transposed else box
+        return flat[self._run].reshape(self._shape)[self._box]
 
 
 def flat_regions(
@@ -66,14 +63,7 @@ def flat_regions(
                     common, [s.start - o.start for s, o in zip(placement.source, placement.local, strict=True)]
                 )
                 within = _shifted(common, [-axis.start for axis in box])
-                yield FlatRegion(
-                    placement.name,
-                    region[::-1] if placement.transposed else region,
-                    run,
-                    box_shape,
-                    within,
-                    placement.transposed,
-                )
+                yield FlatRegion(placement.name, region, run, box_shape, within)
 
 
 def _shifted(box: list[range], shifts: list[int]) -> Region:

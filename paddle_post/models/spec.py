@@ -30,6 +30,9 @@ class LinearSpec:
     def outputs(self) -> int:
         return sum(outputs for _, outputs in self.modules)
 
+    def own_inputs(self, tensor_ranks: int) -> int:
+        return self.inputs if self.split == "column" else self.inputs // tensor_ranks
+
     def tensor_shapes(self) -> Shapes:
         shapes: Shapes = {}
         for module, outputs in self.modules:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from paddle_post.ops import cpu, devices, gpu
+from paddle_post.ops import cpu, devices, gpu, reference
 from paddle_post.ops.devices import FLOAT32, Precision
-from paddle_post.ops.reference import AdamWStep, dense_mask
+from paddle_post.ops.reference import AdamWStep, QuantizedMatrix, Weight, dense_mask
 
-__all__ = ["FLOAT32", "AdamWStep", "Precision", "dense_mask"]
+__all__ = ["FLOAT32", "AdamWStep", "Precision", "QuantizedMatrix", "Weight", "dense_mask"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,13 +23,16 @@ def _by_device(cpu_form: Callable[P, R], gpu_form: Callable[P, R]) -> Callable[P
 
 
 adamw_update = _by_device(cpu.adamw.adamw_update, gpu.adamw.adamw_update)
+adapted_linear = _by_device(cpu.linear.adapted_linear, gpu.linear.adapted_linear)
 attention = _by_device(cpu.attention.attention, gpu.attention.attention)
 embedding = _by_device(cpu.linear.embedding, gpu.linear.embedding)
 linear = _by_device(cpu.linear.linear, gpu.linear.linear)
 logits = _by_device(cpu.head.logits, gpu.head.logits)
+master_dtype = _by_device(cpu.adamw.master_dtype, gpu.adamw.master_dtype)
 peak_flops = _by_device(cpu.matmul.peak_flops, gpu.hardware.peak_flops)
 rms_norm = _by_device(cpu.pointwise.rms_norm, gpu.pointwise.rms_norm)
 rope = _by_device(cpu.rope.rope, gpu.pointwise.rope)
+sample_tokens = _by_device(cpu.head.sample_tokens, reference.sample_tokens)
 split_qkv = _by_device(cpu.rope.split_qkv, gpu.pointwise.split_qkv)
 sum_squares = _by_device(cpu.adamw.sum_squares, gpu.adamw.sum_squares)
 swiglu = _by_device(cpu.pointwise.swiglu, gpu.pointwise.swiglu)

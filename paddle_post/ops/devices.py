@@ -11,7 +11,7 @@ def uses_gpu_forms() -> bool:
 
 @dataclass(frozen=True)
 class Precision:
-    """Gradients and the residual stream stay in float32. Matmuls read their inputs in this type."""
+    """Matrices are held, and multiplied, in this type. Gradients and the residual stream stay in float32."""
 
     name: str = "float32"  # or bfloat16, float16
 

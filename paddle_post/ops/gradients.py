@@ -7,6 +7,8 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
+from paddle_post.ops.reference import Weight
+
 
 def gradient_of(weight: Tensor, add_to: Callable[[Tensor], object]) -> Tensor | None:
     """What a backward pass returns for `weight`: nothing where it has a float32 `main_grad`, as in Megatron."""
@@ -19,6 +21,11 @@ def gradient_of(weight: Tensor, add_to: Callable[[Tensor], object]) -> Tensor | 
     return fresh
 
 
+def weight_gradients(weight: Weight, add_to: Callable[[Tensor], object]) -> tuple[Tensor | None, ...]:
+    """As `gradient_of`, for each of the op's inputs that `weight` is. To autograd a quantized matrix is none."""
+    return (gradient_of(weight, add_to),) if isinstance(weight, Tensor) else ()
+
+
 class Lookup(PyLayer):
     """Rows of an embedding. It spares each pack a gradient of the whole table, nearly all zeros."""
 
@@ -26,7 +33,7 @@ class Lookup(PyLayer):
     def forward(ctx: Any, tokens: Tensor, weight: Tensor, add_rows: Callable[[Tensor, Tensor, Tensor], None]) -> Tensor:
         ctx.add_rows = add_rows
         ctx.save_for_backward(tokens, weight)
-        return paddle.gather(weight, tokens).astype("float32")
+        return paddle.nn.functional.embedding(tokens, weight).astype("float32")
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor | None]:

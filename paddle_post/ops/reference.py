@@ -1,15 +1,59 @@
 """Each op on Paddle's plain ops, in any float type. They stand in where a device has no kernel."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from typing import TypeAlias
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.distributed.fleet.utils import recompute
 
+from paddle_post.common.quantization import NF4_LEVELS
 from paddle_post.packing.forest import SQUARE_TOKENS
 
 Rotation = tuple[Tensor, Tensor, Tensor]  # `rope`'s cos, sin and positions
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    codes: Tensor  # int8; or uint8, each with two of NF4's
+    scales: Tensor  # [rows, blocks]
+
+    stop_gradient = True
+
+    @property
+    def is_nf4(self) -> bool:
+        return self.codes.dtype == paddle.uint8
+
+    @property
+    def shape(self) -> list[int]:
+        rows, codes = self.codes.shape
+        return [rows, codes * (1 + self.is_nf4)]
+
+
+Weight: TypeAlias = Tensor | QuantizedMatrix  # [outputs, inputs]
+
+
+def widened(weight: Weight, dtype: str | paddle.dtype) -> Tensor:
+    if not isinstance(weight, QuantizedMatrix):
+        return weight.astype(dtype)
+    if weight.is_nf4:
+        levels = paddle.gather(_level_pairs(str(weight.codes.place)), weight.codes.flatten().astype("int32"))
+    else:
+        levels = weight.codes.astype("float32")
+    blocks = levels.reshape([*weight.scales.shape, -1]).multiply_(weight.scales.unsqueeze(2))
+    return blocks.reshape(weight.shape).astype(dtype)
+
+
+@cache
+def _level_pairs(_place: str) -> Tensor:
+    """By byte, whose upper half comes first."""
+    return paddle.to_tensor([[first, second] for first in NF4_LEVELS for second in NF4_LEVELS], "float32")
+
+
+def linear(x: Tensor, weight: Weight) -> Tensor:
+    return paddle.matmul(x, widened(weight, x.dtype), transpose_y=True)
 
 
 def dense_mask(start_rows: Tensor, first_query: int = 0) -> Tensor:
@@ -78,6 +122,29 @@ def token_logps(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     logits = paddle.matmul(hidden, weight, transpose_y=True)
     logps = logits - paddle.logsumexp(logits, axis=1, keepdim=True)  # log_softmax stops at -64 on a CPU
     return paddle.take_along_axis(logps, targets.astype("int64").unsqueeze(1), axis=1).squeeze(1)
+
+
+def sample_tokens(logits: Tensor, settings: np.ndarray) -> Tensor:
+    """A token for each row, or -1 where its logits are not finite.
+
+    A row of `settings` is its temperature (0 is greedy), top_k, top_p and min_p, and a uniform draw below 1. The draw
+    picks a place along the kept tokens' summed chances, in the order of their ids.
+    """
+    rows, size = logits.shape
+    top, tokens = logits.max(axis=1, keepdim=True), logits.argmax(axis=1, keepdim=True)
+    if settings[:, 0].any():
+        temperature, top_k, top_p, floor, draw = paddle.to_tensor(settings, "float64").split(5, axis=1)
+        weights = ((logits - top).astype("float64") / temperature.clip(1e-30)).exp()
+        if settings[:, 1].any() or (settings[:, 2] < 1).any():
+            best = weights.sort(axis=1, descending=True)
+            is_within = paddle.logical_or(paddle.arange(size, dtype="float64") < top_k, top_k == 0)
+            totals = (best * is_within.astype("float64")).cumsum(axis=1)
+            last = (totals < top_p * totals[:, -1:]).sum(axis=1, keepdim=True)
+            floor = paddle.maximum(floor, paddle.take_along_axis(best, last, axis=1))
+        totals = (weights * (weights >= floor).astype("float64")).cumsum(axis=1)
+        tokens = paddle.where(temperature > 0, (totals <= draw * totals[:, -1:]).sum(axis=1, keepdim=True), tokens)
+    is_sound = paddle.logical_and(top.isfinite(), ~logits.isnan().any(axis=1, keepdim=True))
+    return paddle.where(is_sound, tokens, paddle.full_like(tokens, -1)).reshape([rows])
 
 
 def sum_squares(x: Tensor) -> Tensor:

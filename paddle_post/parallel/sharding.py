@@ -7,45 +7,23 @@ it also keeps only that run's gradient, and at stage 3 only that run's weights.
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor, nn
 
+from paddle_post import ops
 from paddle_post.models.heads import Embedding
 from paddle_post.models.placement import FlatRegion, Tensors, flat_regions
 from paddle_post.models.spec import EMBEDDING
 from paddle_post.parallel.groups import Groups
+from paddle_post.parallel.shard import Shard
 
 _ALIGNMENT = 64  # numbers, so that every parameter and every rank's run suits the tensor cores
-
-
-@dataclass(frozen=True)
-class Shard:
-    """A flat run of one parameter's numbers, or of their optimizer state, with its places in the named tensors."""
-
-    parameter: Tensor
-    tensor: Tensor
-    regions: list[FlatRegion]
-    primary: bool  # of all ranks that hold these numbers, this one counts them in the norm and saves them
-    offloaded: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.parameter.hf_placements[0].name
-
-    def load(self, tensors: Tensors, suffix: str = "") -> None:
-        """Reads only its own regions."""
-        flat = np.zeros(int(self.tensor.size), np.float32)
-        for region in self.regions:
-            region.view(flat)[...] = tensors[region.name + suffix].read(region.region)
-        values = paddle.to_tensor(flat, place=paddle.CPUPlace() if self.offloaded else None)
-        self.tensor.copy_(values.astype(self.tensor.dtype), True)
+_LOADED_AT_ONCE = 1 << 22  # numbers, so that loading needs little memory beyond the weights'
 
 
 class Bucket:
@@ -62,6 +40,9 @@ class Bucket:
         self._size, self.own = each * ranks, range(rank * each, (rank + 1) * each)
         self.held = self.own if stage == 3 else range(self._size)
         self._held_weights = paddle.zeros([len(self.held)], parameters[0].dtype)
+        dtype = self._held_weights.dtype
+        self.master_dtype = ops.master_dtype(dtype) if self.trains and dtype != paddle.float32 else None
+        self._masters = paddle.zeros([len(self.own)], self.master_dtype) if self.master_dtype else None
         self._weights: Tensor | None = None
         self._gradients: Tensor | None = None
         self._own_gradients: Tensor | None = None
@@ -79,6 +60,17 @@ class Bucket:
 
     def weights(self, run: range) -> Tensor:
         return self._held_weights._slice(run.start - self.held.start, run.stop - self.held.start)
+
+    def masters(self, run: range) -> Tensor | None:
+        """Only the rank that updates a weight has its master."""
+        if self._masters is None or run.start not in self.own:
+            return None
+        return self._masters._slice(run.start - self.own.start, run.stop - self.own.start)
+
+    def held_spans(self) -> list[range]:
+        """Short ones, each wholly inside `own` or outside it."""
+        ends = {*self.held[::_LOADED_AT_ONCE], self.held.stop, self.own.start, self.own.stop}
+        return [range(*pair) for pair in pairwise(sorted(ends))]
 
     def own_gradients(self, run: range) -> Tensor:
         assert self._own_gradients is not None
@@ -172,7 +164,9 @@ class ParameterStore:
 
     def held(self) -> Iterator[Shard]:
         """All that this rank stores. `owned` is the part of that which it updates."""
-        return (shard for bucket in self._buckets for shard in self._shards(bucket, bucket.held))
+        return (
+            shard for bucket in self._buckets for span in bucket.held_spans() for shard in self._shards(bucket, span)
+        )
 
     def load(self, tensors: Tensors, trained_only: bool = False) -> None:
         for shard in self.held():
@@ -236,7 +230,9 @@ class ParameterStore:
                 and (parameter.is_distributed or groups.tensor_rank == 0)
                 and (name != EMBEDDING or groups.stage == 0)
             )
-            yield Shard(parameter, bucket.weights(run), regions, primary)
+            yield Shard(
+                parameter, bucket.weights(run), regions, primary, bucket.masters(run), bucket.master_dtype == "int16"
+            )
 
     def _before_forward(self, unit: nn.Layer, _inputs: Any) -> None:
         self._gather(unit, then=self._units.index(unit) + 1)

@@ -16,7 +16,7 @@ _PRECISION_KEYS = ("bf16", "fp16", "emulate_precision", "fp32_embeddings_and_hea
 # In an identity only where they matter.
 _CONDITIONAL_KEYS = ("start", "seed", "max_seq_len", "buffer_size", "greedy_intokens")
 _CONTENT = {
-    "model": "the model's weights or config",
+    "model": "the model's weights, config or weight_quantize_algo",
     "data": "the training examples (the file, the tokenizer or a data setting)",
     "reference": "the reference model",
     "adapter": "the LoRA settings",

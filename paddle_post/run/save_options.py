@@ -16,7 +16,7 @@ class SaveOptions:
     unified_weights: bool = True
     unified_moments: bool = True
     in_background: bool = False
-    weight_dtype: str = "F32"  # in checkpoints; the final model is always float32
+    weight_dtype: str = "F32"  # in checkpoints; the final model has save_dtype
 
 
 def save_options(settings: Settings) -> SaveOptions:
@@ -37,7 +37,7 @@ def save_options(settings: Settings) -> SaveOptions:
 
 
 def _weight_dtype(words: list[str], settings: Settings) -> str:
-    """Under mixed precision the parameters are the master weights. So a checkpoint holds no rounded copy beside them,
+    """Under mixed precision a checkpoint holds the master weights and no rounded copy beside them,
     as skip_save_model_weight asks, and they load from whichever kind it holds, as master_weight_compatible asks.
     """
     training = settings.training

@@ -14,12 +14,13 @@ from paddle_post.arguments import Settings
 from paddle_post.common.errors import RunError
 from paddle_post.common.log import logger
 from paddle_post.parallel.engine import Engine
-from paddle_post.parallel.sharding import Shard
+from paddle_post.parallel.shard import Shard
 from paddle_post.run.own_files import set_aside
 from paddle_post.run.save_options import SaveOptions
 from paddle_post.run.writing import RankFiles, adapter_file, per_rank_files, unified_files
 from paddle_post.weights.adapter import PEFT_WEIGHTS, peft_names
 from paddle_post.weights.checkpoint_format import checkpoints, discard, is_checkpoint, seal, sync
+from paddle_post.weights.paddlenlp.export_files import DTYPES
 
 Digests = dict[str, str]
 SmallFiles = Callable[[Path], None]  # writes all but the tensors; runs on the first rank
@@ -79,12 +80,12 @@ class Saver:
             (save, written), self._pending = self._pending, None
             self._commit(save, written.result)
 
-    def save_model(self, small_files: SmallFiles, publish: Callable[[Path, Digests], None]) -> None:
+    def save_model(self, small_files: SmallFiles, publish: Callable[[Path, Digests], None], dtype: str) -> None:
         """The final model. `publish` moves its files from a hidden folder to output_dir itself."""
         self.finish()
         with self._cleaning_up():
             self._begin(small_files)
-            files = self._weight_files(unified=True, dtype="F32")
+            files = self._weight_files(unified=True, dtype=DTYPES[dtype])
             digests = self._written(lambda: self._write([files]))
             self._ranks.leader(lambda: self._publish_model(publish, digests))
 

@@ -11,7 +11,7 @@ import numpy as np
 from paddle_post.common.ranks import Ranks
 from paddle_post.models.placement import FlatRegion, Region
 from paddle_post.models.spec import Shapes
-from paddle_post.parallel.sharding import Shard
+from paddle_post.parallel.shard import Shard
 from paddle_post.weights.rank_files import block_name, rank_file_name, region_shape
 from paddle_post.weights.tensor_files import TensorWriter, byte_count, shard_names, split_by_size, write_index
 
@@ -50,7 +50,7 @@ class _Regions:
 
     def values(self, shard: Shard, block: FlatRegion) -> np.ndarray:
         if self._copied[0] is not shard:
-            self._copied = (shard, shard.tensor.numpy().reshape(-1))
+            self._copied = (shard, shard.values())
         return block.view(self._copied[1])
 
 

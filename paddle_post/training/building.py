@@ -10,9 +10,11 @@ from paddle_post.packing.forest import SQUARE_TOKENS
 from paddle_post.parallel.engine import Engine
 from paddle_post.training.initial_model import InitialModel
 from paddle_post.training.job import Job
+from paddle_post.weights.quantizing import with_codes
+from paddle_post.weights.tensor_files import stored_in_bfloat16
 
 
-def build_engine(job: Job, model: InitialModel) -> Engine:
+def build_engine(job: Job, model: InitialModel, frozen: bool = False) -> Engine:
     """Without its weights. `model` is the job's own, or its separate reference."""
     settings, options = job.settings, job.settings.model
     if model is job.model:
@@ -29,10 +31,18 @@ def build_engine(job: Job, model: InitialModel) -> Engine:
         recompute=options.recompute_granularity if settings.training.recompute else None,
         precision=job.precision,
         head_precision=head_precision(job),
+        frozen=frozen,
+        quantization=model.quantization,
+        exact_in_bfloat16=stored_in_bfloat16(model.tensors),
         lora=model.lora,
         dropout=dropout,
     )
     return Engine(config, job.layout, job.ranks)
+
+
+def load_weights(engine: Engine, model: InitialModel) -> None:
+    tensors = with_codes(model.tensors, model.spec, model.quantization, engine.layout.tensor)
+    engine.ranks.each(lambda: engine.parameters.load(tensors))
 
 
 def head_precision(job: Job) -> ops.Precision:
@@ -43,7 +53,8 @@ def _announce(job: Job) -> None:
     """What runs, and what that leaves without effect."""
     options, training, on_gpu = job.settings.model, job.settings.training, devices.uses_gpu_forms()
     where = f"{machine.thread_count()} CPU threads a rank" if job.device == "cpu" else "GPU"
-    logger.info("Loading %s in %s: %s, %s.", options.model_name_or_path, job.precision.name, job.layout, where)
+    form = job.precision.name + (f", with projections in {own.algorithm}" if (own := job.model.quantization) else "")
+    logger.info("Loading %s in %s: %s, %s.", options.model_name_or_path, form, job.layout, where)
     if on_gpu:
         attention, degree = job.model.spec.attention, job.layout.tensor
         sizes = (attention.heads // degree, attention.kv_heads // degree, attention.head_dim)

@@ -13,6 +13,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import file_digest, value_digest, write_json
 from paddle_post.common.log import logger
 from paddle_post.common.named_model import BaseModel, NamedModel
+from paddle_post.common.quantization import Quantization
 from paddle_post.common.ranks import Ranks
 from paddle_post.data import ChatTokenizer, Datasets
 from paddle_post.data.datasets import Split, named_policy
@@ -23,9 +24,10 @@ from paddle_post.models.lora import Lora
 from paddle_post.models.placement import Tensors
 from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
 from paddle_post.training.lora_choice import choose_lora, warn_of_frozen_end_token
-from paddle_post.weights.adapter import BASE_CONFIG, peft_config, read_adapter
+from paddle_post.weights.adapter import ALGORITHM_KEY, BASE_CONFIG, peft_config, read_adapter
 from paddle_post.weights.model_folder import ModelFolder, open_model
 from paddle_post.weights.origin import ModelOrigin
+from paddle_post.weights.quantizing import quantized
 from paddle_post.weights.reward_model import PadToken, choose_pad_token
 from paddle_post.weights.starting_weights import fresh_adapter, fresh_reward_head, random_weights, with_vocabulary
 from paddle_post.weights.tensor_files import shape_faults
@@ -45,16 +47,23 @@ class InitialModel:
     base: BaseModel = BaseModel()  # noqa: RUF009  # by which an adapter finds its base again
     pad_token: PadToken | None = None  # a reward model's
     new_head: bool = False  # the reward head is drawn from the seed
+    quantization: Quantization | None = None  # in which its frozen projections are held
 
-    def write_configs(self, folder: Path, tokenizer: ChatTokenizer) -> None:
+    @property
+    def published_dtype(self) -> str:
+        named = self.raw_config.get("dtype") or self.raw_config.get("torch_dtype")
+        return named if named in ("bfloat16", "float16") else "float32"
+
+    def write_configs(self, folder: Path, tokenizer: ChatTokenizer, dtype: str) -> None:
         """All of a Hugging Face model or a peft adapter but its weights."""
         padding = {"pad_token_id": self.pad_token.id} if self.pad_token else {}
         if self.lora:
             write_json(folder / hub.PEFT_CONFIG, peft_config(self.lora, self.spec, self.base))
-            write_json(folder / BASE_CONFIG, self.raw_config)
+            rounding = {ALGORITHM_KEY: self.quantization.algorithm} if self.quantization else {}
+            write_json(folder / BASE_CONFIG, self.raw_config | rounding)
         else:
-            dtype = {"dtype": "float32", "torch_dtype": "float32"}  # the second is read by transformers 4
-            write_json(folder / "config.json", trained_config(self.spec, self.raw_config) | dtype | padding)
+            dtypes = {"dtype": dtype, "torch_dtype": dtype}  # the second is read by transformers 4
+            write_json(folder / "config.json", trained_config(self.spec, self.raw_config) | dtypes | padding)
         tokenizer.save(folder)
         if self.pad_token:
             self.pad_token.write(folder)
@@ -136,7 +145,11 @@ def open_initial_model(settings: Settings, datasets: Datasets, ranks: Ranks) -> 
     if spec.vocab_size > stored_spec.vocab_size:
         sizes = (stored_spec.vocab_size, spec.vocab_size)
         logger.info("The embedding grows from %d to %d rows for the added tokens.", *sizes)
-    model = None if settings.data.autotuner_benchmark else ranks.each(lambda: origin.open(verify=ranks.leads))
+    model = (
+        None
+        if settings.data.autotuner_benchmark
+        else ranks.each(lambda: origin.open(ranks.leads, options.weight_quantize_algo))
+    )
     if model:
         raw, spec = (model.base or model).raw_config, _tied_as_stored(spec, model)
     lora = choose_lora(options, spec, adapter.lora if adapter else None, bool(added)) if options.lora else None
@@ -156,9 +169,11 @@ def open_initial_model(settings: Settings, datasets: Datasets, ranks: Ranks) -> 
 
     if model is None:
         tensors, digest = random_weights(spec, seed), RANDOM
+        algorithm = origin.algorithm(options.weight_quantize_algo)
+        tensors, quantization = quantized(tensors, spec, algorithm) if algorithm else (tensors, None)
     else:
-        tensors = model.adapter.beside(model.base.tensors) if lora and model.adapter and model.base else model.tensors
-        tensors = with_vocabulary(tensors, spec.vocab_size)
+        tensors = with_vocabulary(model.beside_adapter() if lora else model.tensors, spec.vocab_size)
+        quantization = model.quantization
         if new_head:
             tensors = {name: tensor for name, tensor in tensors.items() if name != HEAD}
             tensors |= fresh_reward_head(spec, seed)
@@ -167,7 +182,18 @@ def open_initial_model(settings: Settings, datasets: Datasets, ranks: Ranks) -> 
     if lora:
         tensors = {**fresh_adapter(lora, spec, seed), **tensors}
     generation = ranks.each(origin.generation_config)
-    source = InitialModel(raw, generation, spec, tensors, digest, lora, origin.lasting_base, pad_token, new_head)
+    source = InitialModel(
+        raw,
+        generation,
+        spec,
+        tensors,
+        digest,
+        lora,
+        origin.lasting_base,
+        pad_token,
+        new_head,
+        quantization if lora else None,
+    )
     if model and lora and settings.training.do_train:
         ends = source.end_ids(datasets.tokenizer)
         ranks.leader(lambda: warn_of_frozen_end_token(lora, spec, tensors, datasets.tokenizer, ends))
@@ -175,7 +201,7 @@ def open_initial_model(settings: Settings, datasets: Datasets, ranks: Ranks) -> 
 
 
 def open_reference(settings: Settings, datasets: Datasets, ranks: Ranks) -> InitialModel:
-    """The model of ref_model_name_or_path. An adapter is merged."""
+    """The model of ref_model_name_or_path, quantized as the policy is asked to be."""
     origin = ranks.each(lambda: _reference_origin(settings))
     assert origin is not None
     raw, stored_spec, _ = ranks.each(origin.describe)
@@ -183,9 +209,13 @@ def open_reference(settings: Settings, datasets: Datasets, ranks: Ranks) -> Init
     spec = _fitted(_for_task(stored_spec, settings.task, _REFERENCE_KEY), added, settings, datasets, _REFERENCE_KEY)
     if settings.data.autotuner_benchmark:
         return InitialModel(raw, {}, spec, random_weights(spec, settings.training.seed), RANDOM)
-    model = ranks.each(lambda: origin.open(verify=ranks.leads))
-    spec, tensors = _tied_as_stored(spec, model), with_vocabulary(model.tensors, spec.vocab_size)
-    return InitialModel(raw, {}, spec, tensors, _digest(model, spec, [], settings, ranks))
+    model = ranks.each(lambda: origin.open(ranks.leads, settings.model.weight_quantize_algo))
+    spec, (tensors, lora) = _tied_as_stored(spec, model), model.frozen_form()
+    digest, tensors = (
+        _digest(model, spec, ["unmerged"] * bool(lora), settings, ranks),
+        with_vocabulary(tensors, spec.vocab_size),
+    )
+    return InitialModel(raw, {}, spec, tensors, digest, lora, quantization=model.quantization)
 
 
 def _tied_as_stored(spec: ModelSpec, model: ModelFolder) -> ModelSpec:
@@ -259,4 +289,5 @@ def _digest(model: ModelFolder, spec: ModelSpec, more: list[Any], settings: Sett
     contents = ranks.leader(lambda: [digests.digest(path, file_digest) for path in files])
     adapter = model.adapter
     scalings = [adapter.scalings if adapter.variants else adapter.lora.scaling] if adapter else []
-    return value_digest([stored_description(spec), contents, *scalings, *more])
+    rounding = [model.quantization.algorithm] if model.quantization else []
+    return value_digest([stored_description(spec), contents, *scalings, *more, *rounding])

@@ -22,6 +22,7 @@ from paddle_post.packing.batch import batches_of
 from paddle_post.parallel.layout import Layout, choose_layout
 from paddle_post.training.initial_model import InitialModel, describe_model, open_initial_model, open_reference
 from paddle_post.training.pinning import at_commits
+from paddle_post.weights.quantizing import check_widths
 
 if TYPE_CHECKING:
     from paddle_post.ops import Precision
@@ -56,6 +57,8 @@ class Job:
                 choose_layout(settings, reference.spec, ranks.count)
             except InputError as error:
                 raise InputError(f"ref_model_name_or_path is split like the policy, and cannot be: {error}") from None
+        for own in filter(None, (model, reference)):
+            check_widths(own.spec, own.quantization, layout.tensor)
         return cls(settings, ranks, layout, datasets, model, reference)
 
     @cached_property

@@ -167,11 +167,8 @@ class TrainingLoop:
         self.saved_at = time.monotonic()
         logger.info("Saving paused training for %.1f s.", self.saved_at - began)
 
-    def _write_configs(self, folder: Path) -> None:
-        self.job.model.write_configs(folder, self.job.datasets.tokenizer)
-
     def _write_state(self, state: RunState, folder: Path) -> None:
-        self._write_configs(folder)
+        self.job.model.write_configs(folder, self.job.datasets.tokenizer, "float32")
         state.write(folder)
         self.trainer.write_state(folder)
         if (lines := self.settings.output_dir / METRICS).exists():
@@ -185,7 +182,9 @@ class TrainingLoop:
             model_step = best.step
         if self.settings.saves_model:
             self.trainer.check_weights(on_an_example=True)
-            self.saver.save_model(self._write_configs, lambda *staged: RunFolder(folder).publish_model(*staged))
+            dtype = self.job.model.published_dtype if self.args.save_dtype == "auto" else self.args.save_dtype
+            configs = partial(self.job.model.write_configs, tokenizer=self.job.datasets.tokenizer, dtype=dtype)
+            self.saver.save_model(configs, lambda *staged: RunFolder(folder).publish_model(*staged), dtype)
             logger.info("The trained model is in %s", folder)
         if model_step != self.run.step:
             with suppress(Stopped):  # the model is saved, so the run may as well finish

@@ -43,6 +43,7 @@ class BatchLoss:
             theirs = reference.of(reply_keys(probes)) if reference else own
             self._probes = Scores(probes.examples(), to_device(own), to_device(theirs))
 
+    @paddle.enable_grad()
     def of_packs(self) -> PackLoss:
         factor = to_device(self._scale / self._counts["weight"], "float64")
         if self._objective.couples:

@@ -15,7 +15,7 @@ from paddle_post.common.log import logger
 from paddle_post.models.lora import LORA_B
 from paddle_post.ops import devices, gpu
 from paddle_post.parallel.engine import Engine
-from paddle_post.parallel.sharding import Shard
+from paddle_post.parallel.shard import Shard
 from paddle_post.weights.checkpoint_format import MOMENTS, RunState, read_tensors
 from paddle_post.weights.paddlenlp.training_state import StepScalars
 
@@ -52,7 +52,7 @@ class AdamW:
             clipping = min(self._args.max_grad_norm / (norm + 1e-6), 1.0) if self._args.max_grad_norm else 1.0
             for shard, gradient, first, second in zip(shards, gradients, *self._moments.values(), strict=True):
                 own = replace(self._for_shard(adamw, shard), grad_scale=clipping / scale)
-                ops.adamw_update(shard.tensor, gradient, first.tensor, second.tensor, own)
+                ops.adamw_update(shard.tensor, shard.master, gradient, first.tensor, second.tensor, own)
         self._parameters.after_update()
 
         metrics = {"grad_norm": norm if is_finite else None, "learning_rate": adamw.learning_rate}
@@ -98,7 +98,7 @@ class AdamW:
         def zeros(shard: Shard) -> Shard:
             size = int(shard.tensor.size)
             tensor = gpu.hardware.pinned_zeros(size) if self._offloads else paddle.zeros([size], "float32")
-            return replace(shard, tensor=tensor, offloaded=self._offloads)
+            return Shard(shard.parameter, tensor, shard.regions, shard.primary, offloaded=self._offloads)
 
         return {f"/{moment}": list(map(zeros, self._parameters.owned)) for moment in MOMENTS}
 

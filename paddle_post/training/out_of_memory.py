@@ -60,5 +60,6 @@ def _remedies(settings: Settings, layout: Layout, on_gpu: bool) -> list[str]:
         "bf16: true": on_gpu and not (training.bf16 or training.fp16),
         f"a lower max_seq_len (now {data.max_seq_len}), which bounds a pack. Longer examples follow long_samples": True,
         "lora: true": not model.lora,
+        "weight_quantize_algo: nf4": model.lora and model.weight_quantize_algo != "nf4",
     }
     return [remedy for remedy, applies in remedies.items() if applies]

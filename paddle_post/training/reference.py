@@ -7,7 +7,6 @@ scores all that the steps up to the next update will need.
 import gc
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from paddle_post.packing import Batch, StepPlan
 from paddle_post.parallel.engine import Engine
 from paddle_post.run.identity import identity_in
 from paddle_post.run.resuming import StartingPoint
-from paddle_post.training.building import build_engine, head_precision
+from paddle_post.training.building import build_engine, head_precision, load_weights
 from paddle_post.training.initial_model import RANDOM
 from paddle_post.training.job import Job
 from paddle_post.training.reference_scores import (
@@ -84,8 +83,8 @@ class Reference:
             logger.info("All reference scores were known already.")
         elif model and self.needs_original:
             logger.info("Loading the reference model.")
-            engine = build_engine(job, model)
-            job.ranks.each(partial(engine.parameters.load, model.tensors))
+            engine = build_engine(job, model, frozen=True)
+            load_weights(engine, model)
             self.score(engine, check_stop)
             del engine
             gc.collect()  # its layers and their hooks refer to one another

@@ -53,7 +53,7 @@ def _score(settings: Settings, ranks: Ranks, output: Path) -> None:
     data = job.train if job.model.spec.reward_head else job.datasets.train
     assert data is not None and job.datasets.train is not None
 
-    from paddle_post.training.building import build_engine  # needs Paddle
+    from paddle_post.training.building import build_engine, load_weights  # needs Paddle
 
     with ExitStack() as stack:
 
@@ -64,8 +64,8 @@ def _score(settings: Settings, ranks: Ranks, output: Path) -> None:
                 raise InputError(f"--output: cannot write {output}: {error.strerror}. Give another file.") from None
 
         file = ranks.each(open_output)
-        engine = build_engine(job, job.model)
-        ranks.each(lambda: engine.parameters.load(job.model.tensors))
+        engine = build_engine(job, job.model, frozen=True)
+        load_weights(engine, job.model)
         progress = stack.enter_context(Progress("Scoring", len(data), "example", plain=settings.training.disable_tqdm))
         for batch in batches_of(data, job.batching):
             for index, scores in zip(batch.indices, batch.by_example(engine.finite_scores(batch)), strict=True):

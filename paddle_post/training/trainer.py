@@ -18,7 +18,7 @@ from paddle_post.packing import Batch, StepPlan
 from paddle_post.parallel.engine import BatchOutput, Engine
 from paddle_post.run.metrics import Throughput, add_to, means
 from paddle_post.run.resuming import StartingPoint
-from paddle_post.training.building import build_engine
+from paddle_post.training.building import build_engine, load_weights
 from paddle_post.training.job import Job
 from paddle_post.training.loss import BatchLoss
 from paddle_post.training.optimizer import AdamW
@@ -102,7 +102,7 @@ class Trainer:
         engine = build_engine(job, job.model)
         scores_reference = reference is not None and reference.needs_original
         if checkpoint is None or scores_reference or job.model.lora:
-            job.ranks.each(lambda: engine.parameters.load(job.model.tensors))
+            load_weights(engine, job.model)
         if reference and scores_reference:
             reference.score(engine, check_stop)
         if checkpoint:

@@ -9,6 +9,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object
 from paddle_post.common.hub import PADDLENLP_LORA_CONFIG, PEFT_CONFIG, adapter_config_path
 from paddle_post.common.named_model import BaseModel
+from paddle_post.common.quantization import INT8, NF4
 from paddle_post.models.lora import LORA_A, LORA_B, Lora, can_train_whole
 from paddle_post.models.placement import Readable, Tensors
 from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, ModelSpec
@@ -22,6 +23,7 @@ from paddle_post.weights.tensor_files import read_shards, shape_faults
 
 PEFT_WEIGHTS = "adapter_model.safetensors"
 BASE_CONFIG = "base_config.json"  # under the name config.json, transformers would take the adapter for a model
+ALGORITHM_KEY = "weight_quantize_algo"  # in that file, where the adapter was trained on a quantized base
 _PDPARAMS = "lora_model_state.pdparams"
 ADAPTER_WEIGHTS = (PEFT_WEIGHTS, "peft_model.safetensors", "peft_model.safetensors.index.json", _PDPARAMS)
 _PICKLED_BY_TORCH = "adapter_model.bin"
@@ -132,6 +134,14 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
         stored=StoredWeights(stored),
         config_path=path,
     )
+
+
+def recorded_algorithm(folder: Path) -> str | None:
+    """How the base was quantized when the adapter was trained."""
+    path = folder / BASE_CONFIG
+    if (algorithm := read_json_object(path).get(ALGORITHM_KEY) if path.exists() else None) not in (None, NF4, INT8):
+        raise InputError(f"{path}: {ALGORITHM_KEY} is {algorithm!r}, which is not known. Upgrade paddle-post.")
+    return algorithm
 
 
 def _adapted_config(base: ModelSpec, raw: dict[str, Any], tensors: Tensors) -> ModelSpec:

@@ -200,6 +200,10 @@ def _convert_adapter(config_path: Path, named: NamedModel, export: Export, optio
     folder = config_path.parent
     options.refuse(("max_shard_size", "fuse_attention_qkv", "fuse_attention_ffn", "pdparams"), "for an adapter")
     raw, where, recorded = _base_of(config_path, named)
+    if algorithm := adapter.recorded_algorithm(folder):
+        raw |= {adapter.ALGORITHM_KEY: algorithm}
+        if export.paddlenlp:
+            logger.warning("The adapter was trained on a base in %s, which PaddleNLP's files do not record.", algorithm)
     base = parse_spec(raw, where)
     found = adapter.read_adapter(folder, base)
     found.refuse_variants("converted", "convert the merged model")

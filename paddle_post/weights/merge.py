@@ -22,6 +22,7 @@ def merge_lora(
     dtype: str = "float32",
     shard_bytes: int | None = None,
     model_revision: str | None = None,
+    algorithm: str | None = None,
 ) -> None:
     """`adapter` and `base_model` are folders or hub names. `destination` appears whole or not at all."""
     destination = checked_destination(adapter, destination)
@@ -31,7 +32,7 @@ def merge_lora(
         named = NamedModel(adapter, "ADAPTER", model_revision)
     if not named.adapter or not hub.adapter_config_path(folder := hub.model_folder(*named.adapter)):
         raise InputError(f"ADAPTER: {adapter} has no {hub.PEFT_CONFIG}. Give the output_dir of a run with lora.")
-    model = ModelOrigin.of(named).open()
+    model = (origin := ModelOrigin.of(named)).open(algorithm=algorithm)
     assert model.base is not None
     if model.spec.vocab_size > model.base.spec.vocab_size and not hub.has_tokenizer(folder):
         logger.warning("%s adds tokens but has no tokenizer, so the base's is copied. Replace it with yours.", adapter)
@@ -47,4 +48,14 @@ def merge_lora(
                 config["pad_token_id"] = files.backend().token_to_id(pad)
         write_json(staging / "config.json", config)
         Export(staging, False, shard_bytes or SHARD_BYTES).safetensors("model", model.tensors, dtype)
-    logger.info("Wrote a %s model to %s", dtype, destination)
+    logger.info("Merged into %s. Wrote a %s model to %s", _base_in_words(origin, algorithm), dtype, destination)
+
+
+def _base_in_words(origin: ModelOrigin, asked: str | None) -> str:
+    used, trained_on = origin.algorithm(asked), origin.algorithm(None)
+    text = f"{origin.base_name}, " + (f"rounded to {used}" if used else "with its weights as published")
+    if used != trained_on:
+        return f"{text}. The adapter was trained on {trained_on or 'unquantized'} weights, so its scores will differ"
+    return (
+        f"{text}, as in training (--weight_quantize_algo unquantized takes the weights as published)" if used else text
+    )

@@ -9,15 +9,19 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object
 from paddle_post.common.log import logger
 from paddle_post.common.named_model import NamedModel
+from paddle_post.common.quantization import Quantization
 from paddle_post.models.families import parse_spec, trained_config
+from paddle_post.models.lora import Lora
 from paddle_post.models.placement import Tensors
 from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
 from paddle_post.weights.adapter import ADAPTER_WEIGHTS, BASE_CONFIG, Adapter, read_adapter
+from paddle_post.weights.bitsandbytes import from_bitsandbytes
 from paddle_post.weights.checkpoint_format import MANIFEST, find_damage
 from paddle_post.weights.comparing import has_own_head
 from paddle_post.weights.paddlenlp.config import config_from_paddlenlp
 from paddle_post.weights.paddlenlp.layout import from_paddlenlp, has_paddlenlp_names
 from paddle_post.weights.paddlenlp.stored_weights import WEIGHTS, StoredWeights, find_weights
+from paddle_post.weights.quantizing import quantized
 from paddle_post.weights.tensor_files import shape_faults
 
 
@@ -31,6 +35,18 @@ class ModelFolder:
     # Where the folder holds an adapter, the fields above describe the two merged.
     adapter: Adapter | None = None
     base: "ModelFolder | None" = None
+    quantization: Quantization | None = None  # `tensors` are rounded so; with an adapter, before it is merged
+
+    def beside_adapter(self) -> Tensors:
+        """With the adapter's matrices apart from the base's."""
+        return self.adapter.beside(self.base.tensors) if self.adapter and self.base else self.tensors
+
+    def frozen_form(self) -> tuple[Tensors, Lora | None]:
+        """An adapter is merged, unless its base stays quantized."""
+        if not (self.quantization and self.adapter):
+            return self.tensors, None
+        self.adapter.refuse_variants("held beside quantized weights", "give the merged model")
+        return self.beside_adapter(), replace(self.adapter.lora, dropout=0.0)
 
 
 def fetch_model(name: str, key: str) -> Path:
@@ -52,22 +68,31 @@ def read_raw_config(folder: Path) -> dict[str, Any]:
     return config_from_paddlenlp(read_json_object(path), str(path))
 
 
-def open_model(folder: Path, verify: bool = True, base: Path | None = None) -> ModelFolder:
+def open_model(
+    folder: Path, verify: bool = True, base: Path | None = None, algorithm: str | None = None
+) -> ModelFolder:
     """A Hugging Face or PaddleNLP model, a checkpoint, or an adapter merged into `base` or the base that it records.
 
-    Holds no weights; `verify` hashes a checkpoint's files.
+    Holds no weights; `verify` hashes a checkpoint's files. `algorithm` quantizes the model, or the adapter's base.
     """
     if verify:
         refuse_damage(folder)
     if base or hub.adapter_config_path(folder):
-        return _open_adapter(folder, base or fetch_model(*NamedModel(str(folder), str(folder)).base), verify)
+        base = base or fetch_model(*NamedModel(str(folder), str(folder)).base)
+        refuse_adapter_as_base(base)
+        return _with_adapter(open_model(base, verify, algorithm=algorithm), folder)
     raw, spec = read_config(folder)
-    return checked_model(folder, raw, spec, find_weights(folder, spec.tied))
+    model = checked_model(folder, raw, spec, find_weights(folder, spec.tied))
+    if algorithm is None:
+        return model
+    tensors, quantization = quantized(model.tensors, model.spec, algorithm)
+    return replace(model, tensors=tensors, quantization=quantization)
 
 
 def checked_model(folder: Path, raw: dict[str, Any], spec: ModelSpec, stored: StoredWeights) -> ModelFolder:
     is_paddlenlps = has_paddlenlp_names(stored.tensors)
-    found = from_paddlenlp(stored.tensors, spec, folder) if is_paddlenlps else stored.tensors
+    found = from_paddlenlp(stored.tensors, spec, folder) if is_paddlenlps else from_bitsandbytes(stored.tensors, folder)
+    raw = {key: value for key, value in raw.items() if key != "quantization_config"}  # the tensors read as floats
     tensors = {name: tensor for name, tensor in found.items() if not name.endswith("rotary_emb.inv_freq")}
     if spec.tied and has_own_head(tensors):
         fault = f"{folder}: config.json ties the head to the embedding, but their weights differ."
@@ -86,13 +111,11 @@ def checked_model(folder: Path, raw: dict[str, Any], spec: ModelSpec, stored: St
     return ModelFolder(folder, raw, spec, {name: tensors[name] for name in shapes}, stored.files)
 
 
-def _open_adapter(folder: Path, base_folder: Path, verify: bool) -> ModelFolder:
-    refuse_adapter_as_base(base_folder)
-    base = open_model(base_folder, verify)
+def _with_adapter(base: ModelFolder, folder: Path) -> ModelFolder:
     adapter = read_adapter(folder, base.spec)
     raw = trained_config(adapter.spec, base.raw_config)
     files = [*base.weight_files, *adapter.stored.files, adapter.config_path]
-    return ModelFolder(folder, raw, adapter.spec, adapter.merged(base.tensors), files, adapter, base)
+    return ModelFolder(folder, raw, adapter.spec, adapter.merged(base.tensors), files, adapter, base, base.quantization)
 
 
 def refuse_adapter_as_base(folder: Path) -> None:

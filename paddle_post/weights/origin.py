@@ -9,13 +9,16 @@ from paddle_post.common.commits import COMMIT
 from paddle_post.common.files import read_json_object
 from paddle_post.common.log import logger
 from paddle_post.common.named_model import BaseModel, NamedModel, recorded_base
+from paddle_post.common.quantization import NF4, UNQUANTIZED
+from paddle_post.models.hf_config import four_bit_type
 from paddle_post.models.spec import ModelSpec
-from paddle_post.weights.adapter import Adapter, read_adapter
+from paddle_post.weights.adapter import Adapter, read_adapter, recorded_algorithm
 from paddle_post.weights.model_folder import (
     ModelFolder,
     fetch_model,
     open_model,
     read_config,
+    read_raw_config,
     refuse_adapter_as_base,
 )
 
@@ -54,9 +57,20 @@ class ModelOrigin:
         paths = (folder / "generation_config.json" for folder in self.folders)
         return next((read_json_object(path) for path in paths if path.exists()), {})
 
-    def open(self, verify: bool = True) -> ModelFolder:
+    def algorithm(self, asked: str | None) -> str | None:
+        """How the base is quantized: as asked, or else as the adapter was trained or the checkpoint published."""
+        if asked:
+            return None if asked == UNQUANTIZED else asked
+        if self.adapter_folder and (recorded := recorded_algorithm(self.adapter_folder)):
+            return recorded
+        return NF4 if four_bit_type(read_raw_config(self.base_folder)) == NF4 else None
+
+    def open(self, verify: bool = True, algorithm: str | None = None) -> ModelFolder:
+        """`algorithm` is the one that was asked for, if any."""
         base = fetch_model(self.base_name, self.base_key)
-        model = open_model(self.adapter_folder or base, verify, base if self.adapter_folder else None)
+        model = open_model(
+            self.adapter_folder or base, verify, base if self.adapter_folder else None, self.algorithm(algorithm)
+        )
         if model.adapter:
             self._warn_of_another_commit(model.adapter.config_path)
         return model

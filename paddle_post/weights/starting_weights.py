@@ -12,6 +12,7 @@ from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, ModelSpec
 from paddle_post.weights.paddlenlp.views import Constant
 
 _ROWS_AT_ONCE = 4096
+_RANDOM_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def with_vocabulary(tensors: Tensors, size: int) -> Tensors:
 
 @dataclass(frozen=True)
 class _Random:
-    """Drawn whole, from the seed and the tensor's name, so that no layout changes it."""
+    """From the seed and the tensor's name, in fixed runs of rows, so that no layout changes it."""
 
     seed: int
     name: str
@@ -53,10 +54,18 @@ class _Random:
     def read(self, region: Region = ()) -> np.ndarray:
         if len(self.shape) == 1:
             return np.ones(self.shape, np.float32)[region]
-        random = np.random.default_rng((self.seed, zlib.crc32(self.name.encode())))
         if self.name.endswith(LORA_A):  # as peft draws it
-            return (random.uniform(-1, 1, self.shape) / math.sqrt(self.shape[1])).astype(np.float32)[region]
-        return random.standard_normal(self.shape, np.float32)[region] * np.float32(0.02)
+            return (self._generator(0).uniform(-1, 1, self.shape) / math.sqrt(self.shape[1])).astype(np.float32)[region]
+        rows, columns = (*region, slice(None), slice(None))[:2]
+        (start, stop, _), each = rows.indices(self.shape[0]), min(_RANDOM_ROWS, self.shape[0])
+        runs = range(start // each, -(-stop // each))
+        values = np.concatenate(
+            [self._generator(run).standard_normal((each, self.shape[1]), np.float32) for run in runs]
+        )
+        return values[start % each :][: stop - start, columns] * np.float32(0.02)
+
+    def _generator(self, run: int) -> np.random.Generator:
+        return np.random.default_rng((self.seed, zlib.crc32(self.name.encode()), *[run] * (run > 0)))
 
 
 def random_weights(spec: ModelSpec, seed: int) -> Tensors:

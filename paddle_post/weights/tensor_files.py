@@ -31,6 +31,13 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    byte_count: int = 0
+
+    def read_bytes(self, run: range) -> np.ndarray:
+        """As many of them as it has."""
+        return np.fromfile(
+            self.path, np.uint8, min(run.stop, self.byte_count) - run.start, offset=self.offset + run.start
+        )
 
     def read(self, region: Region = ()) -> np.ndarray:
         if self.dtype not in _NUMPY_TYPES:
@@ -56,7 +63,7 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
                 raise ValueError("it is cut off")
             if dtype in _NUMPY_TYPES and end - begin != byte_count(shape, dtype):
                 raise ValueError(f"the size of {name} does not match its shape")
-            tensors[name] = StoredTensor(path, dtype, shape, start + begin)
+            tensors[name] = StoredTensor(path, dtype, shape, start + begin, end - begin)
         return tensors
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -165,3 +172,8 @@ def row_major_bytes(values: np.ndarray, dtype: str) -> memoryview:
         for column in range(0, values.shape[1], 8):
             stored[:, column : column + 8] = values[:, column : column + 8]
     return stored.view(np.uint8).data
+
+
+def stored_in_bfloat16(tensors: Tensors) -> frozenset[str]:
+    stored = ((name, tensor) for name, tensor in tensors.items() if isinstance(tensor, StoredTensor))
+    return frozenset(name for name, tensor in stored if _NUMPY_TYPES.get(tensor.dtype) is bfloat16)

@@ -37,6 +37,8 @@ def theirs(write):
         ("lora_alpha: -1", {"lora_alpha": None}),
         ("rslora: true, lora_rank: 32", {"lora_alpha": 4}),
         ("compute_type: fp16, bf16: true", {"bf16": False, "fp16": True}),
+        ("compute_type: wint8", {"bf16": True, "weight_quantize_algo": "weight_only_int8"}),
+        ("compute_type: nf4", {"bf16": True, "weight_quantize_algo": "nf4"}),
         ("compute_type: float32", {"bf16": False, "fp16": False}),
         ("fp16: true", {"bf16": True, "fp16": False}),
         ("batch_size: 3, per_device_train_batch_size: 5", {"per_device_train_batch_size": 3}),

@@ -55,7 +55,6 @@ def test_hints_are_reported_once_and_change_nothing(write, load, messages):
         ("eval_with_do_generation", "False", "True"),
         ("offset_alpha", 0, 0.1),
         ("sep_parallel_degree", 1, True),
-        ("weight_quantize_algo", "none", "nf4"),
         ("skip_data_intervals", [], [[1, 2]]),
         ("context_parallel_degree", -1, 2),
         ("optim", "adamw", "adamw_mini"),

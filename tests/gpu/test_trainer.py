@@ -22,7 +22,7 @@ BF16 = {"bf16": True}
 RUNS = {
     "dpo": ("dpo", {}, BF16),
     "sft-recompute": ("sft", {"recompute": True}, {"fp16": True, "scale_loss": 1024}),
-    "kto-lora": ("kto", LORA, BF16),
+    "kto-lora": ("kto", LORA | {"weight_quantize_algo": "nf4"}, BF16),
     "rm": ("rm", {}, BF16),
     "aot-square": ("dpo", {"dpo_loss_type": "aot", "use_flash_attention": False}, {"fp16": True, "scale_loss": 64}),
 }

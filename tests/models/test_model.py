@@ -72,11 +72,11 @@ def test_both_spellings_of_rope(tiny):
 
 
 def test_any_flat_run_of_a_fused_parameter_maps_to_its_tensors():
-    tensors = {"a": np.arange(40.0).reshape(8, 5), "b": -np.arange(1.0, 21).reshape(4, 5)}
-    whole = np.concatenate([tensors["a"][4:].T, tensors["b"][2:].T], axis=1)
+    tensors = {"a": np.arange(80.0).reshape(8, 10), "b": -np.arange(1.0, 21).reshape(4, 5)}
+    whole = np.concatenate([tensors["a"][4:, 5:], tensors["b"][2:]])
     pieces = (
-        Placement("a", (range(5), range(4)), (range(5), range(4, 8)), True),
-        Placement("b", (range(5), range(4, 6)), (range(5), range(2, 4)), True),
+        Placement("a", (range(4), range(5)), (range(4, 8), range(5, 10))),
+        Placement("b", (range(4, 6), range(5)), (range(2, 4), range(5))),
     )
     padded = np.concatenate([whole.ravel(), np.zeros(40)])
     for start in range(33):

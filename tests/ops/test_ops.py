@@ -1,6 +1,7 @@
 """Each fast form against its reference in float64, forward and backward, at every vector width."""
 
 import ctypes
+import math
 from functools import partial
 
 import numpy as np
@@ -8,34 +9,54 @@ import paddle
 import pytest
 import torch
 from platformdirs import user_cache_path
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from paddle_post import ops
 from paddle_post.common import machine
+from paddle_post.common.quantization import NF4_LEVELS
 from paddle_post.ops import cpu, reference
 from paddle_post.ops.cpu import build, head, linear, native
-from paddle_post.ops.cpu.matmul import matmul, rounded
+from paddle_post.ops.cpu.matmul import matmul, operand, rounded
+
+HAS_BFLOAT16, BFLOAT16 = machine.has_bfloat16(), ops.Precision("bfloat16")
 
 
-@pytest.fixture(scope="module", params=["this CPU", "4 lanes", "16 lanes, own threads", "no compiler"], autouse=True)
+@pytest.fixture(
+    scope="module", params=["this CPU", "4 lanes", "another width, own threads", "no compiler"], autouse=True
+)
 def kernels(request):
     if request.param == "this CPU":
         library = native.library()
         assert library is not None
     elif request.param == "no compiler":
         library = None
-    else:  # without an instruction set's flags, the compiler builds wide vectors from narrow ones
-        flags, folder = f"-DLANES={request.param.split()[0]} -O1", user_cache_path("paddle-post") / "kernels"
+    else:
+        other = {"avx512": build.INSTRUCTION_SETS["avx2"]}.get(machine.instruction_set(), "-DLANES=16")
+        # Without an instruction set's flags, the compiler builds wide vectors from narrow ones.
+        flags = ("-DLANES=4" if request.param == "4 lanes" else other) + " -O1"
+        folder = user_cache_path("paddle-post") / "kernels"
         path = folder / build.library_name(flags)
         library = native.load(path if path.exists() else build.compile_library(flags, folder))
         pool = None if "own threads" in request.param else native.bundled("libiomp5.so", "GOMP_parallel")
         library.use_threads(pool, ctypes.c_int64(2 if pool else 5))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native, "library", lambda: library)
+        patch.setattr(machine, "has_bfloat16", lambda: request.param == "this CPU" and HAS_BFLOAT16)
         yield
 
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def plain_linear(x, weight):
+    return x @ weight.T
 
 
 def assert_matches(fast, plain, *arrays):
@@ -118,8 +139,81 @@ def test_split_qkv(rotates):
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (3, 37, 301), (12, 301, 37), (13, 8, 130), (70, 130, 8)])
 def test_linear(sizes):
     rows, inputs, outputs = sizes
-    x, weight = normal(rows, inputs), normal(inputs, outputs, seed=1)
-    assert_matches(ops.linear, paddle.matmul, x, weight)
+    x, weight = normal(rows, inputs), normal(outputs, inputs, seed=1)
+    assert_matches(ops.linear, plain_linear, x, weight)
+    frozen = paddle.to_tensor(weight)
+    assert_matches(
+        lambda x, a, b: ops.adapted_linear(x, frozen, a, b),
+        lambda x, a, b: plain_linear(x, frozen.astype("float64") + b @ a),
+        *(x, normal(5, inputs), normal(outputs, 5)),
+    )
+
+
+def held_matrix(form, rows, columns, rng):
+    """As an op takes it, and in float64."""
+    if form in ("float32", "bfloat16"):
+        weight = paddle.to_tensor(rng.standard_normal((rows, columns)), "float32").astype(form)
+        return weight, weight.astype("float64").numpy()
+    if form == "int8":
+        codes = levels = rng.integers(-127, 128, (rows, columns), np.int8)
+    else:
+        nibbles = rng.integers(0, 16, (rows, columns), np.uint8)
+        codes, levels = nibbles[:, ::2] * 16 + nibbles[:, 1::2], NF4_LEVELS[nibbles]
+    block = columns if form == "int8" else math.gcd(64, columns)
+    scales = rng.uniform(0.5, 2, (rows, columns // block)).astype(np.float32)
+    wide = levels * np.repeat(scales, block, axis=1)
+    return ops.QuantizedMatrix(paddle.to_tensor(codes), paddle.to_tensor(scales)), wide.astype(np.float64)
+
+
+@pytest.mark.parametrize("form", ["float32", "bfloat16", "int8", "nf4"])
+def test_products_of_seeded_shapes_in_each_form_and_precision(form):
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        rows, depth, width = (int(rng.choice([rng.integers(1, 10), rng.integers(1, 200), 128])) for _ in range(3))
+        layout, adds, precision = (
+            rng.choice(["NN", "NT", "TN"]),
+            rng.random() < 0.5,
+            rng.choice([ops.FLOAT32, BFLOAT16]),
+        )
+        depth = 2112 if rng.random() < 0.1 else depth  # several blocks
+        depth, width = (size + size % 2 * (form == "nf4") for size in (depth, width))
+        a, start = normal(*[rows, depth][:: -1 if layout[0] == "T" else 1]), normal(rows, width, seed=1)
+        b, wide = held_matrix(form, *[depth, width][:: -1 if layout[1] == "T" else 1], rng)
+        given = (operand(x, precision) for x in (paddle.to_tensor(a), b))
+        ours = matmul(*given, layout, paddle.to_tensor(start), adds, precision).numpy()
+        left, right = (torch.tensor(x).float().to(getattr(torch, precision.name)).double().numpy() for x in (a, wide))
+        expected = (left.T if layout[0] == "T" else left) @ (right.T if layout[1] == "T" else right) + start * adds
+        np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-5 * max(np.abs(expected).max(), np.abs(right).max()))
+
+
+def test_bfloat16_ops_round_their_inputs_and_results(monkeypatch):
+    monkeypatch.setattr(head, "_BLOCK_LOGITS", 1)
+    targets = paddle.arange(0, 600, 20, dtype="int32")
+
+    def low(x):
+        return x.astype("bfloat16").astype("float32")
+
+    def results(function, *shapes):
+        inputs = [paddle.to_tensor(normal(*shape), stop_gradient=False) for shape in shapes]
+        (output := function(*inputs)).backward(paddle.to_tensor(normal(*output.shape, seed=9)))
+        return [output.numpy(), *(tensor.grad.numpy() for tensor in inputs)]
+
+    def block(linear, swiglu):
+        return lambda x, weight: linear(swiglu(linear(x, weight)), weight[:7])
+
+    fast_block = block(partial(ops.linear, precision=BFLOAT16), partial(ops.swiglu, precision=BFLOAT16))
+    for fast, emulated, rows in (
+        (fast_block, block(lambda *t: low(plain_linear(*map(low, t))), reference.swiglu), 80),
+        (
+            lambda *t: ops.token_logps(*t, targets, precision=BFLOAT16),
+            lambda *t: reference.token_logps(*map(low, t), targets),
+            600,
+        ),
+    ):
+        pairs = zip(results(fast, (30, 40), (rows, 40)), results(emulated, (30, 40), (rows, 40)), strict=True)
+        output, *gradients = (np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in pairs)
+        assert output < 3e-4  # float32's own result is ten times as far
+        assert max(gradients) < 4e-3  # they are rounded at other points
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -134,7 +228,7 @@ def test_a_tied_weights_gradient_adds_up_over_uses_and_packs(in_place):
         return [gradient.numpy() for gradient in ((table.grad, matrix.grad) if kept[0] is None else kept)]
 
     fast = (ops.embedding, ops.linear, ops.token_logps)
-    plain = (paddle.nn.functional.embedding, paddle.matmul, reference.token_logps)
+    plain = (paddle.nn.functional.embedding, plain_linear, reference.token_logps)
     for ours, expected in zip(gradients("float32", *fast), gradients("float64", *plain), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
@@ -147,9 +241,9 @@ def test_a_linear_makes_norms_and_activations_again(monkeypatch):
     monkeypatch.setattr(native, "call", lambda kernel, *given: called.append(kernel) or call(kernel, *given))
     fast, plain = (
         block(ops.rms_norm, ops.linear, ops.swiglu),
-        block(reference.rms_norm, paddle.matmul, reference.swiglu),
+        block(reference.rms_norm, plain_linear, reference.swiglu),
     )
-    assert_matches(fast, plain, normal(20, 24), normal(24), normal(24, 60), normal(30, 24))
+    assert_matches(fast, plain, normal(20, 24), normal(24), normal(60, 24), normal(24, 30))
     assert called.count("rms_norm_forward") == called.count("swiglu_forward") == (2 if native.library() else 0)
 
 
@@ -171,7 +265,7 @@ def test_frozen_weights_get_no_gradient_and_no_product_for_one(monkeypatch):
 
     held = {}
     fast = scores(ops.rms_norm, ops.linear, ops.token_logps)
-    assert_matches(fast, scores(reference.rms_norm, paddle.matmul, reference.token_logps), normal(20, 24))
+    assert_matches(fast, scores(reference.rms_norm, plain_linear, reference.token_logps), normal(20, 24))
     assert [weight.grad for weight in held[ops.rms_norm]] == [None] * 3
     assert "NT" in layouts and "TN" not in layouts
 
@@ -217,7 +311,7 @@ def test_adamw_is_torchs():
         grad = normal(301, 257, seed=number)
         settings = {"learning_rate": 0.1, "beta1": 0.8, "beta2": 0.9, "epsilon": 1e-3, "weight_decay": 0.2}
         ops.adamw_update(
-            weight, paddle.to_tensor(grad), *moments, ops.AdamWStep(number=number, grad_scale=0.5, **settings)
+            weight, None, paddle.to_tensor(grad), *moments, ops.AdamWStep(number=number, grad_scale=0.5, **settings)
         )
         theirs.grad = torch.tensor(0.5 * grad, dtype=torch.float64)
         optimizer.step()
@@ -253,3 +347,21 @@ def test_a_long_pack_never_builds_its_square_matrix(monkeypatch, tiled):
     arrays = normal(tokens, 2, 4), normal(tokens, 1, 4, seed=1), normal(tokens, 1, 4, seed=2)
     assert_matches(partial(ops.attention, mask=mask, tiled=tiled), partial(reference.attention, mask=mask), *arrays)
     assert largest[0] <= 2 * 1024**2
+
+
+@pytest.mark.parametrize(
+    "cutoffs", [(1, 0, 1, 0), (0.6, 40, 1, 0), (1.5, 0, 0.7, 0), (0.8, 30, 0.9, 0.1), (1, 9999, 1, 0)]
+)
+def test_evenly_spaced_draws_give_transformers_chances(cutoffs):
+    (temperature, top_k, top_p, min_p), logits, count = cutoffs, 3 * normal(1, 1301), 1500
+    warpers = [TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(top_k or 1301), TopPLogitsWarper(top_p)]
+    chances = LogitsProcessorList([*warpers, MinPLogitsWarper(min_p)])(None, torch.tensor(logits)).softmax(1)[0].numpy()
+    settings = np.array([(*cutoffs, draw) for draw in np.linspace(0, 1 - 1e-16, count)])
+    drawn = np.bincount(ops.sample_tokens(paddle.to_tensor(logits.repeat(count, 0)), settings).numpy(), minlength=1301)
+    assert not drawn[chances == 0].any() and np.abs(drawn - count * chances).max() < 2
+
+
+def test_greedy_rows_take_the_first_likeliest_token_and_broken_rows_none():
+    logits = np.float32([[0, 5, 5, -np.inf], [0, np.nan, 1, 1], [np.inf, 0, 0, 0], [-np.inf] * 4, [0, 1, 3, 2]])
+    settings = np.array([(temperature, 0, 1, 0, 0.99) for temperature in (0, 1, 0, 1, 1e-300)])
+    assert ops.sample_tokens(paddle.to_tensor(logits), settings).tolist() == [1, -1, -1, -1, 2]

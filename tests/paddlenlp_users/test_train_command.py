@@ -82,7 +82,7 @@ def test_a_signal_is_passed_on_and_gives_the_shells_status(stand_in, tmp_path, n
 
 def test_no_ranks_start_for_faulty_settings_or_under_the_launcher(stand_in, monkeypatch, capsys):
     stand_in("exit 9")
-    assert main(["train", *JOB, "--compute_type", "nf4"]) == main(["train", *JOB[2:]]) == 2
+    assert main(["train", *JOB, "--compute_type", "fp8"]) == main(["train", *JOB[2:]]) == 2
     assert "needs a config with `stage`" in capsys.readouterr().err
     ran = []
     monkeypatch.setattr(task_commands, "run", lambda command, argv, _: ran.append(argv[0]))

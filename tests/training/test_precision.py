@@ -4,12 +4,15 @@ import math
 import shutil
 
 import numpy as np
+import paddle
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from paddle_post import RunError
+from paddle_post import Callback, DPOTrainer, RunError
+from paddle_post.arguments import load_settings
 from paddle_post.training import optimizer
+from tests.launching import launch_cases
 from tests.oracles import reply_tokens, sequence_logp
 from tests.tiny import assert_identical_run, metrics, weights, write_rows
 
@@ -59,7 +62,7 @@ def test_fp32_embeddings_and_head_takes_the_heads_rounding_away(tiny, tmp_path):
 
 
 def test_a_cpu_without_the_type_says_so_and_uses_fp32(tiny, tmp_path, exact, monkeypatch, capsys):
-    monkeypatch.setattr("paddle_post.ops.cpu.matmul.has_bfloat16", lambda: False)
+    monkeypatch.setattr("paddle_post.common.machine.has_bfloat16", lambda: False)
     assert_identical_run(tiny.train(tmp_path / "out", **SHORT, bf16=True), exact)
     assert "no fast bfloat16, so the run uses float32" in capsys.readouterr().err
 
@@ -94,3 +97,66 @@ def test_the_scale_rises_again_after_steady_steps(tiny, tmp_path, monkeypatch):
 def test_an_overflow_that_no_scale_cures_stops_the_run(tiny, tmp_path):
     with pytest.raises(RunError, match=r"step 2 is not finite, on rows .* or use bf16"):
         tiny.train(tmp_path / "out", **FP16, scale_loss=2, dpo_beta=1e9)
+
+
+class HeldTypes(Callback):
+    def on_train_begin(self, run):
+        self.types = {(weight.trainable, weight.dtype) for weight in run.model.parameters() if weight.is_matrix}
+
+
+def held_types(tiny, output, **changes):
+    settings, watcher = load_settings([str(tiny.config(output, **changes))], "dpo"), HeldTypes()
+    DPOTrainer(settings.model, settings.data, settings.training, callbacks=[watcher]).train()
+    return watcher.types
+
+
+@pytest.fixture(scope="module")
+def published_low(tiny, tmp_path_factory):
+    """In bfloat16; and the same numbers in float32."""
+    folders = [shutil.copytree(tiny.model(), tmp_path_factory.mktemp("low") / "model") for _ in range(2)]
+    model = AutoModelForCausalLM.from_pretrained(tiny.model(), dtype=torch.bfloat16)
+    model.save_pretrained(folders[0])
+    model.float().save_pretrained(folders[1])
+    return folders
+
+
+def test_a_frozen_weight_that_was_published_in_bf16_is_held_so_and_changes_nothing(tiny, tmp_path, published_low):
+    (low, wide), run = published_low, SHORT | {"lora": True}
+    assert held_types(tiny, tmp_path / "low", **run, model_name_or_path=low) == {(False, paddle.bfloat16)}
+    assert held_types(tiny, tmp_path / "wide", **run, model_name_or_path=wide) == {(False, paddle.float32)}
+    assert_identical_run(tmp_path / "low", tmp_path / "wide")
+
+
+@pytest.mark.parametrize(("run", "dtype"), [(BF16, paddle.bfloat16), (FP16 | {"scale_loss": 64}, paddle.float16)])
+def test_matrices_are_held_low_and_checkpoints_keep_their_masters(tiny, tmp_path, run, dtype):
+    run = run | {"learning_rate": 1e-6, "save_steps": 1}
+    assert held_types(tiny, tmp_path / "out", **run) == {(True, dtype)}
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert 1e-7 < np.median(np.abs(weights(tmp_path / "out")[name] - weights(tiny.model())[name])) < 4e-6
+    shutil.copytree(tmp_path / "out" / "checkpoint-1", tmp_path / "resumed" / "checkpoint-1")
+    assert_identical_run(tiny.train(tmp_path / "resumed", **run), tmp_path / "out")
+
+
+@pytest.mark.parametrize(("asked", "dtype"), [("auto", torch.bfloat16), ("float16", torch.float16)])
+def test_save_dtype_is_the_final_models_and_not_a_checkpoints(tiny, tmp_path, published_low, asked, dtype):
+    output = tiny.train(tmp_path / "out", **SHORT, model_name_or_path=published_low[0], save_dtype=asked, save_steps=3)
+    final, whole = (AutoModelForCausalLM.from_pretrained(folder) for folder in (output, output / "checkpoint-3"))
+    assert (final.dtype, whole.dtype) == (dtype, torch.float32)
+    assert all(
+        torch.equal(low, wide.to(dtype)) for low, wide in zip(final.parameters(), whole.parameters(), strict=True)
+    )
+    assert (output / "model.safetensors").stat().st_size < 0.6 * (tiny.model() / "model.safetensors").stat().st_size
+
+
+def test_each_stage_of_sharding_in_bf16_follows_one_process_and_resumes_bit_for_bit(tiny, tmp_path):
+    run, stages = BF16 | {"save_steps": 2}, ["stage1", "stage2", "stage3"]
+    alone, start = weights(tiny.train(tmp_path / "alone", **run)), weights(tiny.model())
+    cases = [tiny.config(tmp_path / stage, **run, sharding=stage) for stage in stages]
+    for stage in stages:
+        saved = tmp_path / stage / "checkpoint-2"
+        cases.append(tiny.config(tmp_path / f"{stage}-resumed", **run, sharding=stage, resume_from_checkpoint=saved))
+    outputs = launch_cases(2, [("dpo", config) for config in cases])
+    for whole, resumed in zip(map(weights, outputs[:3]), map(weights, outputs[3:]), strict=True):
+        for name, values in alone.items():
+            assert np.linalg.norm(whole[name] - values) < 0.1 * np.linalg.norm(values - start[name]), name
+            assert whole[name].tobytes() == resumed[name].tobytes()

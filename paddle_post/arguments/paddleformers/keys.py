@@ -90,7 +90,7 @@ _HINTS_BY_REASON = {
         neftune_noise_alpha zcc_ema_interval zcc_ema_loss_threshold online_merge_ema mtp_loss_scaling_factor
         multi_token_pred_lambda mtp_attention_flexible enable_mtp_magic_send use_recompute_mtp recompute_mtp_granularity
         recompute_mtp_method recompute_mtp_modules dsa_indexer_loss_coeff load_sharded_model_remap_parameter_name""",
-    "no weights are quantized": """
+    "only frozen weights are quantized, by weight_quantize_algo alone": """
         apply_hadamard hadamard_block_size quant_input_grad quant_weight_grad apply_online_actscale_step
         actscale_moving_rate fp8_format_type fp8_wgrad fp8_force_clear_state enable_fp8_quantize_analysis
         merge_with_qdq_base_model offload_fp8_expert_master_weight""",

@@ -10,6 +10,7 @@ from paddle_post.arguments.values import is_null
 
 _SPELLINGS = {"random_shuffle": "shuffle", "use_attn_mask_startend_row_indices": "use_attn_mask_start_row_indices"}
 _PRECISIONS = ("bf16", "fp16", "float32")
+_QUANTIZED = {"nf4": "nf4", "wint8": "weight_only_int8"}
 _RSLORA_ALPHA = 4
 _LOGGING_STEPS = 500
 _TEMPLATES = {"qwen3_nothink": "chatml", "llama3": "llama3", "empty": "plain"}
@@ -89,12 +90,16 @@ def _precision(config: PaddleFormersConfig) -> None:
     entry = config.take("compute_type", "bf16")
     if entry is None:
         return
-    if entry.value.lower() not in _PRECISIONS:
-        config.refuse(entry, f"Weights are not quantized here. Use one of {', '.join(_PRECISIONS)}.")
+    kind = entry.value.lower()
+    if kind not in (*_PRECISIONS, *_QUANTIZED):
+        config.refuse(entry, f"Use one of {', '.join((*_PRECISIONS, *_QUANTIZED))}.")
         return
+    if kind in _QUANTIZED:
+        config.decide(entry, "weight_quantize_algo", _QUANTIZED[kind])
+        kind = "bf16"
     later = [key for key in ("bf16", "fp16") if config.value(key) and config.entries[key].layer > entry.layer]
     for key in ("bf16", "fp16"):
-        config.decide(entry, key, key == (later[0] if later else entry.value.lower()))
+        config.decide(entry, key, key == (later[0] if later else kind))
 
 
 def _batch_size(config: PaddleFormersConfig) -> None:

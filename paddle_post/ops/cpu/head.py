@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
+from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
 from paddle_post.ops.cpu.matmul import add_weight_gradient, has_fast, matmul, operand, rounded
 from paddle_post.ops.devices import FLOAT32, Precision
@@ -52,9 +54,17 @@ def token_logps_and_hits(
     return picked - maximum - total.log(), (picked >= maximum).astype(picked.dtype)
 
 
-def logits(hidden: Tensor, weight: Tensor) -> Tensor:
+def logits(hidden: Tensor, weight: Tensor, precision: Precision = FLOAT32) -> Tensor:
     """Of every token of the vocabulary, in float32 and without a gradient."""
-    return matmul(hidden, weight, "NT")
+    return matmul(operand(hidden, precision), operand(weight, precision), "NT", precision=precision)
+
+
+def sample_tokens(logits: Tensor, settings: np.ndarray) -> Tensor:
+    if not native.serves(logits):
+        return reference.sample_tokens(logits, settings)
+    tokens = native.empty(logits.shape[0], dtype=paddle.int64)
+    native.call("sample_tokens", logits.contiguous(), paddle.to_tensor(settings, "float64"), tokens, *logits.shape)
+    return tokens
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,7 @@ class _Vocabulary:
         maximum, total, picked = (paddle.full(targets.shape, value, hidden.dtype) for value in (-1e30, 0, 0))
         hidden, tokens, kept = self.lower(hidden), hidden.shape[0], {}
         for start, stop in self.blocks(tokens):
-            logits = matmul(hidden, self.lower(weight._slice(start, stop)), "NT")
+            logits = matmul(hidden, self.lower(weight._slice(start, stop)), "NT", precision=self.precision)
             maximum, total, picked = _fold(logits, targets, maximum, total, picked, self.ids[start])
             if stop * tokens <= room:
                 kept[start] = logits
@@ -112,10 +122,9 @@ class _BlockedHead(PyLayer):
         def sweep(dweight: Tensor | None) -> None:
             for start, stop in vocabulary.blocks(hidden.shape[0]):
                 block = vocabulary.lower(weight._slice(start, stop))
-                logits = ctx.kept.pop(start) if start in ctx.kept else matmul(inputs, block, "NT")
+                logits = ctx.kept.pop(start) if start in ctx.kept else matmul(inputs, block, "NT", precision=precision)
                 dlogits = _gradient(logits, targets, log_total, dlogp.contiguous(), vocabulary.ids[start])
-                dlogits = vocabulary.lower(dlogits) if has_fast(precision) else dlogits
-                matmul(dlogits, block, "NN", dhidden, add=True)
+                matmul(dlogits, block, "NN", dhidden, add=True, precision=precision)
                 if dweight is not None:
                     add_weight_gradient(dweight._slice(start, stop), dlogits, inputs, precision)
 

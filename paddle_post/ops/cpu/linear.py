@@ -8,9 +8,10 @@ from paddle.autograd import PyLayer
 
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
-from paddle_post.ops.cpu.matmul import add_weight_gradient, matmul, operand, rounded
+from paddle_post.ops.cpu.matmul import add_weight_gradient, matmul, operand
 from paddle_post.ops.devices import FLOAT32, Precision
-from paddle_post.ops.gradients import Lookup, gradient_of
+from paddle_post.ops.gradients import Lookup, gradient_of, weight_gradients
+from paddle_post.ops.reference import Weight
 
 
 class Recipe(NamedTuple):
@@ -23,29 +24,64 @@ class Recipe(NamedTuple):
     inputs: tuple[Tensor, ...]  # tiny, or kept by their own op anyway
 
 
-def linear(x: Tensor, weight: Tensor, precision: Precision = FLOAT32) -> Tensor:
-    """`x` is [tokens, inputs] and `weight` [inputs, outputs]."""
+def linear(x: Tensor, weight: Weight, precision: Precision = FLOAT32) -> Tensor:
+    """`x` is [tokens, inputs] and `weight` [outputs, inputs]."""
     return _Linear.apply(x, weight, precision)
+
+
+def adapted_linear(x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: Precision = FLOAT32) -> Tensor:
+    """By a frozen `weight`, plus `b` times `a`."""
+    return _AdaptedLinear.apply(x, weight, a, b, precision)
+
+
+def _product(x: Tensor, weight: Weight, layout: str, precision: Precision, onto: Tensor | None = None) -> Tensor:
+    return matmul(x, operand(weight, precision), layout, onto, onto is not None, precision, rounds=True)
+
+
+def _recipe_of(x: Tensor) -> Recipe:
+    return getattr(x, "recipe", None) or Recipe(lambda kept: kept, (x,))
 
 
 class _Linear(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, precision: Precision) -> Tensor:
-        ctx.precision, ctx.needs_dx = precision, not x.stop_gradient
-        ctx.make_x, sources = getattr(x, "recipe", None) or Recipe(lambda kept: kept, (x,))
-        ctx.save_for_backward(weight, *(() if weight.stop_gradient else sources))
-        return rounded(matmul(operand(x, precision), operand(weight, precision)), precision)
+    def forward(ctx: Any, x: Tensor, weight: Weight, precision: Precision) -> Tensor:
+        ctx.weight, ctx.precision, ctx.needs_dx = weight, precision, not x.stop_gradient
+        if not weight.stop_gradient:
+            ctx.make_x, sources = _recipe_of(x)
+            ctx.save_for_backward(*sources)
+        return _product(operand(x, precision), weight, "NT", precision)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (weight, *sources), precision = ctx.saved_tensor(), ctx.precision
-        dy = operand(dy, precision)
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        weight, precision, dy = ctx.weight, ctx.precision, operand(dy, ctx.precision)
 
         def add_to(total: Tensor) -> None:
-            add_weight_gradient(total, operand(ctx.make_x(*sources), precision), dy, precision)
+            add_weight_gradient(total, dy, operand(ctx.make_x(*ctx.saved_tensor()), precision), precision)
 
-        dweight = gradient_of(weight, add_to)
-        return rounded(matmul(dy, operand(weight, precision), "NT"), precision) if ctx.needs_dx else None, dweight
+        return _product(dy, weight, "NN", precision) if ctx.needs_dx else None, *weight_gradients(weight, add_to)
+
+
+class _AdaptedLinear(PyLayer):
+    """The adapter's products are added as they are made, which spares Paddle's slow sums of whole activations."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: Precision) -> Tensor:
+        ctx.weight, ctx.precision, ctx.needs_dx = weight, precision, not x.stop_gradient
+        (ctx.make_x, sources), x = _recipe_of(x), operand(x, precision)
+        low = _product(x, a, "NT", precision)
+        ctx.save_for_backward(a, b, low, *sources)
+        return _product(low, b, "NT", precision, onto=_product(x, ctx.weight, "NT", precision))
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (a, b, low, *sources), precision = ctx.saved_tensor(), ctx.precision
+        x, dy = operand(ctx.make_x(*sources), precision), operand(dy, precision)
+        dlow, dx = _product(dy, b, "NN", precision), None
+        if ctx.needs_dx:
+            dx = _product(dlow, a, "NN", precision, onto=_product(dy, ctx.weight, "NN", precision))
+        da = gradient_of(a, lambda total: add_weight_gradient(total, dlow, x, precision))
+        db = gradient_of(b, lambda total: add_weight_gradient(total, dy, low, precision))
+        return dx, *weight_gradients(ctx.weight, lambda _frozen: None), da, db
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:

@@ -52,8 +52,9 @@ def to_device(values: Any, dtype: str | None = None) -> paddle.Tensor:
     return paddle.to_tensor(values, dtype)
 
 
-def serves(tensor: paddle.Tensor) -> bool:
-    return tensor.place.is_cpu_place() and tensor.dtype == paddle.float32 and library() is not None
+def serves(tensor: paddle.Tensor, also_bfloat16: bool = False) -> bool:
+    has_type = tensor.dtype == paddle.float32 or (also_bfloat16 and tensor.dtype == paddle.bfloat16)
+    return has_type and tensor.place.is_cpu_place() and library() is not None
 
 
 def empty(*shape: int, dtype: paddle.dtype = paddle.float32) -> paddle.Tensor:
@@ -67,14 +68,16 @@ def pointer(tensor: paddle.Tensor) -> ctypes.c_void_p:
     return ctypes.c_void_p(tensor.data_ptr())
 
 
-def call(kernel: str, *arguments: paddle.Tensor | int | float | None) -> None:
-    """Tensors go as pointers to their data, ints as int64, floats as double and None as a null pointer."""
+def call(kernel: str, *arguments: paddle.Tensor | ctypes.Structure | int | float | None) -> None:
+    """Tensors and structures go as pointers, ints as int64, floats as double and None as a null pointer."""
     converted: list[object] = []
     for argument in arguments:
         if isinstance(argument, int):
             converted.append(ctypes.c_int64(argument))
         elif isinstance(argument, float):
             converted.append(ctypes.c_double(argument))
+        elif isinstance(argument, ctypes.Structure):
+            converted.append(ctypes.byref(argument))
         else:
             converted.append(None if argument is None else pointer(argument))
     getattr(library(), kernel)(*converted)

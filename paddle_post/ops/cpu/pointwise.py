@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
 from paddle_post.ops.cpu.linear import Recipe
+from paddle_post.ops.devices import FLOAT32, Precision
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -45,31 +47,32 @@ class _FusedNorm(PyLayer):
         return None if x.stop_gradient else dx, dweight
 
 
-def swiglu(x: Tensor) -> Tensor:
-    """Each row of `x` is the gate, then the up projection."""
+def swiglu(x: Tensor, precision: Precision = FLOAT32) -> Tensor:
+    """Each row of `x` is the gate, then the up projection. They are half of all that a layer keeps."""
     if not native.serves(x):
         return reference.swiglu(x)
-    x = x.contiguous()
-    y = _FusedSwiglu.apply(x)
-    y.recipe = Recipe(_gated, (x,))
+    x, keeps_low = x.contiguous(), precision.name == "bfloat16" and paddle.is_grad_enabled()
+    low_copy = native.empty(*x.shape, dtype=paddle.bfloat16) if keeps_low else None
+    y = _FusedSwiglu.apply(x, low_copy)
+    y.recipe = Recipe(_gated, (x if low_copy is None else low_copy,))
     return y
 
 
-def _gated(x: Tensor) -> Tensor:
+def _gated(x: Tensor, low_copy: Tensor | None = None) -> Tensor:
     y = native.empty(x.shape[0], x.shape[1] // 2)
-    native.call("swiglu_forward", x, y, *y.shape)
+    native.call("swiglu_forward", x, x.dtype == paddle.bfloat16, y, low_copy, *y.shape)
     return y
 
 
 class _FusedSwiglu(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return _gated(x)
+    def forward(ctx: Any, x: Tensor, low_copy: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if low_copy is None else low_copy)
+        return _gated(x, low_copy)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
+    def backward(ctx: Any, dy: Tensor) -> Tensor | tuple[Tensor, None]:
         (x,) = ctx.saved_tensor()
-        dx = native.empty(*x.shape)
-        native.call("swiglu_backward", x, dy.contiguous(), dx, *dy.shape)
-        return dx
+        dx, is_low = native.empty(*x.shape), x.dtype == paddle.bfloat16
+        native.call("swiglu_backward", x, is_low, dy.contiguous(), dx, *dy.shape)
+        return (dx, None) if is_low else dx

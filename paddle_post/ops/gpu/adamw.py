@@ -8,17 +8,23 @@ from paddle_post.ops.reference import AdamWStep
 
 
 def sum_squares(x: Tensor) -> Tensor:
-    return _C_ops.squared_l2_norm(x).astype("float64").reshape([])
+    return _C_ops.squared_l2_norm(x.astype("float32")).astype("float64").reshape([])
+
+
+def master_dtype(_weight_dtype: paddle.dtype) -> str:
+    return "float32"
 
 
 @paddle.no_grad()
-def adamw_update(weight: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor, step: AdamWStep) -> None:
+def adamw_update(
+    weight: Tensor, master: Tensor | None, grad: Tensor, moment1: Tensor, moment2: Tensor, step: AdamWStep
+) -> None:
     """Moments in pinned memory visit the GPU for the update. The host may read them only after it has waited."""
     first, second = moment1.cuda(blocking=False), moment2.cuda(blocking=False)
     # The kernel wants one shape for all four, and reads the powers on the host without waiting.
     powers = (np.array([beta**step.number], np.float32) for beta in (step.beta1, step.beta2))
     _C_ops.adamw_(
-        weight,
+        weight if master is None else master,
         (grad if step.grad_scale == 1 else grad * step.grad_scale).reshape(weight.shape),
         paddle.full([1], step.learning_rate, "float32"),
         first.reshape(weight.shape),
@@ -39,6 +45,8 @@ def adamw_update(weight: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor,
         False,  # shared powers
         False,  # AMSGrad
     )
+    if master is not None:
+        weight.copy_(master.astype(weight.dtype), False)
     for moment, updated in ((moment1, first), (moment2, second)):
         if updated is not moment:
             moment.copy_(updated, False)

@@ -41,8 +41,8 @@ def token_logps_and_hits(
     return picked - log_total, (picked >= top).astype("float32")
 
 
-def logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    return _logits(hidden.astype(weight.dtype), weight)
+def logits(hidden: Tensor, weight: Tensor, precision: Precision = FLOAT32) -> Tensor:
+    return _logits(hidden.astype(precision.name), weight.astype(precision.name))
 
 
 def _own_rows(weight: Tensor, targets: Tensor, ids: range | None) -> tuple[Tensor, int]:

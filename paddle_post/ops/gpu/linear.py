@@ -8,13 +8,18 @@ from paddle.autograd import PyLayer
 
 from paddle_post.ops import reference
 from paddle_post.ops.devices import FLOAT32, Precision
-from paddle_post.ops.gradients import Lookup, gradient_of
+from paddle_post.ops.gradients import Lookup, weight_gradients
+from paddle_post.ops.reference import Weight
 
 ALIGNMENT = 8  # of a 16-bit matrix's rows, for the tensor cores
 
 
-def linear(x: Tensor, weight: Tensor, precision: Precision = FLOAT32) -> Tensor:
+def linear(x: Tensor, weight: Weight, precision: Precision = FLOAT32) -> Tensor:
     return _Linear.apply(x.astype(precision.name), weight)
+
+
+def adapted_linear(x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: Precision = FLOAT32) -> Tensor:
+    return linear(x, weight, precision) + linear(linear(x, a, precision), b, precision)
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
@@ -29,18 +34,17 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 
 class _Linear(PyLayer):
-    """Lowers the weight in each pass. Kept between them, the copies would be a second model, whole under stage 3."""
+    """A quantized weight is widened in each pass, so that only one is ever whole."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.needs_dx, ctx.trains = not x.stop_gradient, not weight.stop_gradient
-        ctx.save_for_backward(*((weight, x) if ctx.trains else (weight,)))
-        return paddle.matmul(x, weight.astype(x.dtype))
+    def forward(ctx: Any, x: Tensor, weight: Weight) -> Tensor:
+        ctx.weight, ctx.needs_dx = weight, not x.stop_gradient
+        if not weight.stop_gradient:
+            ctx.save_for_backward(x)
+        return reference.linear(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        weight, *inputs = ctx.saved_tensor()
-        dx = paddle.matmul(dy, weight.astype(dy.dtype), transpose_y=True) if ctx.needs_dx else None
-        if not ctx.trains:
-            return dx, None
-        return dx, gradient_of(weight, lambda total: add_product(total, inputs[0], dy))
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        weight = ctx.weight
+        dx = paddle.matmul(dy, reference.widened(weight, dy.dtype)) if ctx.needs_dx else None
+        return dx, *weight_gradients(weight, lambda total: add_product(total, dy, *ctx.saved_tensor()))

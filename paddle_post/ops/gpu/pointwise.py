@@ -8,6 +8,7 @@ from paddle import Tensor
 from paddle.incubate.nn import functional as fused
 
 from paddle_post.ops import reference
+from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.reference import Rotation
 
 
@@ -40,5 +41,5 @@ def _rows(cos: Tensor, sin: Tensor, positions: Tensor, dtype: Any) -> tuple[Tens
     return tuple(paddle.concat([half, half], 1).astype(dtype).reshape([1, half.shape[0], 1, -1]) for half in halves)
 
 
-def swiglu(x: Tensor) -> Tensor:
+def swiglu(x: Tensor, precision: Precision = FLOAT32) -> Tensor:
     return paddle.nn.functional.swiglu(x)

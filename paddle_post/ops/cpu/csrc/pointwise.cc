@@ -1,5 +1,5 @@
 // Fused row and element kernels. Each reads its input once or twice, on every core.
-#include "simd.h"
+#include "matrix.h"
 
 PoolEntry pool_entry = nullptr;
 int thread_count = 1;
@@ -88,46 +88,46 @@ EXPORT void embedding_backward(const std::int64_t* tokens, const float* dy, floa
   });
 }
 
-// On a float's bits. Ties go to even, and NaN stays NaN.
-static INLINE std::uint32_t nearest_bfloat16(std::uint32_t bits) {
-  return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC00000 : (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
-}
-
-EXPORT void to_bfloat16(const std::uint32_t* __restrict x, std::uint16_t* __restrict y, i64 size) {
+EXPORT void round_as_bfloat16(const float* x, float* y, i64 size) {
   parallel_blocks(size, kElementBlock, [=](i64 begin, i64 end) {
-    for (i64 i = begin; i < end; ++i) y[i] = nearest_bfloat16(x[i]) >> 16;
+    each_vector(end - begin, VECTOR_BODY(i, n) { store(y + begin + i, nearest_bfloat16(load(x + begin + i, n)), n); });
   });
 }
 
-// `y` may be `x`.
-EXPORT void round_as_bfloat16(const std::uint32_t* x, std::uint32_t* y, i64 size) {
-  parallel_blocks(size, kElementBlock, [=](i64 begin, i64 end) {
-    for (i64 i = begin; i < end; ++i) y[i] = nearest_bfloat16(x[i]);
+// body(x), with x's own type.
+template <class Body>
+static void typed(const void* x, bool is_bfloat16, Body body) {
+  is_bfloat16 ? body(static_cast<const std::uint16_t*>(x)) : body(static_cast<const float*>(x));
+}
+
+// A row of `x` is its gate, then its up projection, each `width` wide. `kept`, if given, gets `x` in bfloat16.
+EXPORT void swiglu_forward(const void* input, i64 is_bfloat16, float* y, std::uint16_t* kept, i64 rows, i64 width) {
+  typed(input, is_bfloat16, [&](auto x) {
+    parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
+      for (i64 row = begin; row < end; ++row)
+        each_vector(width, VECTOR_BODY(i, n) {
+          const i64 at = 2 * row * width + i;
+          const Vec gate = load(x + at, n), up = load(x + at + width, n);
+          store(y + row * width + i, gate * up / (1.f + exp_lanes(-gate)), n);
+          if (kept) store(kept + at, gate, n), store(kept + at + width, up, n);
+        });
+    });
   });
 }
 
-// A row of `x` is its gate, then its up projection, each `width` wide.
-EXPORT void swiglu_forward(const float* x, float* y, i64 rows, i64 width) {
-  parallel_blocks(rows, kRowBlock, [&](i64 begin, i64 end) {
-    for (i64 row = begin; row < end; ++row)
-      each_vector(width, VECTOR_BODY(i, n) {
-        const Vec gate = load(x + 2 * row * width + i, n), up = load(x + (2 * row + 1) * width + i, n);
-        store(y + row * width + i, gate * up / (1.f + exp_lanes(-gate)), n);
-      });
-  });
-}
-
-EXPORT void swiglu_backward(const float* x, const float* dy, float* dx, i64 rows, i64 width) {
-  parallel_blocks(rows, kRowBlock, [&](i64 begin, i64 end) {
-    for (i64 row = begin; row < end; ++row)
-      each_vector(width, VECTOR_BODY(i, n) {
-        const i64 at = 2 * row * width + i;
-        const Vec gate = load(x + at, n), up = load(x + at + width, n);
-        const Vec sigmoid = 1.f / (1.f + exp_lanes(-gate));
-        const Vec grad = load(dy + row * width + i, n) * sigmoid;
-        store(dx + at, grad * up * (1.f + gate * (1.f - sigmoid)), n);
-        store(dx + at + width, grad * gate, n);
-      });
+EXPORT void swiglu_backward(const void* input, i64 is_bfloat16, const float* dy, float* dx, i64 rows, i64 width) {
+  typed(input, is_bfloat16, [&](auto x) {
+    parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
+      for (i64 row = begin; row < end; ++row)
+        each_vector(width, VECTOR_BODY(i, n) {
+          const i64 at = 2 * row * width + i;
+          const Vec gate = load(x + at, n), up = load(x + at + width, n);
+          const Vec sigmoid = 1.f / (1.f + exp_lanes(-gate));
+          const Vec grad = load(dy + row * width + i, n) * sigmoid;
+          store(dx + at, grad * up * (1.f + gate * (1.f - sigmoid)), n);
+          store(dx + at + width, grad * gate, n);
+        });
+    });
   });
 }
 
@@ -165,33 +165,47 @@ EXPORT void head_gradient(float* logits, const std::int32_t* targets, const floa
   });
 }
 
-EXPORT void sum_squares(const float* x, double* result, i64 size) {
+EXPORT void sum_squares(const void* input, i64 is_bfloat16, double* result, i64 size) {
   constexpr i64 kRun = 1024;  // short enough to add in single precision
   std::vector<double> block_sums((size + kElementBlock - 1) / kElementBlock);
-  parallel_blocks(size, kElementBlock, [&](i64 begin, i64 end) {
-    double sum = 0;
-    for (i64 at = begin; at < end; at += kRun) {
-      Vec squares{};
-      each_vector(std::min(kRun, end - at), VECTOR_BODY(i, n) { squares += load(x + at + i, n) * load(x + at + i, n); });
-      sum += sum_lanes(squares);
-    }
-    block_sums[begin / kElementBlock] = sum;
+  typed(input, is_bfloat16, [&](auto x) {
+    parallel_blocks(size, kElementBlock, [&](i64 begin, i64 end) {
+      double sum = 0;
+      for (i64 at = begin; at < end; at += kRun) {
+        Vec squares{};
+        each_vector(std::min(kRun, end - at), VECTOR_BODY(i, n) { squares += load(x + at + i, n) * load(x + at + i, n); });
+        sum += sum_lanes(squares);
+      }
+      block_sums[begin / kElementBlock] = sum;
+    });
   });
   *result = 0;
   for (double sum : block_sums) *result += sum;
 }
 
-EXPORT void adamw(float* __restrict weight, const float* __restrict grad, float* __restrict moment1,
-                  float* __restrict moment2, i64 size, double grad_scale, double beta1, double beta2, double epsilon,
-                  double kept, double step_size, double moment2_scale) {
+// With a `remainder` the weights are bfloat16, and a master's bits are (weight << 16) + remainder.
+EXPORT void adamw(void* weights, std::int16_t* __restrict remainder, const float* __restrict grad,
+                  float* __restrict moment1, float* __restrict moment2, i64 size, double grad_scale, double beta1,
+                  double beta2, double epsilon, double kept, double step_size, double moment2_scale) {
   const float scale = grad_scale, b1 = beta1, b2 = beta2, new1 = 1 - beta1, new2 = 1 - beta2;
   const float eps = epsilon, keep = kept, step = step_size, root_scale = std::sqrt(moment2_scale);
   parallel_blocks(size, kElementBlock, [=](i64 begin, i64 end) {
-    for (i64 i = begin; i < end; ++i) {
+    const auto updated = [=](float weight, i64 i) __attribute__((always_inline)) {
       const float g = grad[i] * scale;
       const float m = moment1[i] = b1 * moment1[i] + new1 * g;
       const float v = moment2[i] = b2 * moment2[i] + new2 * g * g;
-      weight[i] = weight[i] * keep - step * m / (std::sqrt(v) * root_scale + eps);
+      return weight * keep - step * m / (std::sqrt(v) * root_scale + eps);
+    };
+    if (float* __restrict whole = static_cast<float*>(weights); !remainder) {
+      for (i64 i = begin; i < end; ++i) whole[i] = updated(whole[i], i);
+      return;
+    }
+    std::uint16_t* __restrict upper = static_cast<std::uint16_t*>(weights);
+    for (i64 i = begin; i < end; ++i) {
+      std::uint32_t bits = (std::uint32_t(upper[i]) << 16) + remainder[i];
+      float master;
+      std::memcpy(&master, &bits, 4), master = updated(master, i), std::memcpy(&bits, &master, 4);
+      upper[i] = (bits + 0x8000) >> 16, remainder[i] = bits;
     }
   });
 }

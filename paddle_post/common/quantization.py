@@ -1,0 +1,44 @@
+"""How frozen projections are held in 4 or 8 bits: a code for each number, and a scale for each block of a row."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+NF4, INT8, UNQUANTIZED = "nf4", "weight_only_int8", "unquantized"
+CODES, SCALES = "codes", "scales"  # of a module, in place of its "weight"
+NF4_BLOCK = 64  # numbers, counted through all rows of the [out, in] matrix
+# Quantiles of the normal distribution, from QLoRA (Dettmers et al., 2023).
+NF4_LEVELS = np.array(
+    [
+        *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+    ],
+    np.float32,
+)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    algorithm: str
+    skipped: frozenset[str] = frozenset()  # the modules that a quantized checkpoint left whole
+
+    def covers(self, modules: Iterable[str]) -> bool:
+        """Whether the matmul of these fused modules is quantized."""
+        return self.skipped.isdisjoint(modules)
+
+    @property
+    def code_dtype(self) -> str:
+        return "uint8" if self.algorithm == NF4 else "int8"
+
+    @property
+    def numbers_a_code(self) -> int:
+        return 2 if self.algorithm == NF4 else 1
+
+    def numbers_a_scale(self, inputs: int) -> int:
+        """Of a rank's `inputs` columns. Where those cut through NF4's blocks, the pieces repeat their scale."""
+        return math.gcd(NF4_BLOCK, inputs) if self.algorithm == NF4 else inputs
+
+    def bytes_a_number(self, inputs: int) -> float:
+        return 1 / self.numbers_a_code + 4 / self.numbers_a_scale(inputs)
