@@ -1,5 +1,7 @@
 """From a job's settings to its model on this rank."""
 
+import paddle
+
 from paddle_post import ops
 from paddle_post.common import machine
 from paddle_post.common.log import logger
@@ -8,10 +10,19 @@ from paddle_post.models.dropout import Dropout
 from paddle_post.ops import devices, gpu
 from paddle_post.packing.forest import SQUARE_TOKENS
 from paddle_post.parallel.engine import Engine
+from paddle_post.training.host_memory import PINNED_FLAG, check_offload, offloaded_bytes
 from paddle_post.training.initial_model import InitialModel
 from paddle_post.training.job import Job
 from paddle_post.weights.quantizing import with_codes
 from paddle_post.weights.tensor_files import stored_in_bfloat16
+
+
+def check_host_memory(job: Job) -> None:
+    """The moments are first made in the first update, which comes after the reference's pass."""
+    training = job.settings.training
+    if training.offload_optim and training.do_train and devices.uses_gpu_forms():
+        offloaded = offloaded_bytes(job.model.spec, job.model.lora, job.layout)
+        job.ranks.each(lambda: check_offload(offloaded, job.layout, paddle.get_flags(PINNED_FLAG)[PINNED_FLAG]))
 
 
 def build_engine(job: Job, model: InitialModel, frozen: bool = False) -> Engine:

@@ -83,7 +83,8 @@ def _train(
     job, identity = _prepare(settings, ranks, commits, date, named)
     _ = job.device
 
-    from paddle_post.training.evaluator import metric_names  # these need Paddle, which has now been started
+    from paddle_post.training.building import check_host_memory  # these need Paddle, which has now been started
+    from paddle_post.training.evaluator import metric_names
     from paddle_post.training.loop import TrainingLoop
 
     best_metric = BestMetric.of(job, metric_names(job)) if settings.tracks_best else None
@@ -99,6 +100,7 @@ def _train(
             if (date, commits) != (today, newest):
                 job, identity = _prepare(settings, ranks, newest, today, named)
                 start = start if start.restores_optimizer else replace(start, identity=identity)
+        check_host_memory(job)
         plan = _plan(job, start)
         if trackers:
             ranks.leader(lambda: make_logging_dir(settings))  # while a refusal still loses nothing

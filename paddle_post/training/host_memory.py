@@ -1,0 +1,90 @@
+"""The pinned host memory that `offload_optim` takes, and how much of it a node can give. Never imports Paddle."""
+
+import math
+import os
+from pathlib import Path
+
+from paddle_post.common.errors import InputError
+from paddle_post.models.lora import LORA_A, LORA_B, Lora
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LinearSpec, ModelSpec, NormSpec
+from paddle_post.parallel.layout import Layout
+
+PINNED_FLAG = "FLAGS_fraction_of_cuda_pinned_memory_to_use"
+PINNED_SHARE = 0.5  # that flag's default: how much of the node's RAM Paddle lets each process pin
+
+_MOMENT_BYTES = 8
+_FOR_THE_REST = 1.02  # packs reach the GPU through pinned memory too, which Paddle takes in large chunks
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_GIB = 2**30
+
+
+def offloaded_bytes(spec: ModelSpec, lora: Lora | None, layout: Layout) -> list[float]:
+    """AdamW's moments on a rank of each pipeline stage."""
+    trained = lora.tensor_shapes(spec) if lora else spec.tensor_shapes()
+
+    def numbers(*names: str) -> int:
+        return sum(math.prod(trained[name]) for name in names if name in trained)
+
+    def of_part(part: LinearSpec | NormSpec) -> float:
+        if isinstance(part, NormSpec):
+            return numbers(part.name)
+        whole = (LORA_A,) if part.split == "column" else (LORA_B, "bias")  # on every tensor rank
+        return sum(
+            numbers(f"{module}.{ending}") / (1 if ending in whole else layout.tensor)
+            for module, _ in part.modules
+            for ending in ("weight", "bias", LORA_A, LORA_B)
+        )
+
+    stages = [0.0] * layout.pipeline
+    for chunk, layers in enumerate(layout.layer_runs(len(spec.layers))):
+        stages[chunk % layout.pipeline] += sum(of_part(part) for index in layers for part in spec.layers[index].parts())
+    head = EMBEDDING if spec.tied and layout.pipeline > 1 else HEAD
+    stages[0] += numbers(EMBEDDING) / layout.tensor
+    stages[-1] += numbers(head) / layout.tensor + numbers(spec.final_norm.name, SCORE)
+    return [_MOMENT_BYTES * count / layout.sharding for count in stages]
+
+
+def least_node_bytes(offloaded: list[float], ranks_a_node: int, pinned_share: float = PINNED_SHARE) -> float:
+    """The RAM that a node needs for `offloaded_bytes`: each rank's within Paddle's share, and all at once."""
+    return max(_pinned(offloaded) / pinned_share, _on_a_node(offloaded, ranks_a_node))
+
+
+def check_offload(offloaded: list[float], layout: Layout, pinned_share: float) -> None:
+    """Refuse moments that this node cannot pin."""
+    ranks, ram = int(os.environ.get("PADDLE_LOCAL_SIZE", "1")), _node_bytes()
+    own, together, usable = _pinned(offloaded), _on_a_node(offloaded, ranks), min(ram, _container_bytes())
+    remedies = ["offload_optim: false", "lora: true"]
+    if together > usable:
+        limit = f"That makes {together / _GIB:.1f} GiB on this node, where the job may use {usable / _GIB:.1f} GiB"
+        remedies.append("more nodes, with sharding or a pipeline across them")
+    elif own > pinned_share * ram:
+        limit = f"Paddle lets a process pin {pinned_share:.0%} of this node's {ram / _GIB:.1f} GiB"
+        remedies.append(f"{PINNED_FLAG}={math.ceil(100 * own / ram) / 100:g} in the environment")
+        remedies.append("more ranks, with sharding or a higher tensor_parallel_degree or pipeline_parallel_degree")
+    else:
+        return
+    if layout.data > 1:
+        remedies.insert(0, "sharding across all replicas, such as stage1, which divides the moments among them")
+    lines = [f"offload_optim needs {own / _GIB:.1f} GiB of pinned host memory a rank. {limit}. Any of these helps:"]
+    raise InputError("\n  - ".join(lines + remedies))
+
+
+def _pinned(offloaded: list[float]) -> float:
+    return max(offloaded) * _FOR_THE_REST
+
+
+def _on_a_node(offloaded: list[float], ranks: int) -> float:
+    """Of a node with an even mix of stages. The fullest node has no less."""
+    return ranks * sum(offloaded) / len(offloaded) * _FOR_THE_REST
+
+
+def _node_bytes() -> int:
+    """As Paddle counts them, whatever a container allows."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _container_bytes() -> float:
+    try:
+        return int(_CONTAINER_LIMIT.read_text())
+    except (OSError, ValueError):  # it says "max" where there is no limit
+        return math.inf
