@@ -21,6 +21,8 @@ from tests.shortcuts import measure_peak_rate_once, skip_waits_for_the_disk  # n
 measure_peak_rate_once()
 skip_waits_for_the_disk()
 
+pytest_plugins = ["tests.tiers"]
+
 # Workers take a file at a time. These go first, so that none is left running alone at the end.
 SLOW_FILES = [
     "tests/parallel/test_real_proportions.py",

@@ -23,6 +23,7 @@ import psutil
 import pytest
 
 from tests.shared_data import ROOT
+from tests.tiers import slow
 from tests.tiny import run, script
 
 MOST_RANKS = 8
@@ -35,10 +36,15 @@ def _can_isolate():
     return bool(shutil.which("ip") and shutil.which("unshare")) and run("unshare", "-rnm", "true").returncode == 0
 
 
-def isolated(shell_script, *arguments):
-    """A command that runs the script with its own network and mounts."""
+def _require_isolation():
+    slow("it starts ranks, or another program in a network of its own")
     if not _can_isolate():
         pytest.skip("needs Linux namespaces, with `unshare` and iproute2's `ip`")
+
+
+def isolated(shell_script, *arguments):
+    """A command that runs the script with its own network and mounts."""
+    _require_isolation()
     return ["unshare", "-rnm", "sh", "-ec", f"{_LOOPBACK}; {shell_script}", "sh", *map(str, arguments)]
 
 
@@ -142,6 +148,7 @@ class Job:
 @cache
 def _shared_launch():
     """The launcher's process, and a pipe for each rank's orders. It lasts as long as this process."""
+    _require_isolation()
     lasting = ExitStack()
     atexit.register(lasting.close)
     folder = Path(lasting.enter_context(TemporaryDirectory()))

@@ -4,8 +4,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.tiers import slow
+
 ROOT = Path(__file__).resolve().parents[1]
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def smollm2():
+    slow("it needs a real model from the hub")
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def shared_file(name):

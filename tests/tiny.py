@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from paddle_post.arguments import load_settings
 from paddle_post.training.launch import train
 from tests.shared_data import ROOT
+from tests.tiers import slow
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -109,10 +110,12 @@ class Tiny:
 
 
 def script(task="dpo"):
+    slow("it starts another interpreter")
     return [sys.executable, str(ROOT / "llm" / f"run_{task}.py")]
 
 
 def run(*command, **options):
+    slow("it starts another program")
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=400, **options)
 
 

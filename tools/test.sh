@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Install, with the oracles, then run the tests. Arguments go to pytest.
+# Install, with the oracles, then run the tests. Arguments go to pytest; --quick runs the tier for use while editing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 . tools/environment.sh

@@ -4,6 +4,8 @@ import json
 import random
 from pathlib import Path
 
+import pytest
+
 from paddle_post.arguments import load_settings, report_hints, validate
 from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.paddlenlp_keys import ALIASES, NO_EFFECT, OFF_VALUES
@@ -41,6 +43,7 @@ def random_file(rng, write, stem):
     return write(name, content)
 
 
+@pytest.mark.slow
 def test_random_input_gives_settings_that_repeat_or_an_input_error(write, load):
     rng = random.Random(0)
     trials, loaded = 800, 0

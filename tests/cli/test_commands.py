@@ -12,7 +12,7 @@ import pytest
 from paddle_post.cli import main
 from paddle_post.common import machine
 from tests.launching import isolated
-from tests.shared_data import ROOT, SMOLLM2, shared_file
+from tests.shared_data import ROOT, shared_file, smollm2
 from tests.tiny import ROWS, assert_identical_run, read_lines, run, script
 
 WITHOUT = "import sys; sys.modules.update(dict.fromkeys({})); from paddle_post.cli import main; sys.exit(main())"
@@ -113,7 +113,7 @@ def test_an_output_file_never_replaces_an_input(tiny, tmp_path):
 def test_preprocess_accounts_for_every_hh_rlhf_row(tmp_path):
     data = ["--train_dataset_path", str(shared_file("data/hh_harmless_test.jsonl.gz"))]
     folders = ["--output_dir", str(tmp_path / "out"), "--cache_dir", str(tmp_path / "cache")]
-    assert main(["preprocess", "dpo", "--model_name_or_path", SMOLLM2, *data, *folders]) == 0
+    assert main(["preprocess", "dpo", "--model_name_or_path", smollm2(), *data, *folders]) == 0
     report = json.loads((tmp_path / "out" / "data_report.json").read_text())["train"]
     assert (report["rows_read"], report["rows_used"], sum(report["dropped"].values())) == (2312, 2308, 4)
 

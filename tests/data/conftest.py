@@ -14,12 +14,12 @@ from paddle_post.data import ChatTokenizer, load_datasets
 from paddle_post.data.sources import Source
 from paddle_post.data.store.preparation import prepare
 from tests.data.helpers import jsonl, real_template, write_tokenizer
-from tests.shared_data import SMOLLM2
+from tests.shared_data import smollm2
 
 
 @pytest.fixture(scope="session")
 def smol_folder():
-    return model_folder(SMOLLM2, "model_name_or_path")
+    return model_folder(smollm2(), "model_name_or_path")
 
 
 @pytest.fixture(scope="session")

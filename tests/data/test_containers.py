@@ -221,6 +221,7 @@ def test_a_choice_that_the_data_does_not_offer_is_refused(load, write, hub, keys
         load(**{"train_dataset_path": "org/set", **keys})
 
 
+@pytest.mark.slow
 def test_the_real_hub_client_serves_its_local_cache(configure, write, tmp_path):
     commit, cached = "a" * 40, "hub/datasets--org--set"
     write(f"{cached}/refs/main", commit)
@@ -267,6 +268,7 @@ def test_a_row_at_the_limits_is_read(sft):
     assert len(sft(rows)) == 2
 
 
+@pytest.mark.slow
 def test_damaged_files_of_every_container_give_examples_or_an_input_error(sft):
     rng, refused, trials = random.Random(0), 0, 15 * len(SAVED)
     for content in list(SAVED.values()) * 15:

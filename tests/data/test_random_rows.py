@@ -81,6 +81,7 @@ def mutated(value, rng):
 
 
 @pytest.mark.parametrize("task", ["sft", "dpo", "kto"])
+@pytest.mark.slow
 def test_mutated_rows_of_every_format(run, chatml, make_tokenizer, task):
     rng, tokenizers, used = random.Random(0), [chatml, make_tokenizer(real_template("qwen3"))], 0
     for name in ["auto"] * 20 + [format.name for format in FORMATS]:

@@ -96,6 +96,7 @@ def _with_random_values(value, rng):
     return [_with_random_values(item, rng) for item in value] if isinstance(value, list) else value
 
 
+@pytest.mark.slow
 def test_fuzzed_files_give_examples_or_an_input_error(run):
     rng = random.Random(0)
     seeds = [

@@ -44,6 +44,7 @@ def reference_ids(reference, messages):
     return reference.apply_chat_template(messages if takes_text else parts)["input_ids"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_ids_equal_transformers_and_each_reply_is_scored_once(sft, tmp_path, name):
     folder = write_tokenizer(tmp_path / name, real_template(name))

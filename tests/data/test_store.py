@@ -73,6 +73,7 @@ def test_whatever_changes_the_examples_makes_a_new_store(run, sft, make_tokenize
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_rows": 30, "row_filter": {"keep": ["true"]}}])
+@pytest.mark.slow
 def test_batches_and_workers_do_not_change_the_result(run, tmp_path, monkeypatch, settings):
     rows = [{**row, "keep": number % 3 > 0} for number, row in enumerate([*ROWS, {**PAIR, "chosen": ""}, {}] * 3)]
     whole = run(rows, skip_invalid=True, **settings)
@@ -170,6 +171,7 @@ load_datasets(load_settings([sys.argv[1]], "sft"), datetime.date.today(), train=
 
 
 @pytest.mark.parametrize("is_damaged", [False, True])
+@pytest.mark.slow
 def test_a_killed_build_goes_on_where_it_stopped(load, write, monkeypatch, log, is_damaged):
     path = write("rows.jsonl", [*exchanges(30), {"prompt": "q", "completion": ""}, *exchanges(200)])
     expected = load(train_dataset_path=path).train

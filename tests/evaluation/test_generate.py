@@ -20,7 +20,7 @@ from paddle_post.inference.requests import Continuation
 from paddle_post.weights.model_folder import fetch_model
 from tests.evaluation.commands import command, edited, untied
 from tests.gpu.stand_ins import Gpu, short_start
-from tests.shared_data import SMOLLM2
+from tests.shared_data import smollm2
 from tests.tiny import WORDS, read_lines, write_rows
 
 SYSTEM = "Answer in as few words as you possibly can."
@@ -51,8 +51,8 @@ def user(text):
 
 def test_greedy_replies_of_smollm2_equal_those_of_transformers(capsys):
     prompts = ["What is 12 + 30?", "Name the capital of France."]
-    out, _ = command(capsys, "generate", SMOLLM2, *(f"--prompt={text}" for text in prompts), "--max_new_tokens", 12)
-    oracle = Oracle(fetch_model(SMOLLM2, "model"))
+    out, _ = command(capsys, "generate", smollm2(), *(f"--prompt={text}" for text in prompts), "--max_new_tokens", 12)
+    oracle = Oracle(fetch_model(smollm2(), "model"))
     assert out == "".join(f"> {text}\n{oracle.text([user(text)], 12)}\n\n" for text in prompts)
     assert "Paris.\n" in out
 

@@ -47,6 +47,7 @@ def interrupted(run, folder):
     return folder
 
 
+@pytest.mark.slow
 def test_a_run_keeps_all_its_commits_when_main_moves(hub, command, adapter, later, tiny, tmp_path):
     (rows := tmp_path / "rows").mkdir()
     write_rows(rows / "train.jsonl", tiny.rows)

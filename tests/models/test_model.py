@@ -13,7 +13,7 @@ from paddle_post.cli import main
 from paddle_post.models.families import parse_spec
 from paddle_post.models.placement import Placement, flat_regions
 from tests.oracles import reply_tokens, sequence_logp
-from tests.shared_data import SMOLLM2, shared_file
+from tests.shared_data import shared_file, smollm2
 from tests.tiny import read_lines, write_model, write_rows
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -59,8 +59,8 @@ def test_smollm2_on_hh_rlhf(tiny, tmp_path):
         return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(parts)]
 
     path = write_rows(tmp_path / "rows.jsonl", rows)
-    config = tiny.config(tmp_path / "out", model_name_or_path=SMOLLM2, train_dataset_path=path)
-    assert_scores_match(config, SMOLLM2, [[turns(row["chosen"]), turns(row["rejected"])] for row in rows])
+    config = tiny.config(tmp_path / "out", model_name_or_path=smollm2(), train_dataset_path=path)
+    assert_scores_match(config, smollm2(), [[turns(row["chosen"]), turns(row["rejected"])] for row in rows])
 
 
 def test_both_spellings_of_rope(tiny):

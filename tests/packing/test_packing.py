@@ -14,7 +14,7 @@ from paddle_post.data import Example, TokenPath, load_datasets
 from paddle_post.data.example import permutation
 from paddle_post.packing import Batching, Costs, Pack, StepPlan, deal, pack_examples
 from tests.forests import forest_of, micro_batch, scored_tokens
-from tests.shared_data import SMOLLM2, shared_file
+from tests.shared_data import shared_file, smollm2
 
 
 class Data(list):
@@ -191,7 +191,7 @@ def test_ranks_divide_the_planning_and_find_the_same_packs(size, monkeypatch):
 
 @pytest.fixture(scope="module")
 def hh(tmp_path_factory):
-    flags = ["--model_name_or_path", SMOLLM2, "--cache_dir", str(tmp_path_factory.mktemp("cache"))]
+    flags = ["--model_name_or_path", smollm2(), "--cache_dir", str(tmp_path_factory.mktemp("cache"))]
     settings = load_settings([*flags, "--train_dataset_path", str(shared_file("data/hh_harmless_test.jsonl.gz"))])
     return load_datasets(settings, datetime.date.today(), train=True, dev=False).train
 

@@ -13,6 +13,8 @@ from tests.evaluation.commands import edited, untied
 from tests.launching import launch_commands
 from tests.tiny import WORDS, read_lines, write_rows
 
+pytestmark = pytest.mark.slow
+
 CHOICE = {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 0}
 WRITTEN = {"doc_to_target": "prompt", "generation_kwargs": {"until": ["\n"], "max_gen_toks": 8}}
 OFFLINE = """

@@ -54,6 +54,7 @@ def test_those_are_all_the_shipped_configs_for_several_ranks():
     assert shipped == {name for _, name, _, _ in LAUNCHES.values()}
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_a_run_that_differs(tiny, tmp_path, monkeypatch, capsys):
     step, update, steps = AdamW.step, ops.adamw_update, []
 

@@ -9,6 +9,8 @@ import pytest
 from tests.launching import launch_cases, rank_logs
 from tests.tiny import TIMINGS, metrics, read_lines, weights
 
+pytestmark = pytest.mark.slow
+
 LORA = {"lora": True, "lora_rank": 4, "learning_rate": 5e-3}
 # Of fused matmuls only some parts, norms and the tied embedding beside them, and dropout.
 ODD_LORA = LORA | {

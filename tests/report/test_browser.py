@@ -8,6 +8,7 @@ import pytest
 from paddle_post.cli import main
 from paddle_post.report import page
 from tests.report.helpers import Page
+from tests.tiers import slow
 from tests.tiny import make_rows, run, write_rows
 
 FLAGS = """--headless --no-sandbox --disable-gpu --no-first-run --no-proxy-server --disable-background-networking
@@ -24,6 +25,7 @@ ROW = markup("row") + "</pre></title><script>document.body.id='ran'</script>"
 
 @pytest.fixture(scope="module")
 def browser():
+    slow("it starts a browser")
     found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     return found or pytest.skip("needs Chromium or Chrome on the PATH")
 

@@ -152,6 +152,7 @@ def test_callbacks_that_would_never_be_called_are_refused(trainer):
         trainer(callbacks=[lambda run: None])
 
 
+@pytest.mark.slow
 def test_a_custom_format_runs_in_workers_and_is_cached_by_what_it_gives(trainer, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(batches, "_BATCH_UNITS", 2)
     monkeypatch.setattr(workers, "worker_count", lambda: 2)

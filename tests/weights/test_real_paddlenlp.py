@@ -10,6 +10,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from tests.tiers import slow
 from tests.weights.helpers import (
     FUSED,
     IDS,
@@ -52,6 +53,7 @@ EXPORTS = {
 @pytest.fixture(scope="module")
 def paddlenlp(tmp_path_factory):
     """One process does every job, since PaddleNLP is slow to import."""
+    slow("it starts PaddleNLP")
     home = tmp_path_factory.mktemp("paddlenlp")
     command = [PYTHON, Path(__file__).with_name("run_in_paddlenlp.py")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
