@@ -8,7 +8,9 @@ import socket
 from functools import cache
 from typing import Any
 
+import numpy as np
 import paddle
+from ml_dtypes import bfloat16
 from paddle import Tensor, _C_ops
 from paddle.base import core
 from paddle.distributed import collective, parallel
@@ -17,6 +19,7 @@ from paddle_post.parallel.gloo_mail import Mail
 from paddle_post.parallel.lifeline import own_host, wait_for_listener
 
 _GLOO = core.ProcessGroupGloo
+_SENT_AT_ONCE = 1 << 18  # numbers, so that the copies in the mail stay small
 _mail_of: dict[Any, Mail] = {}
 _batched_receives: list[tuple[Any, ...]] = []
 
@@ -69,12 +72,23 @@ def _own_store(shared: Any, key: str, rank: int, size: int, host: str) -> Any:
 
 
 def _reduce_scatter(group: Any, out: Tensor, whole: Tensor, op: Any, _sync: bool) -> _Finished:
-    is_in_place = out._is_shared_buffer_with(whole)  # then the rest of `whole` is given up anyway
-    total = whole if is_in_place else whole.contiguous().clone()
-    group.all_reduce(total, op, True)
-    if not is_in_place:
-        paddle.assign(total._slice(group.rank() * out.shape[0], (group.rank() + 1) * out.shape[0]), out)
+    """Each rank sends every other its run, which is half the traffic of a sum. `out` may be this rank's run itself."""
+    assert op == core.ReduceOp.SUM
+    mail, rank, whole = _mail_of[group], group.rank(), whole.contiguous()
+    runs, total = _numbers(whole).reshape(group.size(), -1), _numbers(out)
+    peers = [peer for peer in range(group.size()) if peer != rank]
+    for start in range(0, len(total), _SENT_AT_ONCE):
+        piece = slice(start, start + _SENT_AT_ONCE)
+        for peer in peers:
+            mail.send(runs[peer, piece].tobytes(), peer, wait=False)
+        total[piece] = sum((np.frombuffer(mail.receive(peer), total.dtype) for peer in peers), runs[rank, piece])
     return _Finished()
+
+
+def _numbers(tensor: Tensor) -> np.ndarray:
+    """A flat view of a contiguous tensor's own memory."""
+    memory = memoryview((ctypes.c_byte * _byte_count(tensor)).from_address(tensor.data_ptr()))
+    return np.frombuffer(memory, bfloat16 if tensor.dtype == paddle.bfloat16 else tensor.dtype.name.lower())
 
 
 def _byte_count(tensor: Tensor) -> int:
