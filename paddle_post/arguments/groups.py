@@ -140,6 +140,7 @@ class TrainingArguments:
     overwrite_output_dir: bool = setting(False, "Replace a different run that output_dir holds.")
     do_train: bool = setting(True, "Train. False, with do_eval, only evaluates.")
     seed: int = setting(42, "Seeds the order of examples, a new adapter or reward head, and dropout.")
+    deterministic: bool = setting(False, "Slower GPU kernels that repeat a run bit for bit, as a CPU's always do.")
     device: Literal["auto", "cpu", "gpu"] = setting("auto", "`auto` takes a GPU where Paddle has one.")
 
     global_batch_size: int | None = setting(None, "Examples a step over all ranks. Unset, steps count packs.")

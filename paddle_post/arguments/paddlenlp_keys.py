@@ -19,6 +19,8 @@ _COMMON_ALIASES = {
     "sharding_parallel_size": "sharding_parallel_degree",
     "sharding_degree": "sharding_parallel_degree",
     "eval_datasets": "dev_datasets",
+    "full_determinism": "deterministic",
+    "deterministic_mode": "deterministic",
 }
 # Each task's other spellings, with ours.
 ALIASES = {task: dict(_COMMON_ALIASES) for task in KEYS}

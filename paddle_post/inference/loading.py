@@ -32,7 +32,7 @@ def load_prefiller(stored: ModelFolder, max_positions: int, dtype: str, layout: 
     if devices.uses_gpu_forms():
         sizes = (attention.heads // layout.tensor, attention.kv_heads // layout.tensor, attention.head_dim)
         try:
-            kernel = "flashmask" if gpu.attention.check_attention(*sizes, precision, True) else kernel
+            kernel = "flashmask" if gpu.attention.check_attention(*sizes, precision) else kernel
         except RunError as error:
             raise RunError(str(error).replace("set use_flash_attention to false", "give --dtype float32")) from None
     tensors, lora = stored.frozen_form()

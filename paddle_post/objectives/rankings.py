@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from paddle import Tensor
 
 from paddle_post.data import Example
-from paddle_post.ops import to_device
+from paddle_post.ops import take_rows, to_device
 
 
 def floats(values: ArrayLike) -> Tensor:
@@ -17,7 +17,7 @@ def floats(values: ArrayLike) -> Tensor:
 
 
 def pick(values: Tensor, positions: Sequence[int] | np.ndarray) -> Tensor:
-    return values.gather(to_device(np.asarray(positions, np.int64)))
+    return take_rows(values, to_device(np.asarray(positions, np.int64)))
 
 
 class Rankings:

@@ -69,6 +69,18 @@ def worst_error(
     return max(relative_error(*pair) for pair in [(actual, expected), *grads])
 
 
+def repeats(op: Callable[..., Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Whether a few passes all give the same result and gradients, bit for bit."""
+
+    def one_pass() -> bytes:
+        result = op(*inputs)
+        upstream = random_tensor(np.random.default_rng(0), *result.shape, dtype=result.dtype).detach()
+        return b"".join(tensor.numpy().tobytes() for tensor in (result, *paddle.grad(result, inputs, upstream)))
+
+    with paddle.enable_grad():
+        return len({one_pass() for _ in range(3)}) == 1
+
+
 def _gradient(tensor: Tensor) -> Tensor | None:
     kept = getattr(tensor, "main_grad", None)
     return tensor.grad if kept is None else kept

@@ -114,6 +114,11 @@ def swiglu(x: Tensor) -> Tensor:
     return gate * paddle.nn.functional.sigmoid(gate) * up  # silu's CPU gradient overflows below -88
 
 
+def take_rows(x: Tensor, index: Tensor) -> Tensor:
+    """For an `index` that may name a row of `x` more than once, so that gradients add up."""
+    return paddle.gather(x, index)
+
+
 def add_rows(total: Tensor, tokens: Tensor, rows: Tensor) -> None:
     total.index_add_(tokens, 0, rows)
 

@@ -33,7 +33,7 @@ class PackPass:
 
     def finish(self, head: nn.Layer, states: Tensor) -> Tensor:
         """From the predictors' final states to the loss, which is 0 where there is none."""
-        scores, hits = head(paddle.gather(states, self._parents), self._targets, HITS in self._terms)
+        scores, hits = head(ops.take_rows(states, self._parents), self._targets, HITS in self._terms)
         if not self.micro_batch.examples:
             return (scores.sum() * 0).reshape([1])
         tokens = TokenScores(
@@ -45,7 +45,7 @@ class PackPass:
 
     def _by_token(self, of_edges: Tensor) -> Tensor:
         """In float64, so that the order of a reply's sum does not show."""
-        return paddle.gather(of_edges.astype("float64"), self._uses)
+        return ops.take_rows(of_edges.astype("float64"), self._uses)
 
     def _by_reply(self, values: Tensor) -> Tensor:
         return paddle.index_add(paddle.zeros([len(self.micro_batch.replies)], "float64"), self._replies, 0, values)

@@ -1,28 +1,17 @@
 """From a job's settings to its model on this rank."""
 
-import paddle
-
 from paddle_post import ops
 from paddle_post.common import machine
 from paddle_post.common.log import logger
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.dropout import Dropout
-from paddle_post.ops import devices, gpu
+from paddle_post.ops import devices
 from paddle_post.packing.forest import SQUARE_TOKENS
 from paddle_post.parallel.engine import Engine
-from paddle_post.training.host_memory import PINNED_FLAG, check_offload, offloaded_bytes
 from paddle_post.training.initial_model import InitialModel
 from paddle_post.training.job import Job
 from paddle_post.weights.quantizing import with_codes
 from paddle_post.weights.tensor_files import stored_in_bfloat16
-
-
-def check_host_memory(job: Job) -> None:
-    """The moments are first made in the first update, which comes after the reference's pass."""
-    training = job.settings.training
-    if training.offload_optim and training.do_train and devices.uses_gpu_forms():
-        offloaded = offloaded_bytes(job.model.spec, job.model.lora, job.layout)
-        job.ranks.each(lambda: check_offload(offloaded, job.layout, paddle.get_flags(PINNED_FLAG)[PINNED_FLAG]))
 
 
 def build_engine(job: Job, model: InitialModel, frozen: bool = False) -> Engine:
@@ -66,11 +55,7 @@ def _announce(job: Job) -> None:
     where = f"{machine.thread_count()} CPU threads a rank" if job.device == "cpu" else "GPU"
     form = job.precision.name + (f", with projections in {own.algorithm}" if (own := job.model.quantization) else "")
     logger.info("Loading %s in %s: %s, %s.", options.model_name_or_path, form, job.layout, where)
-    if on_gpu:
-        attention, degree = job.model.spec.attention, job.layout.tensor
-        sizes = (attention.heads // degree, attention.kv_heads // degree, attention.head_dim)
-        job.ranks.each(lambda: gpu.attention.check_attention(*sizes, job.precision, options.use_flash_attention))
-    elif not options.use_flash_attention:
+    if not on_gpu and not options.use_flash_attention:
         logger.warning(
             "Attention builds a square matrix for each pack of up to %d tokens. Set use_flash_attention and "
             "use_attn_mask_start_row_indices for the same numbers in less time and memory.",

@@ -83,12 +83,12 @@ def _train(
     job, identity = _prepare(settings, ranks, commits, date, named)
     _ = job.device
 
-    from paddle_post.training.building import check_host_memory  # these need Paddle, which has now been started
+    from paddle_post.training import gpu_start  # these need Paddle, which has now been started
     from paddle_post.training.evaluator import metric_names
     from paddle_post.training.loop import TrainingLoop
 
     best_metric = BestMetric.of(job, metric_names(job)) if settings.tracks_best else None
-    with exclusive(settings.output_dir, ranks, all_write=settings.saves_model) as folder:
+    with exclusive(settings.output_dir, ranks, all_write=settings.saves_model) as folder, gpu_start.kernels(job):
         start = choose_start(settings.training, identity, folder, named, ranks)
         if start.finished:
             logger.info("This run has finished already: nothing was trained or evaluated. See %s", folder.path)
@@ -100,7 +100,7 @@ def _train(
             if (date, commits) != (today, newest):
                 job, identity = _prepare(settings, ranks, newest, today, named)
                 start = start if start.restores_optimizer else replace(start, identity=identity)
-        check_host_memory(job)
+        gpu_start.check(job, trains=settings.training.do_train)
         plan = _plan(job, start)
         if trackers:
             ranks.leader(lambda: make_logging_dir(settings))  # while a refusal still loses nothing

@@ -53,9 +53,11 @@ def _score(settings: Settings, ranks: Ranks, output: Path) -> None:
     data = job.train if job.model.spec.reward_head else job.datasets.train
     assert data is not None and job.datasets.train is not None
 
-    from paddle_post.training.building import build_engine, load_weights  # needs Paddle
+    from paddle_post.training import gpu_start  # these need Paddle
+    from paddle_post.training.building import build_engine, load_weights
 
-    with ExitStack() as stack:
+    with gpu_start.kernels(job), ExitStack() as stack:
+        gpu_start.check(job, trains=False)
 
         def open_output() -> BinaryIO | None:
             try:

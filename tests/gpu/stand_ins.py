@@ -3,10 +3,12 @@
 They sit under Paddle's Python functions, whose own checks still run. Rules and arithmetic follow Paddle's CUDA sources.
 """
 
+import os
 import traceback
 import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -18,14 +20,16 @@ from paddle import Tensor, _C_ops
 from paddle_post.ops import devices, gpu
 
 LOW = (paddle.float16, paddle.bfloat16)
+V100, RTX, H100 = ("Tesla V100", (7, 0)), ("NVIDIA GeForce RTX 4090", (8, 9)), ("NVIDIA H100 80GB HBM3", (9, 0))
 PINNED = object()
 _real = {
     "matmul": paddle.matmul,
     "to_tensor": paddle.to_tensor,
     "get_flags": paddle.get_flags,
+    "set_flags": paddle.set_flags,
     "add": Tensor.__add__,
     "gather": paddle.gather,
-    "scatter_": Tensor.scatter_,
+    "embedding": _C_ops.embedding,
     "numpy": Tensor.numpy,
     "adamw_": _C_ops.adamw_,
     "swiglu": _C_ops.swiglu,
@@ -42,13 +46,21 @@ def wide(x):
     return x.astype("float32")
 
 
+def caller():
+    """The name of the product's file that made this call."""
+    files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
+    return next((file.name for file in files if "paddle_post" in file.parts), "a test")
+
+
 class Gpu:
     def __init__(self, name="NVIDIA A100-SXM4-80GB", capability=(8, 0), flash_version=2):
         self.name, self.capability = name, capability
         self.flags = {"FLAGS_flash_attn_version": flash_version, "FLAGS_cudnn_deterministic": False}
+        self.flags["FLAGS_embedding_deterministic"] = 0
         self.calls = Counter()
         self.pack_lengths = set()
         self.waits = []  # the files in which the host stood still while the GPU had work
+        self.races = set()  # the files in which a kernel added numbers up in an order that can vary
         self.busy = False
         self._pinned = weakref.WeakValueDictionary()
         self._in_flight = {}  # by address: pinned memory, and what a queued copy will put there
@@ -66,12 +78,17 @@ class Gpu:
             (paddle.device, "synchronize", lambda: self.wait()),
             (paddle, "get_flags", self.get_flags),
             (paddle.base.framework, "get_flags", self.get_flags),
+            (paddle, "set_flags", self.set_flags),
+            (gpu.attention, "_on_version_3", set()),
             (paddle, "CUDAPinnedPlace", lambda: PINNED),
             (paddle, "to_tensor", self.to_tensor),
             (paddle, "matmul", self._queued("matmul")),
             (paddle, "gather", self.gather),
+            (Tensor, "gather", lambda x, index: self.gather(x, index)),
+            (_C_ops, "embedding", self.embedding),
+            (_C_ops, "index_add", self._adding(_C_ops.index_add)),
+            (_C_ops, "index_add_", self._adding(_C_ops.index_add_)),
             (Tensor, "__add__", lambda x, y: self.add(x, y)),
-            (Tensor, "scatter_", lambda x, index, updates: self.scatter_(x, index, updates)),
             (Tensor, "cuda", lambda x, blocking=True: self.cuda(x, blocking)),
             (Tensor, "set_value", self._setting(Tensor.set_value)),
             (Tensor, "copy_", self._copying(Tensor.copy_)),
@@ -79,6 +96,7 @@ class Gpu:
             *((_C_ops, name, self._queued(name)) for name in kernels),
         ]
         with ExitStack() as stack:
+            stack.enter_context(patch.dict(os.environ))
             for owner, name, value in changes:
                 stack.enter_context(patch.object(owner, name, value))
             yield self
@@ -96,8 +114,7 @@ class Gpu:
 
     def wait(self):
         if self.busy:
-            ours = [frame for frame in traceback.extract_stack() if "paddle_post" in Path(frame.filename).parts]
-            self.waits.append(Path(ours[-1].filename).name if ours else "a test")
+            self.waits.append(caller())
         self.busy = False
         for pinned, values in self._in_flight.values():
             paddle.assign(values, pinned)
@@ -152,6 +169,41 @@ class Gpu:
         names = [names] if isinstance(names, str) else names
         return {name: self.flags[name] if name in self.flags else _real["get_flags"](name)[name] for name in names}
 
+    def set_flags(self, flags):
+        self.flags |= {name: value for name, value in flags.items() if name in self.flags}
+        _real["set_flags"]({name: value for name, value in flags.items() if name not in self.flags})
+
+    # Kernels that add with atomics.
+
+    def _note_race(self, index, addends, file):
+        """Two numbers have one sum in either order, and zeros change none."""
+        counts = _real["numpy"](wide(addends)).reshape(index.size, -1).any(axis=1)
+        if np.bincount(_real["numpy"](index).ravel(), counts).max() > 2:
+            self.races.add(file)
+
+    def _racing_gradient(self, rows, index):
+        if not rows.stop_gradient:
+            rows.register_hook(partial(self._note_race, index, file=caller()))
+        return rows
+
+    def _adding(self, index_add):
+        def adding(x, index, values, axis, **options):
+            if self.flags["FLAGS_cudnn_deterministic"]:
+                need(values.ndim == 1, "few numbers, as it now runs on one thread")
+            else:
+                self._note_race(index, values, caller())
+            return index_add(x, index, values, axis, **options)
+
+        return adding
+
+    def embedding(self, index, table, *options):
+        rows = _real["embedding"](index, table, *options)
+        return rows if self.flags["FLAGS_embedding_deterministic"] else self._racing_gradient(rows, index)
+
+    def gather(self, x, index):
+        rows = _real["gather"](wide(x), index).astype(x.dtype) if x.dtype in LOW else _real["gather"](x, index)
+        return self._racing_gradient(rows, index)
+
     # Stock kernels that the CPU lacks in 16 bits.
 
     def matmul(self, x, y, transpose_x=False, transpose_y=False):
@@ -166,20 +218,6 @@ class Gpu:
             need(x.dtype == y.dtype, "one type, or it promotes with a warning")
             return _real["add"](wide(x), wide(y)).astype(x.dtype)
         return _real["add"](x, y)
-
-    def gather(self, x, index, *axis):
-        return (
-            _real["gather"](wide(x), index, *axis).astype(x.dtype)
-            if x.dtype in LOW
-            else _real["gather"](x, index, *axis)
-        )
-
-    def scatter_(self, x, index, updates):
-        need(x.dtype == updates.dtype, "one type")
-        need(len(np.unique(_real["numpy"](index))) == index.size, "distinct places, as its writes race")
-        self.calls["scatter_"] += 1
-        paddle.assign(_real["scatter_"](wide(x), index, wide(updates)).astype(x.dtype), x)
-        return x
 
     def swiglu(self, x, y):
         need(y is None and x.shape[-1] % 2 == 0, "the gate and the value side by side")
@@ -215,6 +253,8 @@ class Gpu:
         need(all(x.data_ptr() % 16 == 0 or not x.is_contiguous() for x in (q, k, v)), "16-byte alignment")
         need(causal and rows.dtype == paddle.int32 and rows.shape == [batch, 1, tokens, 1], "causal start rows")
         self.pack_lengths.add(tokens)
+        if not q.stop_gradient and not self.flags["FLAGS_cudnn_deterministic"]:
+            self.races.add(caller())
         query = paddle.arange(tokens, dtype="int32").unsqueeze(1)
         masked = paddle.logical_or(query < query.T, query >= rows.transpose([0, 1, 3, 2]))
         k, v = (paddle.repeat_interleave(wide(x), heads // x.shape[2], 2).transpose([0, 2, 1, 3]) for x in (k, v))

@@ -1,34 +1,21 @@
 """The GPU forms, on stand-ins."""
 
-import logging
-
 import numpy as np
 import paddle
 import pytest
 
 from paddle_post import ops
-from paddle_post.common.errors import InputError, RunError
-from paddle_post.common.log import logger
 from paddle_post.doctor.op_cases import cases
 from paddle_post.ops import gpu, parity, reference
 from paddle_post.ops.gpu import head
-from tests.gpu.stand_ins import Gpu, short_start
+from tests.gpu.stand_ins import H100, RTX, V100, Gpu
 
 BF16, FP16 = ops.Precision("bfloat16"), ops.Precision("float16")
 EVERY_CASE = [(precision, name) for precision in (ops.FLOAT32, FP16, BF16) for name in cases(precision, on_gpu=True)]
-V100, RTX, H100 = ("Tesla V100", (7, 0)), ("NVIDIA GeForce RTX 4090", (8, 9)), ("NVIDIA H100 80GB HBM3", (9, 0))
 
 
 def error_of(name, precision):
     return cases(precision, on_gpu=True)[name](np.random.default_rng(0), precision)
-
-
-@pytest.fixture
-def said(caplog, monkeypatch):
-    monkeypatch.setattr(logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(logger, "propagate", False)
-    caplog.set_level(logging.INFO, logger.name)
-    return caplog
 
 
 @pytest.mark.parametrize(("precision", "name"), EVERY_CASE, ids=lambda value: getattr(value, "name", value))
@@ -74,50 +61,6 @@ def test_every_way_to_attend_applies_the_forest_mask(card, precision, dim, tiled
         )
     assert error < parity.tolerance(precision)
     assert [name for name in device.calls if name.startswith("flash")] == ([kernel] if kernel else [])
-
-
-@pytest.mark.parametrize(
-    ("card", "precision", "dim", "tiled", "words"),
-    [
-        ((), BF16, 8, True, "runs on FlashMask"),
-        ((), BF16, 8, False, "use_flash_attention is false"),
-        ((), ops.FLOAT32, 8, True, "needs bf16 or fp16"),
-        ((), BF16, 20, True, "not 20"),
-        (V100, FP16, 8, True, "Tesla V100 has 7.0"),
-    ],
-)
-def test_the_start_says_which_attention_runs(card, precision, dim, tiled, words, said):
-    with Gpu(*card).installed(), short_start():
-        gpu.attention.check_attention(1, 1, dim, precision, tiled)
-    assert words in said.text
-
-
-def test_bf16_is_refused_on_an_old_gpu():
-    with Gpu(*V100).installed(), pytest.raises(InputError, match="Use fp16"):
-        gpu.attention.check_attention(4, 2, 8, BF16, True)
-
-
-class CausalOnLongPacks(Gpu):
-    def _attend(self, q, k, v, rows, *others):
-        return super()._attend(q, k, v, paddle.full_like(rows, q.shape[1]) if q.shape[1] >= 1024 else rows, *others)
-
-
-class NoKeyGradient(Gpu):
-    def _attend(self, q, k, *others):
-        return super()._attend(q, k.detach(), *others)
-
-
-class NotBuilt(Gpu):
-    def _attend(self, *_):
-        raise OSError("(External) no kernel image is available")
-
-
-@pytest.mark.parametrize(
-    ("broken", "words"), [(CausalOnLongPacks, "is off"), (NoKeyGradient, "is off"), (NotBuilt, "no kernel image")]
-)
-def test_the_start_catches_a_broken_kernel(broken, words):
-    with broken().installed(), pytest.raises(RunError, match=rf"(?s){words}.*use_flash_attention"):
-        gpu.attention.check_attention(1, 1, 8, BF16, True)
 
 
 @pytest.mark.parametrize(

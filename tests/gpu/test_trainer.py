@@ -135,6 +135,21 @@ def test_the_host_waits_only_after_a_pass_over_all_packs_and_for_the_norm(runs, 
     assert runs.devices[name].step_waits[1:] == [["engine.py"] * passes + ["optimizer.py"]]
 
 
+def test_deterministic_leaves_no_sum_to_chance(runs, tmp_path):
+    """Ranked replies share their prompt's last state and their first tokens, and each is in several pairs."""
+    replies = ["yes red", "yes blue", "yes cat", "yes", "no", "tea"]
+    rows = [{"prompt": word, "replies": replies, "scores": [6, 5, 4, 3, 2, 1]} for word in ("sun", "rain")]
+    data = {"train_dataset_path": write_rows(tmp_path / "lists.jsonl", rows), "field_human": "prompt"}
+    settings = runs.settings("dpo") | BF16 | data | {"field_replies": ["replies"], "field_score": "scores"}
+    with on_gpu() as usual:
+        runs.tiny.train(tmp_path / "usual", **settings)
+    with on_gpu() as device:
+        runs.tiny.train(tmp_path / "run", **settings, full_determinism=True)
+        assert device.flags == usual.flags, "the flags are put back"
+    assert usual.races == {"attention.py", "linear.py", "pack_pass.py", "reference.py"} and not device.races
+    runs.assert_near(tmp_path / "run", tmp_path / "usual")
+
+
 def test_offloaded_moments_give_the_same_run_and_resume(runs, tmp_path):
     settings = runs.settings("dpo") | BF16 | {"offload_optim": True, "save_steps": 1}
     with on_gpu() as device:

@@ -42,7 +42,7 @@ _HINTS_BY_REASON = {
         fp32_residual_connection use_mem_eff_attn use_sparse_flash_attn use_flash_attn_with_mask fa_version
         use_fused_head_and_loss_fn use_sparse_head_and_loss_fn use_filtered_label_loss model_with_dpo_criterion
         loss_subbatch_sequence_length loss_subbatch_seqlen enable_linear_fused_grad_add pre_alloc_memory gc_interval
-        use_cache deterministic_mode experimental_dataflow fuse_optimizer_states use_intermediate_api""",
+        use_cache experimental_dataflow fuse_optimizer_states use_intermediate_api""",
     "recompute_granularity alone says what is recomputed": """
         recompute_method recompute_num_layers recompute_modules use_recompute_loss_fn""",
     "the trainer chooses how ranks work together": """

@@ -8,6 +8,7 @@ from paddle.autograd import PyLayer
 
 from paddle_post.ops import reference
 from paddle_post.ops.devices import FLOAT32, Precision
+from paddle_post.ops.gpu import determinism
 from paddle_post.ops.gradients import Lookup, weight_gradients
 from paddle_post.ops.reference import Weight
 
@@ -23,7 +24,24 @@ def adapted_linear(x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: P
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
-    return Lookup.apply(tokens, weight, reference.add_rows)
+    return Lookup.apply(tokens, weight, _add_rows)
+
+
+def take_rows(x: Tensor, index: Tensor) -> Tensor:
+    """As an embedding, whose gradient has a deterministic kernel. That of `gather` has none."""
+    rows = paddle.nn.functional.embedding(index, x.reshape([x.shape[0], -1]))
+    return rows.reshape([index.shape[0], *x.shape[1:]])
+
+
+def _add_rows(total: Tensor, tokens: Tensor, rows: Tensor) -> None:
+    if not determinism.is_on():
+        return reference.add_rows(total, tokens, rows)
+    # A deterministic `index_add` runs on one thread. The gradient of a whole table takes more memory, but little time.
+    table = total.detach()
+    table.stop_gradient = False
+    with paddle.enable_grad():
+        take_rows(table, tokens).backward(rows)
+    total.add_(table.grad)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -1,0 +1,157 @@
+"""What a GPU job checks, chooses and says before its model loads."""
+
+import logging
+from contextlib import nullcontext
+
+import numpy as np
+import paddle
+import pytest
+
+from paddle_post import ops
+from paddle_post.common.errors import InputError, RunError
+from paddle_post.common.log import logger
+from paddle_post.ops import gpu, parity
+from tests.gpu.stand_ins import H100, V100, Gpu, short_start
+
+BF16, FP16 = ops.Precision("bfloat16"), ops.Precision("float16")
+FLAG = "FLAGS_flash_attn_version"
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level(logging.INFO, logger.name)
+    return caplog
+
+
+class CausalOnLongPacks(Gpu):
+    def _attend(self, q, k, v, rows, *others):
+        return super()._attend(q, k, v, paddle.full_like(rows, q.shape[1]) if q.shape[1] >= 1024 else rows, *others)
+
+
+class NoKeyGradient(Gpu):
+    def _attend(self, q, k, *others):
+        return super()._attend(q, k.detach(), *others)
+
+
+class NotBuilt(Gpu):
+    def _attend(self, *_):
+        raise OSError("(External) no kernel image is available")
+
+
+class Varying(Gpu):
+    def _attend(self, *inputs):
+        return super()._attend(*inputs) * (1 + 0.004 * (self.calls.total() % 2))
+
+
+class WithoutVersion3(Gpu):
+    def flashmask_attention_v2(self, *_):
+        raise NotImplementedError("(Unimplemented) FlashAttention is unsupported")
+
+
+class WrongVersion3(Gpu):
+    def flashmask_attention_v2(self, q, k, v, rows, block_mask, scale, causal):
+        return super().flashmask_attention_v2(q, k, v, rows, block_mask, 2 * scale, causal)
+
+
+def version_in_use(device, dim):
+    rng = np.random.default_rng(0)
+    q, rows = parity.random_tensor(rng, 64, 1, dim, dtype="bfloat16"), parity.random_start_rows(rng, 64)
+    device.calls.clear()
+    ops.attention(q, q, q, paddle.to_tensor(rows), True)
+    return 3 if device.calls["flashmask_attention_v2"] else 2
+
+
+@pytest.mark.parametrize(
+    ("card", "precision", "dim", "words"),
+    [((), ops.FLOAT32, 8, "needs bf16 or fp16"), ((), BF16, 20, "not 20"), (V100, FP16, 8, "Tesla V100 has 7.0")],
+)
+def test_the_start_says_why_the_kernel_cannot_run(card, precision, dim, words, said):
+    with Gpu(*card).installed():
+        assert not gpu.attention.check_attention(1, 1, dim, precision)
+    assert words in said.text
+
+
+@pytest.mark.parametrize(
+    ("device", "flag", "dim", "deterministic", "version", "warning"),
+    [
+        (Gpu(), None, 8, False, 2, ""),
+        (Gpu(*H100), None, 8, False, 3, ""),
+        (Gpu(*H100), None, 8, True, 3, ""),
+        (Gpu(*H100), None, 136, True, 2, ""),
+        (Gpu(*H100), "2", 8, False, 2, ""),
+        (Gpu(*H100, flash_version=3), "3", 8, False, 3, ""),
+        (WithoutVersion3(*H100), None, 8, False, 2, "version 3 does not run"),
+        (WrongVersion3(*H100), None, 8, False, 2, "version 3 is off"),
+    ],
+)
+def test_the_newest_sound_version_runs(device, flag, dim, deterministic, version, warning, said, monkeypatch):
+    if flag:
+        monkeypatch.setenv(FLAG, flag)
+    with device.installed(), short_start(), gpu.determinism.switched_on() if deterministic else nullcontext():
+        assert gpu.attention.check_attention(1, 1, dim, BF16)
+        assert version_in_use(device, dim) == version
+        assert version_in_use(device, 16) == device.flags[FLAG] == int(flag or 2), "an unchecked size follows the flag"
+    assert f"runs on FlashMask version {version}" in said.text
+    assert warning in said.text and bool(warning) == ("WARNING" in said.text)
+
+
+@pytest.mark.parametrize(
+    ("device", "words"),
+    [
+        (CausalOnLongPacks(), "is off"),
+        (NoKeyGradient(*H100), "version 2 is off"),
+        (NotBuilt(), "no kernel image"),
+        (Varying(), "as deterministic asks"),
+        (WrongVersion3(*H100, flash_version=3), f"version 3 is off.*Unset {FLAG}"),
+    ],
+)
+def test_the_start_catches_a_broken_kernel(device, words):
+    with device.installed(), gpu.determinism.switched_on(), pytest.raises(RunError, match=f"{words}.*use_flash_att"):
+        gpu.attention.check_attention(1, 1, 8, BF16)
+
+
+@pytest.fixture
+def start(tiny, tmp_path, monkeypatch):
+    """Runs a job up to where it would take its folder."""
+
+    class Started(Exception):
+        pass
+
+    def stop(*_):
+        raise Started
+
+    def run(device, **changes):
+        with device.installed(), short_start(), pytest.raises(Started):
+            tiny.train(tmp_path / "run", **changes)
+
+    monkeypatch.setattr("paddle_post.training.launch._take_folder", stop)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("card", "changes", "advice"),
+    [
+        ((), {"use_flash_attention": None}, "Set bf16: true and use_flash_attention: true."),
+        ((), {}, "not on FlashMask. Set bf16: true."),
+        ((), {"bf16": True, "use_flash_attention": None}, "not on FlashMask. Set use_flash_attention: true."),
+        (V100, {"use_flash_attention": None}, "twice the size. Set fp16: true."),
+        (V100, {"fp16": True, "use_flash_attention": None}, None),
+        ((), {"bf16": True}, None),
+    ],
+)
+def test_a_slow_job_is_told_once_which_keys_to_set(start, said, card, changes, advice):
+    start(Gpu(*card), **changes)
+    warnings = [record.getMessage() for record in said.records if record.levelno == logging.WARNING]
+    assert [text.endswith(advice) for text in warnings] == [True] * bool(advice), warnings
+
+
+def test_bf16_is_refused_on_an_old_gpu(start):
+    with pytest.raises(InputError, match="Use fp16"):
+        start(Gpu(*V100), bf16=True)
+
+
+def test_a_separate_reference_is_checked_too(start, tiny, said):
+    start(Gpu(), bf16=True, ref_model_name_or_path=tiny.model(head_dim=20))
+    assert "runs on FlashMask" in said.text and "not 20" in said.text
