@@ -7,7 +7,6 @@ script again. loky's workers are fresh interpreters, and can be sent a lambda or
 import gc
 import multiprocessing
 import os
-import signal
 import threading
 import time
 from collections import deque
@@ -63,7 +62,7 @@ def run_jobs(make: Callable[[], Any], method: str, jobs: Iterable[Any]) -> Gener
 
 def _start(make: Callable[[], Any], method: str) -> None:
     global _work
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
+    os.setsid()  # Ctrl-C is the parent's to report
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _work = getattr(make(), method)
     gc.set_threshold(100_000)  # a batch makes many objects and few cycles
