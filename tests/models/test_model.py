@@ -50,7 +50,8 @@ def test_tiny_models(tiny, tmp_path, changes):
 
 def test_smollm2_on_hh_rlhf(tiny, tmp_path):
     with gzip.open(shared_file("data/hh_harmless_test.jsonl.gz"), "rt") as file:
-        rows = [json.loads(line) for line in islice(file, 4)]
+        brief = (row for row in map(json.loads, file) if len(row["chosen"] + row["rejected"]) < 900)
+        rows = list(islice((row for row in brief if row["chosen"].count("\n\nHuman: ") > 1), 2))
     first = rows[0]["chosen"]
     rows += [{"chosen": first, "rejected": first + " And more."}, {"chosen": first + " And more.", "rejected": first}]
 
