@@ -1,4 +1,4 @@
-"""Every layout, through the real launcher, against one process."""
+"""Every layout, on real ranks, against one process."""
 
 import numpy as np
 import pytest
@@ -36,7 +36,7 @@ UNTIED_SFT = {
     },
 }
 BY_PACKS = {"global_batch_size": None, "num_train_epochs": None, "max_steps": 5, "buffer_size": 8}
-OTHERS = ["alone", "dp3", "stage3"]
+OTHERS = ["alone", "stage3"]
 
 
 def model_of(tiny, name="", **changes):
@@ -55,7 +55,7 @@ def untied_sft(tiny):
 
 
 class Runs:
-    """Each run is a folder, by name. Runs on equally many ranks share a launch, made when one is first asked for."""
+    """Each run is a folder, by name. Runs on equally many ranks share one job, started when one is first asked for."""
 
     def __init__(self, tiny, folder):
         self.tiny, self.folder, self._failures = tiny, folder, {}

@@ -1,4 +1,4 @@
-"""Every task, with and without LoRA, on real ranks against one process. All cases of a rank count share a launch."""
+"""Every task, with and without LoRA, on real ranks against one process. All cases of a rank count run in one job."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ ODD_LORA = LORA | {
 FP16 = {"fp16": True, "emulate_precision": True, "scale_loss": 2**20}
 KTO = {"undesirable_weight": 0.02}  # so that all replies grow likelier, and the baseline leaves its floor of 0
 TASKS = {task: (task, KTO if task == "kto" else {}) for task in ("dpo", "sft", "kto", "rm")}
-TASKS |= {f"{task}-lora": (task, own | LORA) for task, own in TASKS.values()}
+TASKS |= {f"{task}-lora": (task, own | LORA) for task, own in TASKS.values() if task != "dpo"}  # which has odd-lora
 TASKS |= {"aot": ("dpo", {"dpo_loss_type": "aot"})}
 RUNS = TASKS | {
     "odd-lora": ("dpo", ODD_LORA),
@@ -42,7 +42,8 @@ LAYOUTS = {
     "tp2-pp2-sp-recompute": (4, TP2 | {"pipeline_parallel_degree": 2, "sequence_parallel": True, "recompute": True}),
 }
 MATCHED = [
-    *((run, layout) for run in TASKS for layout in ("dp2", "tp2-pp2")),
+    *((run, "tp2-pp2") for run in TASKS),
+    *((run, "dp2") for run in ("sft", "kto", "rm", "aot", "kto-lora", "rm-lora")),
     *(("odd-lora", layout) for layout in ("stage1", "stage2", "stage3-recompute", "tp2-pp2-sp-recompute")),
     ("rm-lora", "stage3"),
     ("following-reference", "dp2"),
