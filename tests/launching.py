@@ -100,7 +100,7 @@ class Job:
     """Commands that run on the first `ranks` of the shared launch, in new processes with this one's environment."""
 
     def __init__(self, ranks, commands, place, entry_prelude=None):
-        assert ranks <= MOST_RANKS
+        assert ranks <= MOST_RANKS, "raise MOST_RANKS"
         self.ranks, self.logs = ranks, place.with_suffix(".log")
         self._launcher, pipes = _shared_launch()
         shutil.rmtree(self.logs, ignore_errors=True)
@@ -198,7 +198,8 @@ def rank_process(process, rank):
 def wait_until(condition, process=None):
     deadline = time.monotonic() + 200
     while not condition():
-        assert time.monotonic() < deadline and (process is None or process.poll() is None)
+        assert time.monotonic() < deadline, "timed out"
+        assert process is None or process.poll() is None, f"it has ended: {process.args}"
         time.sleep(0.003)
 
 

@@ -104,6 +104,21 @@ def test_a_dead_rank_ends_the_job(tiny, tmp_path):
     assert "Container failed" in config.with_suffix(".out").read_text()
 
 
+RANK_1_LEAVES = """
+import sys
+from paddle_post.common.ranks import launched_rank
+from paddle_post.training import launch
+if launched_rank() == 1:
+    launch.report_hints = lambda settings: settings.output_dir.name == "second" and sys.exit(1)
+"""
+
+
+def test_a_rank_that_leaves_between_two_jobs_is_not_waited_for(tiny, tmp_path):
+    cases = [("dpo", tiny.config(tmp_path / name, max_steps=1)) for name in ("first", "second")]
+    launch_cases(2, cases, RANK_1_LEAVES, status=1)
+    assert "Rank 1 has ended early" in rank_logs(cases[0][1])
+
+
 @pytest.mark.parametrize(
     ("ranks", "changes"),
     [(1, {"unified_checkpoint_config": "async_save"}), (2, {"tensor_parallel_degree": 2})],
