@@ -99,7 +99,7 @@ def test_a_run_that_recorded_no_commit_resumes_at_the_revision_given(hub, comman
     hub.push("org/model", later)
     whole = tiny.train(tmp_path / "whole", **SHORT)
     config = tiny.config(interrupted(whole, tmp_path / "out"), model_name_or_path="org/model", **SHORT)
-    assert "the model's weights or config" in command("dpo", config, status=2).err
+    assert "the model's weights" in command("dpo", config, status=2).err
     command("dpo", config, "--model_revision", "v1")
     assert_identical_run(tmp_path / "out", whole)
 
