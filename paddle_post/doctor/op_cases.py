@@ -143,7 +143,7 @@ def _adamw(rng: np.random.Generator, precision: ops.Precision, offloads: bool = 
     if precision.is_mixed:
         is_whole = ops.master_dtype(weight.dtype) == "float32"
         master = weight.astype("float32") if is_whole else paddle.zeros([size], "int16")
-    moments = [gpu.hardware.pinned_zeros(size) if offloads else paddle.zeros([size]) for _ in range(2)]
+    moments = gpu.hardware.pinned_zeros([size, size]) if offloads else [paddle.zeros([size]) for _ in range(2)]
     wide = [paddle.zeros([size], "float64") for _ in range(2)]
     step = ops.AdamWStep(number=1, learning_rate=rate, beta1=0.8, beta2=0.95, epsilon=0.1, weight_decay=0.5)
     for number in range(1, steps + 1):

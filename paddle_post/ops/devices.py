@@ -1,5 +1,6 @@
 """The device in use, and the precision of its matmuls."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import paddle
@@ -7,6 +8,11 @@ import paddle
 
 def uses_gpu_forms() -> bool:
     return isinstance(paddle.framework._current_expected_place(), paddle.CUDAPlace)
+
+
+def on_host() -> AbstractContextManager[None]:
+    """New tensors are the CPU's. For a few numbers that the host has already, and wants results of without a wait."""
+    return paddle.device_guard("cpu") if uses_gpu_forms() else nullcontext()
 
 
 @dataclass(frozen=True)

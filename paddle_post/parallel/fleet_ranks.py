@@ -1,7 +1,9 @@
 """The ranks that Paddle's launcher has started."""
 
 import logging
+import operator
 import os
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,10 +14,18 @@ from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.log import show_messages
 from paddle_post.common.ranks import ONE_PROCESS, Ranks, T, launched_rank, launched_ranks
 from paddle_post.common.runtime import require_paddle, start_paddle
-from paddle_post.parallel.lifeline import Lifeline, wait_for_listener
+from paddle_post.parallel.lifeline import Lifeline, own_host, wait_for_listener
+from paddle_post.parallel.mail import Mail
+
+_PIECE = 1 << 18  # numbers a message, so that an array is never copied whole on its way
 
 
 class FleetRanks(Ranks):
+    """All of this goes from host to host.
+
+    Through NCCL it would wait for the GPU's queue, and a send would take GPU memory for each new pair of ranks.
+    """
+
     def __init__(self, device: str) -> None:
         import paddle
 
@@ -28,28 +38,31 @@ class FleetRanks(Ranks):
         if launched_rank() and port.isdigit():
             wait_for_listener(host, int(port))
         paddle.distributed.init_parallel_env()
-        self._paddle, self._dist = paddle, paddle.distributed
-        self.rank, self.count = self._dist.get_rank(), self._dist.get_world_size()
-        self._lifeline = Lifeline(paddle.base.core.create_or_get_global_tcp_store(), self.rank, self.count)
+        self.rank, self.count = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+        store = paddle.base.core.create_or_get_global_tcp_store()
+        self._lifeline = Lifeline(store, self.rank, self.count)
+        self._mail = Mail(store, self.rank, own_host(), "paddle_post/ranks")
+        # Sums go up a binary tree, and results come down it.
+        self._parent = (self.rank - 1) // 2
+        self._children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.count))
         self._depth = 0  # of `together`
 
     def sum(self, values: np.ndarray) -> np.ndarray:
-        tensor = self._paddle.to_tensor(values)
-        self._dist.all_reduce(tensor)
-        return tensor.numpy()
+        return self._combine(values, np.add)
 
     def gather(self, value: T) -> list[T]:
-        values: list[T] = []
-        self._dist.all_gather_object(values, value)
-        return values
+        by_rank = self._combine({self.rank: value}, operator.or_)
+        return [by_rank[rank] for rank in range(self.count)]
 
     def send(self, values: np.ndarray, rank: int) -> None:
-        self._dist.send(self._paddle.to_tensor(np.ascontiguousarray(values)), rank)
+        for piece in _pieces(np.ascontiguousarray(values, np.float32)):
+            self._mail.send(piece.tobytes(), rank, wait=True)
 
     def receive(self, shape: tuple[int, ...], rank: int) -> np.ndarray:
-        tensor = self._paddle.empty(shape, "float32")
-        self._dist.recv(tensor, rank)
-        return tensor.numpy()
+        values = np.empty(shape, np.float32)
+        for piece in _pieces(values):
+            piece[:] = np.frombuffer(self._mail.receive(rank), np.float32)
+        return values
 
     def each(self, work: Callable[[], T]) -> T:
         failure = None
@@ -63,9 +76,17 @@ class FleetRanks(Ranks):
         return result
 
     def _broadcast(self, value: T) -> T:
-        values = [value]
-        self._dist.broadcast_object_list(values, src=0)
-        return values[0]
+        message = pickle.dumps(value) if self.leads else self._mail.receive(self._parent)
+        for child in self._children:
+            self._mail.send(message, child, wait=True)  # or it would lie there while Paddle holds Python's lock
+        return pickle.loads(message)
+
+    def _combine(self, value: T, add: Callable[[T, T], T]) -> T:
+        for child in self._children:
+            value = add(value, pickle.loads(self._mail.receive(child)))
+        if not self.leads:
+            self._mail.send(pickle.dumps(value), self._parent, wait=True)
+        return self._broadcast(value)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -73,6 +94,11 @@ class FleetRanks(Ranks):
         yield
         self._depth -= 1
         self._lifeline.needed = self._depth > 0
+
+
+def _pieces(values: np.ndarray) -> Iterator[np.ndarray]:
+    flat = values.reshape(-1)
+    return (flat[start : start + _PIECE] for start in range(0, flat.size, _PIECE))
 
 
 def join_ranks(device: str = "auto") -> Ranks:

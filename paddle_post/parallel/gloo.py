@@ -15,8 +15,8 @@ from paddle import Tensor, _C_ops
 from paddle.base import core
 from paddle.distributed import collective, parallel
 
-from paddle_post.parallel.gloo_mail import Mail
 from paddle_post.parallel.lifeline import own_host, wait_for_listener
+from paddle_post.parallel.mail import Mail
 
 _GLOO = core.ProcessGroupGloo
 _SENT_AT_ONCE = 1 << 18  # numbers, so that the copies in the mail stay small
@@ -36,7 +36,7 @@ def install() -> None:
     collective._new_process_group_impl = parallel._new_process_group_impl = _new_group
     _GLOO.all_reduce_on_calc_stream = lambda group, tensor, op: group.all_reduce(tensor, op, True)
     _GLOO.reduce_scatter_tensor = _reduce_scatter
-    _GLOO.send = _send
+    _GLOO.send = _send  # Gloo's own waits for the receiver, which deadlocks a pipeline
     _GLOO.send_on_calc_stream = _send
     _GLOO.recv = _receive
     # Fleet lists a batch's receives before its sends, so in a ring all would wait. They are put off to its end.

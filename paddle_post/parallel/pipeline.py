@@ -42,6 +42,7 @@ class Pipeline:
         for parameter in self.model.parameters():
             parameter.no_sync = True  # each rank reads its own weights, so Fleet need not broadcast them
         self._schedule = fleet.distributed_model(self.model)
+        self._schedule._broadcast_final_loss = lambda *_: None  # which nothing reads, and every stage would wait for
 
     def run(self, passes: Sequence[PackPass], backward: bool) -> None:
         """Its packs must all have one length."""

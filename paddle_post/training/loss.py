@@ -11,6 +11,7 @@ from paddle_post.data import Example
 from paddle_post.objectives import Counts, Objective, Ratio, Scores
 from paddle_post.objectives.base import SCORE
 from paddle_post.ops import to_device
+from paddle_post.ops.devices import on_host
 from paddle_post.packing import Batch, MicroBatch
 from paddle_post.parallel.engine import BatchOutput
 from paddle_post.parallel.pack_pass import PackLoss
@@ -36,22 +37,19 @@ class BatchLoss:
         self.terms = job.objective.token_terms(training=dev_counts is None)
         self._counts = dev_counts or total_counts(job.objective, [batch])
         self._reference = reference.of(reply_keys(batch)) if reference else None
-        self._probes: Scores | None = None
+        self._probes: tuple[list[Example], np.ndarray, np.ndarray] | None = None  # ours, and the reference's scores
         self._scored_probes: list[tuple[Batch, np.ndarray]] = []
         if probes := job.probes(batch):
             self._scored_probes = [(probes, own := forward(probes).scores)]
             theirs = reference.of(reply_keys(probes)) if reference else own
-            self._probes = Scores(probes.examples(), to_device(own), to_device(theirs))
+            self._probes = (probes.examples(), own, theirs)
 
-    @paddle.enable_grad()
     def of_packs(self) -> PackLoss:
-        factor = to_device(self._scale / self._counts["weight"], "float64")
         if self._objective.couples:
             # A loss of the whole step has the gradient of its scores, each weighted by the loss's slope there.
-            scores = self.scores(self._forward(self._batch))
-            scores.policy.stop_gradient = False
-            (slopes,) = paddle.grad(self._objective.loss(scores) * factor, scores.policy)
-            return lambda pack, sums: (sums[SCORE] * paddle.gather(slopes.detach(), to_device(pack.replies))).sum()
+            slopes = self._slopes(self._forward(self._batch))
+            return lambda pack, sums: (sums[SCORE] * to_device(slopes[pack.replies])).sum()
+        factor = self._factor()
 
         def of_pack(pack: MicroBatch, sums: dict[str, Tensor]) -> Tensor:
             return self._objective.loss(self._scores(pack.examples, pack.replies, sums)) * factor
@@ -67,6 +65,24 @@ class BatchLoss:
 
     def sums(self, output: BatchOutput) -> dict[str, float]:
         """Add these over batches, then take their `means`."""
+        with on_host():
+            return self._sums(output)
+
+    def scored_batches(self, output: BatchOutput) -> list[tuple[Batch, np.ndarray]]:
+        """The batch and any probes, with the policy's scores."""
+        return [(self._batch, output.scores), *self._scored_probes]
+
+    def _factor(self) -> Tensor:
+        return to_device(self._scale / self._counts["weight"], "float64")
+
+    def _slopes(self, output: BatchOutput) -> np.ndarray:
+        with on_host(), paddle.enable_grad():
+            scores = self.scores(output)
+            scores.policy.stop_gradient = False
+            (slopes,) = paddle.grad(self._objective.loss(scores) * self._factor(), scores.policy)
+            return slopes.numpy()
+
+    def _sums(self, output: BatchOutput) -> dict[str, float]:
         objective, batch = self._objective, self._batch
         readers, scores = (
             (ONE_PROCESS, self.scores(output))
@@ -83,15 +99,12 @@ class BatchLoss:
         totals = readers.sum(np.array(list(values.values()), np.float64)).tolist()
         return dict(zip(values, totals, strict=True)) | {"examples": len(batch)}
 
-    def scored_batches(self, output: BatchOutput) -> list[tuple[Batch, np.ndarray]]:
-        """The batch and any probes, with the policy's scores."""
-        return [(self._batch, output.scores), *self._scored_probes]
-
     def _scores(self, examples: Sequence[Example], replies: np.ndarray, sums: dict[str, Tensor]) -> Scores:
         reference = sums[SCORE].detach() if self._objective.needs_reference else None
         if self._reference is not None:
             reference = to_device(self._reference[replies])
-        return Scores(examples, sums[SCORE], reference, self._probes, self._counts, sums)
+        probes = self._probes and Scores(self._probes[0], to_device(self._probes[1]), to_device(self._probes[2]))
+        return Scores(examples, sums[SCORE], reference, probes, self._counts, sums)
 
 
 def total_counts(objective: Objective, batches: Iterable[Batch]) -> Counts:

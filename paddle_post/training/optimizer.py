@@ -95,12 +95,17 @@ class AdamW:
 
     @cached_property
     def _moments(self) -> dict[str, list[Shard]]:
-        def zeros(shard: Shard) -> Shard:
-            size = int(shard.tensor.size)
-            tensor = gpu.hardware.pinned_zeros(size) if self._offloads else paddle.zeros([size], "float32")
-            return Shard(shard.parameter, tensor, shard.regions, shard.primary, offloaded=self._offloads)
+        shards, offloads = self._parameters.owned, self._offloads
+        sizes = [int(shard.tensor.size) for shard in shards]
 
-        return {f"/{moment}": list(map(zeros, self._parameters.owned)) for moment in MOMENTS}
+        def zeros() -> list[Shard]:
+            tensors = gpu.hardware.pinned_zeros(sizes) if offloads else [paddle.zeros([n], "float32") for n in sizes]
+            return [
+                Shard(shard.parameter, tensor, shard.regions, shard.primary, offloaded=offloads)
+                for shard, tensor in zip(shards, tensors, strict=True)
+            ]
+
+        return {f"/{moment}": zeros() for moment in MOMENTS}
 
     def _adamw(self, step: int) -> ops.AdamWStep:
         return ops.AdamWStep(

@@ -55,8 +55,8 @@ class Trainer:
         with dropout.during(step) if dropout else nullcontext():
             loss = BatchLoss(self.job, batch, engine.forward, reference_scores, optimizer.loss_scale)
             output = engine.forward_backward(batch, loss.terms, loss.of_packs(), partial(self._batch, step + 1))
-        sums = loss.sums(output)
         update = optimizer.step(step)
+        sums = loss.sums(output)  # while a GPU updates
         if not math.isfinite(sums["loss"]) or update.diverged:
             raise self._divergence(step, batch, output)
         if self.reference and reference_scores is None:
@@ -136,5 +136,6 @@ class Trainer:
         )
 
     def _count_not_finite(self) -> int:
-        own = sum(not math.isfinite(ops.sum_squares(shard.tensor)) for shard in self.engine.parameters.owned)
+        squares = [ops.sum_squares(shard.tensor) for shard in self.engine.parameters.owned]  # all queued, then read
+        own = sum(not math.isfinite(square) for square in squares)
         return int(self.job.ranks.sum(np.array([float(own)]))[0])

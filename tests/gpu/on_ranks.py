@@ -16,8 +16,11 @@ _for_good = ExitStack()
 
 
 def prepare(folder):
-    """In events.jsonl, f is a forward attention, w a weight's gradient, and s a send that nothing waits for."""
-    events, learn = [], Trainer.train_step
+    """In events.jsonl, f is a forward attention, w a weight's gradient, and s a send that nothing waits for.
+
+    A step's `waits` are all those since the step before.
+    """
+    events, learn, device = [], Trainer.train_step, Gpu()
 
     def noting(letter, function):
         def noted(*args, **kwargs):
@@ -32,9 +35,11 @@ def prepare(folder):
         learn(trainer, step)
         if launched_rank() == 0:
             with Path(folder, "events.jsonl").open("a") as file:
-                print(json.dumps({"run": trainer.job.settings.output_dir.name, "events": "".join(events)}), file=file)
+                line = {"run": trainer.job.settings.output_dir.name, "events": "".join(events), "waits": device.waits}
+                print(json.dumps(line), file=file)
+        device.waits.clear()
 
-    _for_good.enter_context(Gpu().installed())
+    _for_good.enter_context(device.installed())
     noted = [(_C_ops, "flashmask_attention", "f"), (_C_ops, "fused_linear_param_grad_add", "w")]
     noted += [(dist, "all_reduce", "s"), (dist.stream, "reduce_scatter", "s")]
     changes = [patch.object(owner, name, noting(letter, getattr(owner, name))) for owner, name, letter in noted]

@@ -32,6 +32,7 @@ _real = {
     "embedding": _C_ops.embedding,
     "numpy": Tensor.numpy,
     "adamw_": _C_ops.adamw_,
+    "cumsum": _C_ops.cumsum,
     "swiglu": _C_ops.swiglu,
     "squared_l2_norm": _C_ops.squared_l2_norm,
 }
@@ -59,9 +60,9 @@ class Gpu:
         self.flags["FLAGS_embedding_deterministic"] = 0
         self.calls = Counter()
         self.pack_lengths = set()
-        self.waits = []  # the files in which the host stood still while the GPU had work
+        self.waits = []  # the files in which the host would stand still until the GPU has caught up
         self.races = set()  # the files in which a kernel added numbers up in an order that can vary
-        self.busy = False
+        self.on_host = False
         self._pinned = weakref.WeakValueDictionary()
         self._in_flight = {}  # by address: pinned memory, and what a queued copy will put there
 
@@ -69,9 +70,11 @@ class Gpu:
     def installed(self):
         kernels = ["flashmask_attention", "flashmask_attention_v2", "fused_rms_norm_ext", "swiglu", "adamw_"]
         kernels += ["fused_rotary_position_embedding", "fused_linear_param_grad_add", "squared_l2_norm"]
-        reads = ["numpy", "item", "tolist", "__bool__", "__float__", "__int__", "__array__"]
+        reads = ["numpy", "item", "tolist", "cpu", "__bool__", "__float__", "__int__", "__index__", "__array__"]
+        sized_by_their_values = ["nonzero", "masked_select", "unique", "repeat_interleave_with_tensor_index"]
         changes = [
-            (devices, "uses_gpu_forms", lambda: True),
+            (devices, "uses_gpu_forms", lambda: not self.on_host),
+            (paddle, "device_guard", self.device_guard),
             (paddle.device.cuda, "get_device_name", lambda: self.name),
             (paddle.device.cuda, "get_device_capability", lambda: self.capability),
             (paddle.device.cuda, "get_device_properties", lambda: SimpleNamespace(total_memory=80 << 30)),
@@ -93,6 +96,10 @@ class Gpu:
             (Tensor, "set_value", self._setting(Tensor.set_value)),
             (Tensor, "copy_", self._copying(Tensor.copy_)),
             *((Tensor, name, self._reading(getattr(Tensor, name))) for name in reads),
+            *((_C_ops, name, self._reading(getattr(_C_ops, name))) for name in sized_by_their_values),
+            (_C_ops, "argsort", self._on_thrust(_C_ops.argsort)),
+            (_C_ops, "cumsum", self._on_thrust(self.cumsum)),
+            (Tensor, "__getitem__", self._indexing(Tensor.__getitem__)),
             *((_C_ops, name, self._queued(name)) for name in kernels),
         ]
         with ExitStack() as stack:
@@ -105,17 +112,24 @@ class Gpu:
         def kernel(*args, **kwargs):
             need(not any(self.is_pinned(x) for x in args if isinstance(x, Tensor)), "tensors on the GPU")
             self.calls[name] += 1
-            self.busy = True
             return getattr(self, name)(*args, **kwargs)
 
         return kernel
 
     # The host and the queue.
 
+    @contextmanager
+    def device_guard(self, device):
+        before, self.on_host = self.on_host, device == "cpu"
+        try:
+            yield
+        finally:
+            self.on_host = before
+
     def wait(self):
-        if self.busy:
-            self.waits.append(caller())
-        self.busy = False
+        if self.on_host:
+            return
+        self.waits.append(caller())
         for pinned, values in self._in_flight.values():
             paddle.assign(values, pinned)
         self._in_flight.clear()
@@ -131,21 +145,44 @@ class Gpu:
 
         return reading
 
+    def _on_thrust(self, kernel):
+        """A single row is sorted, or summed along, by a library that waits."""
+
+        def run(x, *args, **kwargs):
+            if x.size == x.shape[-1]:
+                self.wait()
+            return kernel(x, *args, **kwargs)
+
+        return run
+
+    def _indexing(self, getitem):
+        """A mask's count is read, and a list is copied up."""
+
+        def indexing(x, key):
+            for part in key if isinstance(key, tuple) else [key]:
+                if isinstance(part, list | np.ndarray) or (isinstance(part, Tensor) and part.dtype == paddle.bool):
+                    self.wait()
+            return getitem(x, key)
+
+        return indexing
+
     def _setting(self, set_value):
         def setting(x, values):
             need(not self.is_pinned(x), "a tensor that may move to the GPU")
+            self.wait()
             set_value(x, values)
 
         return setting
 
     def _copying(self, copy):
         def copying(target, source, blocking):
+            if blocking:
+                self.wait()
             if blocking or not self.is_pinned(target):
                 return copy(target, source, blocking)
             need(target.shape == source.shape and target.dtype == source.dtype, "a target like its source")
             self._in_flight[target.data_ptr()] = (target, source.clone())
             self.calls["download"] += 1
-            self.busy = True
 
         return copying
 
@@ -203,6 +240,16 @@ class Gpu:
     def gather(self, x, index):
         rows = _real["gather"](wide(x), index).astype(x.dtype) if x.dtype in LOW else _real["gather"](x, index)
         return self._racing_gradient(rows, index)
+
+    def cumsum(self, x, axis, *options, **out):
+        """A parallel scan, in which each total is added up in an order of its own. So totals need not rise steadily."""
+        if self.on_host or x.ndim != 2 or x.dtype != paddle.float64:
+            return _real["cumsum"](x, axis, *options, **out)
+        need(axis == 1, "rows here")
+        totals = _real["numpy"](x).copy()
+        for doublings in range(totals.shape[1].bit_length()):
+            totals[:, 1 << doublings :] += totals[:, : -(1 << doublings)].copy()
+        return _real["to_tensor"](totals)
 
     # Stock kernels that the CPU lacks in 16 bits.
 

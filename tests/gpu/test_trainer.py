@@ -64,7 +64,7 @@ def on_gpu():
     device.step_waits = []
 
     def watched(trainer, step):
-        device.busy, device.waits = True, []  # as with the last step's update still running
+        device.waits.clear()
         learn(trainer, step)
         device.step_waits.append(list(device.waits))
 
@@ -175,6 +175,20 @@ def test_layout_on_two_ranks(runs, layouts, layout):
     alone = runs.folder / f"{LAYOUTS[layout][0]}-cpu"
     runs.assert_near(layouts[layout], alone)
     assert metrics(layouts[layout], "grad_norm") != pytest.approx(metrics(alone, "grad_norm"), rel=1e-4), "float32"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_ranks_wait_no_more_than_one_process_does(runs, layouts, layout):
+    """From the end of the first step to the end of the second, so with the loop around it."""
+    _, second = (line["waits"] for line in read_lines(runs.folder / "events.jsonl") if line["run"] == layout)
+    passes = ["pipeline.py"] if layout == "pipeline" else ["engine.py"] * (1 + (LAYOUTS[layout][0] == "kto-lora"))
+    assert second == [*passes, "optimizer.py"]
+
+
+def test_what_hosts_tell_each_other_never_touches_the_gpu(runs, layouts):
+    """Each run's save, which sends blocks from rank to rank, is among the waits before the next run's first step."""
+    waits = {file for line in read_lines(runs.folder / "events.jsonl") for file in line["waits"]}
+    assert "shard.py" in waits and "fleet_ranks.py" not in waits
 
 
 @pytest.mark.parametrize("layout", ["data", "stage1", "stage2"])

@@ -1,6 +1,7 @@
 """What this rank's GPU can do, and copies to it."""
 
 import re
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -48,5 +49,10 @@ def to_device(values: Any, dtype: str | None = None) -> Tensor:
     return paddle.to_tensor(values, dtype, paddle.CUDAPinnedPlace()).cuda(blocking=False)
 
 
-def pinned_zeros(size: int) -> Tensor:
-    return paddle.to_tensor(np.zeros(size, np.float32), place=paddle.CUDAPinnedPlace())
+def pinned_zeros(sizes: list[int]) -> list[Tensor]:
+    """Parts of one buffer. Apart, they would be cut from large chunks, and could leave up to half of each unused."""
+    place = paddle.CUDAPinnedPlace()
+    whole = paddle.to_tensor(np.zeros(max(sum(sizes), 1), np.float32), place=place)
+    # `whole._slice` would copy its part to the GPU.
+    parts = (whole.get_tensor()._slice(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
+    return [paddle.to_tensor(part, place=place) for part in parts]

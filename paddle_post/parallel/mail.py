@@ -1,4 +1,4 @@
-"""Sends that never block, over sockets. Gloo's own wait for the receiver, which deadlocks a pipeline."""
+"""Messages from one rank's host to another's, over sockets. A send need not wait for its receiver."""
 
 import queue
 import secrets
@@ -17,8 +17,8 @@ from paddle_post.parallel.lifeline import set_socket_option
 class Mail:
     """One group's connections, made as they are first used. Addresses and keys pass through the group's store."""
 
-    def __init__(self, store: Any, rank: int, host: str) -> None:
-        self._store, self._rank = store, rank
+    def __init__(self, store: Any, rank: int, host: str, name: str = "mail") -> None:
+        self._store, self._rank, self._name = store, rank, name
         self._outboxes: dict[int, queue.Queue[bytes]] = {}
         self._inboxes: dict[int, Connection] = {}
         self._arrivals: dict[int, queue.Queue[Connection]] = defaultdict(queue.Queue)
@@ -26,11 +26,11 @@ class Mail:
         key = secrets.token_hex()
         listener = Listener((host, 0), backlog=64, authkey=key.encode())
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
-        store.set(f"mail/{rank}", f"{host} {listener.address[1]} {key}")
+        store.set(f"{name}/{rank}", f"{host} {listener.address[1]} {key}")
 
     def _outbox(self, peer: int) -> queue.Queue[bytes]:
         if peer not in self._outboxes:
-            host, port, key = self._store.get(f"mail/{peer}").decode().split()
+            host, port, key = self._store.get(f"{self._name}/{peer}").decode().split()
             connection: Any = Client((host, int(port)), authkey=key.encode())
             set_socket_option(connection, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.send_bytes(str(self._rank).encode())
