@@ -1,4 +1,4 @@
-"""The collectives that the layouts use, on all launched ranks, each against what it should give."""
+"""The collectives in the forms that the layouts use, on all launched ranks, each against what it should give."""
 
 import time
 from collections.abc import Callable
@@ -8,77 +8,139 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
+from paddle.distributed.communication.batch_isend_irecv import _coalescing_manager
 
+from paddle_post import ops
 from paddle_post.common.ranks import Ranks
 from paddle_post.doctor.findings import CheckResult, Checks
 
-_Exchange = Callable[[np.ndarray, int], tuple[Tensor, np.ndarray]]  # gives what a rank got, and what it should have
+# From this rank's part of a table, which is flat, and the whole table: what the rank got, and what it should have.
+_Exchange = Callable[[Tensor, np.ndarray, int], tuple[Tensor, np.ndarray]]
 
+_RUN = 64  # numbers that a rank has for each other
 _TIMED_MEBIBYTES = {"cpu": 8, "gpu": 256}
 
 
-def checks(ranks: Ranks, device: str) -> Checks:
+def checks(ranks: Ranks, device: str, precisions: list[ops.Precision]) -> Checks:
     if ranks.count == 1:
         return {}
-    exchanges: dict[str, _Exchange] = {
-        "all-reduce": _all_reduce,
-        "all-reduce of maxima": partial(_all_reduce, largest=True),
-        "all-gather": _all_gather,
-        "reduce-scatter": _reduce_scatter,
-        "reduce": _reduce,
-        "broadcast": _broadcast,
-        "send and receive": _ring,
+    floats = [precision.name for precision in precisions]
+    weights = [*floats, "uint8", "int8"]  # with those of quantized codes
+    activations = floats if device == "gpu" else ["float32"]
+    exchanges: dict[str, tuple[_Exchange, list[str]]] = {
+        "all-reduce": (_all_reduce, ["float32"]),
+        "all-reduce of maxima": (_maxima, ["float32"]),
+        "all-reduce of activations": (_all_reduce_in_turn, activations),
+        "all-gather": (_all_gather, weights),
+        "all-gather in place": (_all_gather_in_place, floats),
+        "all-gather to a list": (_all_gather_to_list, ["float32"]),
+        "reduce-scatter": (_reduce_scatter, activations),
+        "reduce-scatter in place": (_reduce_scatter_in_place, ["float32"]),
+        "send and receive": (_ring, ["int64"]),
+        "send and receive together": (_batched_ring, ["float32"]),
     }
-    exact = {name: partial(_exact, exchange, ranks) for name, exchange in exchanges.items()}
-    return {**exact, "all-reduce speed": partial(_speed, ranks, _TIMED_MEBIBYTES[device])}
+    exact = {name: partial(_exact, *entry, ranks) for name, entry in exchanges.items()}
+    speed = partial(_speed, ranks, _TIMED_MEBIBYTES[device])
+    return {"messages between hosts": partial(_between_hosts, ranks), **exact, "all-reduce speed": speed}
 
 
-def _exact(exchange: _Exchange, ranks: Ranks) -> CheckResult:
-    """Every rank knows the whole table, [rank, rank, number], and contributes its own part. Sums of these are exact."""
-    table = np.random.default_rng(0).integers(100, size=(ranks.count, ranks.count, 5)).astype(np.float32)
-    actual, expected = exchange(table, ranks.rank)
-    right = np.array_equal(actual.numpy().ravel(), expected.ravel())
-    return CheckResult.of(right, f"on {ranks.count} ranks" if right else "gave wrong numbers")
+def _table(ranks: Ranks) -> np.ndarray:
+    """[rank, rank, number]. Every rank knows it all, and its sums over ranks are exact in any type."""
+    rng, shape = np.random.default_rng(0), (ranks.count, ranks.count, _RUN)
+    return (rng.integers(1, 8, shape) * (rng.random(shape) < 8 / ranks.count)).astype(np.float32)
 
 
-def _all_reduce(table: np.ndarray, rank: int, largest: bool = False) -> tuple[Tensor, np.ndarray]:
-    own = paddle.to_tensor(table[rank])
-    dist.all_reduce(own, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM)
-    return own, table.max(axis=0) if largest else table.sum(axis=0)
+def _exact(exchange: _Exchange, dtypes: list[str], ranks: Ranks) -> CheckResult:
+    """As in a step, the host waits for nothing between the kernels before a collective and those after it."""
+    table, wrong = _table(ranks), []
+    for dtype in dtypes:
+        actual, expected = exchange(ops.to_device(table[ranks.rank].ravel()).astype(dtype), table, ranks.rank)
+        wrong += [] if np.array_equal(actual.astype("float64").numpy().ravel(), expected.ravel()) else [dtype]
+    return CheckResult.of(not wrong, f"gave wrong numbers in {', '.join(wrong)}" if wrong else ", ".join(dtypes))
 
 
-def _all_gather(table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
+def _world() -> dist.communication.group.Group:
+    return dist.get_group()
+
+
+def _run_of(whole: Tensor, rank: int) -> Tensor:
+    return whole._slice(rank * _RUN, (rank + 1) * _RUN)
+
+
+def _all_reduce(own: Tensor, table: np.ndarray, _rank: int) -> tuple[Tensor, np.ndarray]:
+    dist.all_reduce(own, sync_op=False).wait()
+    return own, table.sum(axis=0)
+
+
+def _maxima(own: Tensor, table: np.ndarray, _rank: int) -> tuple[Tensor, np.ndarray]:
+    dist.all_reduce(own, dist.ReduceOp.MAX)
+    return own, table.max(axis=0)
+
+
+def _all_reduce_in_turn(own: Tensor, table: np.ndarray, _rank: int) -> tuple[Tensor, np.ndarray]:
+    """In the queue of the kernels, as under tensor parallelism."""
+    _world().process_group.all_reduce_on_calc_stream(own, paddle.base.core.ReduceOp.SUM)
+    return own, table.sum(axis=0)
+
+
+def _all_gather(own: Tensor, table: np.ndarray, _rank: int) -> tuple[Tensor, np.ndarray]:
+    whole = paddle.empty([table.size], own.dtype)
+    _world().process_group.all_gather(own, whole).wait()
+    return whole, table
+
+
+def _all_gather_in_place(own: Tensor, table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
+    _world().process_group.all_gather(_run_of(own, rank), own).wait()
+    return own, table.diagonal().T
+
+
+def _all_gather_to_list(own: Tensor, table: np.ndarray, _rank: int) -> tuple[Tensor, np.ndarray]:
     parts: list[Tensor] = []
-    dist.all_gather(parts, paddle.to_tensor(table[rank]))
+    dist.all_gather(parts, own)
     return paddle.stack(parts), table
 
 
-def _reduce_scatter(table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
-    own = paddle.empty([1, table.shape[2]], "float32")
-    dist.stream.reduce_scatter(own, paddle.to_tensor(table[rank]))
-    return own, table.sum(axis=0)[rank]
+def _reduce_scatter(own: Tensor, table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
+    total = paddle.empty([_RUN], own.dtype)
+    dist.stream.reduce_scatter(total, own)
+    return total, table.sum(axis=0)[rank]
 
 
-def _reduce(table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
-    parts = [paddle.to_tensor(part) for part in table[rank]]
-    for target, part in enumerate(parts):
-        dist.reduce(part, target)
-    return parts[rank], table.sum(axis=0)[rank]
+def _reduce_scatter_in_place(own: Tensor, table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
+    dist.stream.reduce_scatter(_run_of(own, rank), own, sync_op=False).wait()
+    return _run_of(own, rank), table.sum(axis=0)[rank]
 
 
-def _broadcast(table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
-    own = paddle.to_tensor(table[rank])
-    dist.broadcast(own, len(table) - 1)
-    return own, table[-1]
-
-
-def _ring(table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
-    received = paddle.empty(table.shape[1:], "float32")
-    send = partial(dist.send, paddle.to_tensor(table[rank]), (rank + 1) % len(table))
+def _ring(own: Tensor, table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
+    """As a pipeline's stages tell each other their shapes."""
+    received = paddle.empty_like(own)
+    send = partial(dist.send, own, (rank + 1) % len(table))
     receive = partial(dist.recv, received, (rank - 1) % len(table))
     for move in (receive, send) if rank % 2 else (send, receive):  # a send may wait for its receiver
         move()
     return received, table[rank - 1]
+
+
+def _batched_ring(own: Tensor, table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
+    """As they pass on their states."""
+    received, group = paddle.empty_like(own), _world()
+    with _coalescing_manager(group, []):
+        group.process_group.recv_on_calc_stream(received, (rank - 1) % len(table))
+        group.process_group.send_on_calc_stream(own, (rank + 1) % len(table))
+    return received, table[rank - 1]
+
+
+def _between_hosts(ranks: Ranks) -> CheckResult:
+    """A save sends from any rank to any other."""
+    table, rank, others = _table(ranks), ranks.rank, [rank for rank in range(ranks.count) if rank != ranks.rank]
+    pairs = [(ranks.sum(table[rank]), table.sum(axis=0)), (np.array(ranks.gather(table[rank, 0])), table[:, 0])]
+    for receiver in range(ranks.count):
+        if receiver == rank:
+            pairs += [(ranks.receive((_RUN,), sender), table[sender, rank]) for sender in others]
+        else:
+            ranks.send(table[rank, receiver], receiver)
+    right = all(np.array_equal(*pair) for pair in pairs)
+    return CheckResult.of(right, f"on {ranks.count} ranks" if right else "gave wrong numbers")
 
 
 def _speed(ranks: Ranks, mebibytes: int) -> CheckResult:

@@ -12,6 +12,7 @@ from paddle_post.common.ranks import Ranks
 from paddle_post.doctor import collectives, install, op_cases, step
 from paddle_post.doctor.findings import CheckResult, Checks, Severity
 from paddle_post.doctor.rehearsal import Rehearsal
+from paddle_post.ops import gpu
 from paddle_post.ops.parity import tolerance
 from paddle_post.parallel.fleet_ranks import join_ranks
 
@@ -41,8 +42,22 @@ def _machine_checks(ranks: Ranks, device: str) -> Checks:
     checks = install.checks(device)
     for precision in precisions:
         checks |= _op_checks(precision, device)
-    checks |= collectives.checks(ranks, device)
-    return checks | {f"{precisions[-1].name} training step": partial(step.check, ranks, device, precisions[-1])}
+    checks |= collectives.checks(ranks, device, precisions)
+    fastest = precisions[-1]
+    if device == "gpu" and gpu.hardware.capability() >= (8, 0):
+        checks |= {f"choice of FlashMask, heads of {dim}": partial(_flashmask, dim, fastest) for dim in (64, 128)}
+    checks[f"{fastest.name} training step"] = partial(step.check, ranks, device, fastest)
+    if device == "gpu":
+        checks["deterministic training"] = partial(step.check_repeats, ranks, device, fastest)
+    return checks
+
+
+def _flashmask(head_dim: int, precision: ops.Precision) -> CheckResult:
+    """The ops above ran on version 2. The steps below run on the version that a job would choose."""
+    kernel = gpu.attention.choose_kernel(4, 2, head_dim, precision)
+    if kernel.passed_over:
+        return CheckResult(Severity.note, f"{kernel.passed_over}, so version 2 runs")
+    return CheckResult(Severity.ok, f"version {kernel.version}, error {kernel.error:.1e}")
 
 
 def _op_checks(precision: ops.Precision, device: str) -> Checks:

@@ -66,6 +66,18 @@ def _embedding(rng: np.random.Generator, precision: ops.Precision) -> float:
     return worst_error(partial(ops.embedding, tokens), lambda table: table[tokens], inputs, passes=2)
 
 
+def _deterministic_embedding(rng: np.random.Generator, precision: ops.Precision) -> float:
+    with gpu.determinism.switched_on():
+        return _embedding(rng, precision)
+
+
+def _repeated_rows(rng: np.random.Generator, _precision: ops.Precision) -> float:
+    """Of states, and of scores."""
+    index = ops.to_device(rng.integers(20, size=_TOKENS, dtype=np.int32))
+    tables = random_tensor(rng, 20, _WIDTH), random_tensor(rng, 20, dtype="float64")
+    return max(worst_error(partial(ops.take_rows, index=index), lambda x: x[index], [table]) for table in tables)
+
+
 def _swiglu(rng: np.random.Generator, precision: ops.Precision) -> float:
     return worst_error(
         partial(ops.swiglu, precision=precision),
@@ -160,13 +172,14 @@ def _sum_squares(rng: np.random.Generator, _precision: ops.Precision) -> float:
 
 
 def _sampling(rng: np.random.Generator, _precision: ops.Precision) -> float:
-    """The share of draws that differ from NumPy's, with top_k 50 and top_p 0.8."""
-    logits, draws = 2 * rng.standard_normal((16, 1003), np.float32), rng.random(16)
+    """The share of draws that differ from NumPy's, with top_k 50. Every other row has top_p 0.8."""
+    logits, draws, top_p = rng.standard_normal((64, 1003), np.float32), rng.random(64), np.tile([0.8, 1], 32)
     weights = np.exp(logits.astype(np.float64) / 0.7)
     best = -np.sort(-weights)[:, :50]
-    last = (best.cumsum(1) < 0.8 * best.sum(1, keepdims=True)).sum(1, keepdims=True)
+    last = (best.cumsum(1) < top_p[:, None] * best.cumsum(1)[:, -1:]).sum(1, keepdims=True)
     totals = (weights * (weights >= np.take_along_axis(best, last, 1))).cumsum(1)
-    tokens = ops.sample_tokens(ops.to_device(logits), np.array([(0.7, 50, 0.8, 0, draw) for draw in draws]))
+    settings = np.array([(0.7, 50, share, 0, draw) for share, draw in zip(top_p, draws, strict=True)])
+    tokens = ops.sample_tokens(ops.to_device(logits), settings)
     return float(np.mean(tokens.numpy() != (totals <= draws[:, None] * totals[:, -1:]).sum(1)))
 
 
@@ -206,10 +219,14 @@ CASES: dict[str, Case] = {
 # These are in float32 whatever the run's precision.
 FLOAT32_CASES: dict[str, Case] = {
     "sampling": _sampling,
+    "repeated rows": _repeated_rows,
     "gradient norm": _sum_squares,
     "copies to the device": _transfer,
 }
-GPU_CASES: dict[str, Case] = {"AdamW, moments in host memory": partial(_adamw, offloads=True)}
+GPU_CASES: dict[str, Case] = {
+    "AdamW, moments in host memory": partial(_adamw, offloads=True),
+    "embedding, deterministic": _deterministic_embedding,
+}
 
 
 def cases(precision: ops.Precision, on_gpu: bool) -> dict[str, Case]:

@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from paddle_post.doctor.findings import CheckResult
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.families import parse_spec
 from paddle_post.objectives.base import PLAIN_SCORES, SCORE
+from paddle_post.ops import gpu
 from paddle_post.packing import Batch, Batching
 from paddle_post.parallel.engine import Engine
 from paddle_post.parallel.layout import Layout
@@ -28,7 +30,29 @@ _MODELS = {"cpu": (1024, 128, 384, 2, 1), "gpu": (32000, 2048, 5632, 16, 4)}
 _TRAINING = TrainingArguments(learning_rate=1e-4, lr_scheduler_type="constant", scale_loss=1024)
 
 
+class _Training(NamedTuple):
+    losses: list[float]
+    digests: list[int]  # of this rank's weights at the end
+    speed: str
+
+
 def check(ranks: Ranks, device: str, precision: ops.Precision) -> CheckResult:
+    losses, digests, speed = _train(ranks, device, precision)
+    if any(theirs != digests for theirs in ranks.gather(digests)):
+        return CheckResult.of(False, "the ranks' weights drifted apart")
+    if not all(np.diff(losses) < 0):
+        return CheckResult.of(False, f"the loss did not fall: {', '.join(f'{loss:.4f}' for loss in losses)}")
+    return CheckResult.of(True, speed)
+
+
+def check_repeats(ranks: Ranks, device: str, precision: ops.Precision) -> CheckResult:
+    with gpu.determinism.switched_on():
+        first, second = (_train(ranks, device, precision) for _ in range(2))
+    repeats = (first.losses, first.digests) == (second.losses, second.digests)
+    return CheckResult.of(repeats, second.speed if repeats else "two runs gave different numbers")
+
+
+def _train(ranks: Ranks, device: str, precision: ops.Precision) -> _Training:
     sizes = dict(zip(_FIELDS, _MODELS[device], strict=True))
     spec = parse_spec({"model_type": "llama", "num_hidden_layers": 2, "tie_word_embeddings": True, **sizes}, "")
     config = DecoderConfig(spec=spec, max_positions=2 * _PART, precision=precision, head_precision=precision)
@@ -51,15 +75,11 @@ def check(ranks: Ranks, device: str, precision: ops.Precision) -> CheckResult:
         losses.append(-output.scores.sum() / scored)
         seconds.append(time.monotonic() - began)
 
-    digests = ranks.gather([zlib.crc32(shard.tensor.numpy()) for shard in engine.parameters.held()])
-    if any(digest != digests[0] for digest in digests):
-        return CheckResult.of(False, "the ranks' weights drifted apart")
-    if not all(np.diff(losses) < 0):
-        return CheckResult.of(False, f"the loss did not fall: {', '.join(f'{loss:.4f}' for loss in losses)}")
+    digests = [zlib.crc32(shard.tensor.numpy()) for shard in engine.parameters.held()]
     took = float(np.median(seconds[1:]))  # the first step also allocates and chooses kernels
     rate = spec.training_flops(output.work, frozen=False) / took / ranks.count
     speed = f"{took * 1e3:.0f} ms, {output.work.tokens / took:,.0f} tokens/s, {rate / 1e9:,.0f} GFLOP/s a rank"
-    return CheckResult.of(True, f"{speed} ({len(spec.layers)} layers of width {spec.width})")
+    return _Training(losses, digests, f"{speed} ({len(spec.layers)} layers of width {spec.width})")
 
 
 def _pair(rng: np.random.Generator, vocab_size: int) -> Example:

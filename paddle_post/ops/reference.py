@@ -1,5 +1,6 @@
 """Each op on Paddle's plain ops, in any float type. They stand in where a device has no kernel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import TypeAlias
@@ -129,7 +130,7 @@ def token_logps(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return paddle.take_along_axis(logps, targets.astype("int64").unsqueeze(1), axis=1).squeeze(1)
 
 
-def sample_tokens(logits: Tensor, settings: np.ndarray) -> Tensor:
+def sample_tokens(logits: Tensor, settings: np.ndarray, to_device: Callable[..., Tensor] = paddle.to_tensor) -> Tensor:
     """A token for each row, or -1 where its logits are not finite.
 
     A row of `settings` is its temperature (0 is greedy), top_k, top_p and min_p, and a uniform draw below 1. The draw
@@ -138,13 +139,15 @@ def sample_tokens(logits: Tensor, settings: np.ndarray) -> Tensor:
     rows, size = logits.shape
     top, tokens = logits.max(axis=1, keepdim=True), logits.argmax(axis=1, keepdim=True)
     if settings[:, 0].any():
-        temperature, top_k, top_p, floor, draw = paddle.to_tensor(settings, "float64").split(5, axis=1)
+        temperature, top_k, top_p, floor, draw = to_device(settings, "float64").split(5, axis=1)
         weights = ((logits - top).astype("float64") / temperature.clip(1e-30)).exp()
         if settings[:, 1].any() or (settings[:, 2] < 1).any():
             best = weights.sort(axis=1, descending=True)
             is_within = paddle.logical_or(paddle.arange(size, dtype="float64") < top_k, top_k == 0)
             totals = (best * is_within.astype("float64")).cumsum(axis=1)
             last = (totals < top_p * totals[:, -1:]).sum(axis=1, keepdim=True)
+            # A GPU adds up each total in an order of its own, so those past top_k may round to less than the whole.
+            last = paddle.minimum(last, is_within.sum(axis=1, keepdim=True) - 1)
             floor = paddle.maximum(floor, paddle.take_along_axis(best, last, axis=1))
         totals = (weights * (weights >= floor).astype("float64")).cumsum(axis=1)
         tokens = paddle.where(temperature > 0, (totals <= draw * totals[:, -1:]).sum(axis=1, keepdim=True), tokens)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
 from paddle.distributed.fleet.base import topology
@@ -36,6 +37,8 @@ class Groups:
             hybrid.get_model_parallel_group(),
         )
         data, sharding, tensor = (group if group.nranks > 1 else None for group in axes)
+        for group in filter(None, (data, sharding, tensor, tied)):  # NCCL takes its memory at a group's first use
+            dist.all_reduce(paddle.zeros([1]), group=group)
         return cls(layout, data, sharding, tensor, tied, hybrid.topology(), hybrid.get_stage_id())
 
     @property

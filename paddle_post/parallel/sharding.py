@@ -89,6 +89,8 @@ class Bucket:
             self._gathering = None
 
     def release(self) -> None:
+        if self._gathering:  # Paddle keeps a running collective's input from being reused, but not its output
+            self.gather()
         if self.stage == 3:
             self._weights = None
             for parameter in self.parameters:

@@ -1,16 +1,19 @@
+import re
+
 import pytest
 
 from paddle_post import ops
 from paddle_post.cli import main
+from paddle_post.common.errors import RunError
 from paddle_post.common.ranks import Ranks
 from paddle_post.doctor import install, op_cases, step
 from paddle_post.doctor.examination import examine
 from paddle_post.doctor.findings import Severity
-from tests.gpu.stand_ins import Gpu
+from tests.gpu.stand_ins import H100, Gpu, short_start
 from tests.launching import launch_command, rank_logs, started
 from tests.shared_data import ROOT
 
-# A sound examination, then one in which a broadcast delivers nothing to the first rank.
+# A sound examination, then one in which the first rank gets nothing back from a reduce-scatter in place.
 TWICE = """
 import sys
 sys.path.insert(0, {root!r})
@@ -20,8 +23,8 @@ import paddle.distributed as dist
 from paddle_post.doctor import op_cases
 op_cases.cases = lambda *_, **__: dict()
 if dist.get_rank() == 0:
-    broadcast = dist.broadcast
-    dist.broadcast = lambda tensor, *args, **kwargs: broadcast(tensor.clone(), *args, **kwargs)
+    scatter = dist.stream.reduce_scatter
+    dist.stream.reduce_scatter = lambda out, whole, **options: scatter(out.clone() if options else out, whole)
 sys.exit(main(["doctor", "--device", "cpu"]))
 """
 
@@ -73,7 +76,23 @@ def test_the_gpu_branch(monkeypatch, capsys):
         examine("gpu")
     out = capsys.readouterr().out
     assert "too old for bf16" in out and "ok    float16 training step" in out and "moments in host memory" in out
-    assert "bfloat16" not in out
+    assert "ok    deterministic training" in out and "bfloat16" not in out and "FlashMask," not in out
+
+
+def test_a_lacking_version_3_is_a_note_and_a_run_that_varies_is_a_fault(monkeypatch, capsys):
+    class Odd(Gpu):
+        def flashmask_attention_v2(self, *_):
+            raise NotImplementedError("not in this wheel")
+
+        def squared_l2_norm(self, x):
+            return super().squared_l2_norm(x) * self.calls["squared_l2_norm"]
+
+    monkeypatch.setattr(op_cases, "cases", lambda *_, **__: {})
+    monkeypatch.setitem(step._MODELS, "gpu", (64, 32, 64, 2, 1))
+    monkeypatch.setitem(step._PAIRS, "gpu", 1)
+    with Odd(*H100).installed(), short_start(), pytest.raises(RunError, match="failed: deterministic training"):
+        examine("gpu")
+    assert re.search("note  choice of FlashMask, heads of 128 .*not in this wheel", capsys.readouterr().out)
 
 
 def test_on_two_ranks(tmp_path):
@@ -83,4 +102,6 @@ def test_on_two_ranks(tmp_path):
         assert process.wait(200) == 1, rank_logs(script)
     sound, _, broken = (script.with_suffix(".log") / "workerlog.0").read_text().partition("checks on 2 CPU ranks.")
     assert not faults(sound) and "ok    reduce-scatter" in sound and "tokens/s" in sound, sound
-    assert [" ".join(line.split()) for line in faults(broken)] == ["FAULT broadcast on rank 0: gave wrong numbers"]
+    assert "ok    messages between hosts" in sound and "uint8, int8" in sound
+    (fault,) = (" ".join(line.split()) for line in faults(broken))
+    assert fault == "FAULT reduce-scatter in place on rank 0: gave wrong numbers in float32"

@@ -43,6 +43,7 @@ def test_the_start_accepts_the_kernel_for_common_models(precision, heads, kv_hea
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_model_learns(precision):
-    finding = step.check(Ranks(), "gpu", precision)
+@pytest.mark.parametrize("check", [step.check, step.check_repeats])
+def test_a_model_learns(precision, check):
+    finding = check(Ranks(), "gpu", precision)
     assert finding.verdict == Severity.ok, finding.text

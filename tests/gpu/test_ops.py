@@ -33,6 +33,34 @@ def test_head_in_several_blocks(name, monkeypatch):
     assert device.calls["matmul"] >= 5
 
 
+def test_sampling_in_several_blocks_never_waits(monkeypatch):
+    monkeypatch.setattr(head, "_SAMPLED_LOGITS", 30 * 1003)
+    with Gpu().installed() as device:
+        assert error_of("sampling", ops.FLOAT32) == 0
+    assert device.calls["upload"] == 1 + 3 and device.waits == ["op_cases.py"]
+
+
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        lambda x: x[x > 0],
+        lambda x: x[[0, 1]],
+        lambda x: x.nonzero(),
+        lambda x: x.sort(),
+        lambda x: x.cumsum(),
+        lambda x: x.copy_(x + 1, True),
+        lambda x: paddle.to_tensor([1, 2]),
+        lambda x: range(x.argmax()),
+    ],
+)
+def test_the_stand_ins_notice_each_kind_of_wait(waiting):
+    with Gpu().installed() as device:
+        x = ops.to_device([0.0, 1.0, 2.0]) * paddle.arange(3, dtype="float32") + paddle.to_tensor(1.0)
+        assert not device.waits
+        waiting(x)
+    assert set(device.waits) == {"a test"}
+
+
 @pytest.mark.parametrize(
     ("card", "precision", "dim", "tiled", "dense", "kernel"),
     [

@@ -4,17 +4,21 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
+from paddle_post.ops import reference
 from paddle_post.ops.devices import FLOAT32, Precision
+from paddle_post.ops.gpu.hardware import to_device
 from paddle_post.ops.gpu.linear import ALIGNMENT, add_product
 from paddle_post.ops.gradients import gradient_of
 
 _BLOCK_LOGITS = 1 << 26
 _NARROWEST_BLOCK = 256
+_SAMPLED_LOGITS = 1 << 23  # at once, as sorting holds several float64 numbers and int64 places for each
 
 
 def token_logps(
@@ -43,6 +47,12 @@ def token_logps_and_hits(
 
 def logits(hidden: Tensor, weight: Tensor, precision: Precision = FLOAT32) -> Tensor:
     return _logits(hidden.astype(precision.name), weight.astype(precision.name))
+
+
+def sample_tokens(logits: Tensor, settings: np.ndarray) -> Tensor:
+    rows = max(_SAMPLED_LOGITS // logits.shape[1], 1)
+    blocks = (slice(first, first + rows) for first in range(0, len(settings), rows))
+    return paddle.concat([reference.sample_tokens(logits[block], settings[block], to_device) for block in blocks])
 
 
 def _own_rows(weight: Tensor, targets: Tensor, ids: range | None) -> tuple[Tensor, int]:
