@@ -96,6 +96,14 @@ class Bucket:
             for parameter in self.parameters:
                 parameter._clear_data()
 
+    def reserve_gradients(self) -> None:
+        """Those that it keeps. Taken before any activations, they leave no holes among them."""
+        if self._own_gradients is None and self.stage > 1:
+            self._own_gradients = paddle.zeros([len(self.own)], "float32")
+        elif self._own_gradients is None:
+            self.open_gradients()
+            self._own_gradients = self._own_run()
+
     def open_gradients(self) -> None:
         if not self.trains or self._gradients is not None:
             return
@@ -104,8 +112,6 @@ class Bucket:
             parameter.main_grad = self._gradients._slice(run.start, run.stop).reshape(shape)
             if not parameter.is_matrix:
                 parameter._copy_gradient_from(parameter.main_grad)  # shares its memory, so autograd adds to it
-        if self._own_gradients is None:
-            self._own_gradients = paddle.zeros([len(self.own)], "float32") if self.stage > 1 else self._own_run()
 
     def start_reducing(self) -> None:
         """Sums the replicas' gradients: all of them at stage 0, and else those of this rank's run, in place."""
@@ -179,8 +185,7 @@ class ParameterStore:
         """Memory for gradients is first taken here, as a model that only scores needs none."""
         self._passes_left = dict.fromkeys(self._units, count)
         for bucket in self._trained:
-            if bucket.stage < 2:
-                bucket.open_gradients()
+            bucket.reserve_gradients()
 
     def end_backward_pass(self) -> None:
         self._close_unit()
