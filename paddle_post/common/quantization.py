@@ -9,6 +9,7 @@ import numpy as np
 NF4, INT8, UNQUANTIZED = "nf4", "weight_only_int8", "unquantized"
 CODES, SCALES = "codes", "scales"  # of a module, in place of its "weight"
 NF4_BLOCK = 64  # numbers, counted through all rows of the [out, in] matrix
+WIDENED_AT_ONCE = 1 << 23  # numbers, by Paddle's plain ops, which pass through float32
 # Quantiles of the normal distribution, from QLoRA (Dettmers et al., 2023).
 NF4_LEVELS = np.array(
     [

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ import paddle
 from paddle import Tensor
 from paddle.distributed.fleet.utils import recompute
 
-from paddle_post.common.quantization import NF4_LEVELS
+from paddle_post.common.quantization import NF4_LEVELS, WIDENED_AT_ONCE
 from paddle_post.packing.forest import SQUARE_TOKENS
 
 Rotation = tuple[Tensor, Tensor, Tensor]  # `rope`'s cos, sin and positions
@@ -39,12 +40,20 @@ Weight: TypeAlias = Tensor | QuantizedMatrix  # [outputs, inputs]
 def widened(weight: Weight, dtype: str | paddle.dtype) -> Tensor:
     if not isinstance(weight, QuantizedMatrix):
         return weight.astype(dtype)
+    whole, (rows, columns) = paddle.empty(weight.shape, dtype), weight.shape
+    for ends in pairwise([*range(0, rows, max(WIDENED_AT_ONCE // columns, 1)), rows]):
+        part = QuantizedMatrix(weight.codes._slice(*ends), weight.scales._slice(*ends))
+        whole._slice(*ends).copy_(_in_float32(part).astype(dtype), False)
+    return whole
+
+
+def _in_float32(weight: QuantizedMatrix) -> Tensor:
     if weight.is_nf4:
         levels = paddle.gather(_level_pairs(str(weight.codes.place)), weight.codes.flatten().astype("int32"))
     else:
         levels = weight.codes.astype("float32")
     blocks = levels.reshape([*weight.scales.shape, -1]).multiply_(weight.scales.unsqueeze(2))
-    return blocks.reshape(weight.shape).astype(dtype)
+    return blocks.reshape(weight.shape)
 
 
 @cache
