@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import sys
+from functools import partial
 
 from paddle_post.arguments import TASKS, load_settings
 from paddle_post.common.errors import RunError
@@ -25,18 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--task", choices=TASKS, help="Default: the one that the configs' keys or names point to, or else dpo.")
     add("--all", action="store_true", help=f"List every layout that fits, not only the fastest {_LISTED}.")
+    add("--peak_tflops", type=_tflops, metavar="T", help="Of each, for the hours. Default: an H100's, or a CPU core's.")
+    add("--utilisation", type=_share, metavar="SHARE", help="Of that peak. Default: 0.4.")
 
 
 def run(options: argparse.Namespace) -> None:
-    from paddle_post.planning import GIB, Cluster, Planner, describe, infer_task  # not needed for --help
+    from paddle_post.planning import GIB, Cluster, Planner, advice, describe, infer_task  # not needed for --help
 
     settings = load_settings(options.rest, options.task or infer_task(options.rest))
-    planner = Planner(settings, Cluster(options.gpus, options.memory * GIB, options.gpus_per_node))
+    peak_flops = options.peak_tflops and options.peak_tflops * 1e12
+    cluster = Cluster(options.gpus, options.memory * GIB, options.gpus_per_node, peak_flops, options.utilisation)
+    planner = Planner(settings, cluster)
     estimates = planner.estimates()
-    print(describe(planner, estimates, None if options.all else _LISTED), flush=True)
+    print(describe(planner, estimates, None if options.all else _LISTED, options.rest), flush=True)
     if not any(map(planner.fits, estimates)):
-        lora = "" if settings.model.lora else ", --lora true"
-        raise RunError(f"No layout fits. Try more ranks{lora}, or a max_seq_len below {settings.data.max_seq_len}.")
+        raise RunError(f"No layout fits. {advice(planner)}")
 
 
 def _count(text: str) -> int:
@@ -45,11 +50,16 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _gib(text: str) -> float:
+def _number(kind: str, most: float, text: str) -> float:
     try:
         value = float(text)
     except ValueError:
         value = math.nan
-    if not 0 < value < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of GiB, such as 80")
+    if not 0 < value <= most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not {kind}")
     return value
+
+
+_gib = partial(_number, "a number of GiB, such as 80", sys.float_info.max)
+_tflops = partial(_number, "a number of TFLOP/s, such as 312", 1e9)
+_share = partial(_number, "a share above 0 and at most 1, such as 0.4", 1)

@@ -1,12 +1,12 @@
 """The plan as text."""
 
 import math
+import shlex
 from collections.abc import Sequence
-from typing import Any
 
 from paddle_post.common.errors import InputError
-from paddle_post.planning.memory import GIB
-from paddle_post.planning.search import RATES, LayoutEstimate, Planner
+from paddle_post.planning.memory import GIB, Memory
+from paddle_post.planning.search import Changes, LayoutEstimate, Planner
 
 _CLOSEST = 3
 _HEADINGS = (
@@ -15,8 +15,8 @@ _HEADINGS = (
 )
 
 
-def describe(planner: Planner, estimates: Sequence[LayoutEstimate], most: int | None) -> str:
-    """The `most` fastest that fit. If none does, the closest."""
+def describe(planner: Planner, estimates: Sequence[LayoutEstimate], most: int | None, argv: Sequence[str]) -> str:
+    """The `most` fastest that fit. If none does, the closest. `argv` gave the settings."""
     fitting = list(filter(planner.fits, estimates))
     room = f"in {planner.cluster.memory / GIB:g} GiB a rank"
     if fitting:
@@ -26,11 +26,14 @@ def describe(planner: Planner, estimates: Sequence[LayoutEstimate], most: int | 
     else:
         shown = sorted(estimates, key=lambda estimate: estimate.memory.total)[:_CLOSEST]
         verdict = f"No layout fits {room}. These come closest."
-    blocks = [[_job(planner), _as_given(planner), verdict], _table(shown), _flags(shown), _notes(planner)]
+    blocks = [[_job(planner), _as_given(planner), verdict], _table(shown), _flags(shown)]
+    if fitting:
+        blocks.append([*_whole_run(planner, fitting[0]), *_launch(planner, fitting[0], argv)])
+    blocks.append([*_idle_ranks(planner, shown), *_notes(planner)])
     return "\n\n".join("\n".join(lines) for lines in blocks)
 
 
-def flags(changes: dict[str, Any]) -> list[str]:
+def flags(changes: Changes) -> list[str]:
     return [word for key, value in changes.items() for word in (f"--{key}", str(value).lower() or "none")]
 
 
@@ -38,12 +41,12 @@ def _job(planner: Planner) -> str:
     def count(shapes: dict[str, tuple[int, ...]]) -> str:
         return f"{sum(map(math.prod, shapes.values())) / 1e6:,.1f} million"
 
-    settings, spec, lora = planner.settings, planner.spec, planner.lora
+    settings, spec, lora = planner.settings, planner.spec, planner.model.lora
     trained = f", {count(lora.tensor_shapes(spec))} trained by LoRA" if lora else ""
-    precision = "bf16" if settings.training.bf16 else "fp16" if settings.training.fp16 else "fp32"
+    rounded = f" with projections in {form.algorithm}" if (form := planner.model.quantization) else ""
     return (
         f"Task {settings.task}: {settings.model.model_name_or_path} ({count(spec.tensor_shapes())} parameters"
-        f"{trained}) in {precision}, on {planner.cluster.ranks} x {planner.device.upper()}."
+        f"{trained}) in {planner.precision}{rounded}, on {planner.cluster.ranks} x {planner.device.upper()}."
     )
 
 
@@ -53,7 +56,9 @@ def _as_given(planner: Planner) -> str:
     except InputError as error:
         return f"The settings as given can't run there: {str(error).partition('. ')[0].splitlines()[0].rstrip('.')}."
     fits = "fits" if planner.fits(estimate) else "does not fit"
-    return f"As given ({estimate.layout}) it takes {estimate.memory.total / GIB:.1f} GiB a rank, and {fits}."
+    idle = f"\nWarning: {_idle(estimate)} would have no example. {_more_examples(planner, estimate.layout.replicas)}"
+    idle *= bool(estimate.idle_replicas)
+    return f"As given ({estimate.layout}) it takes {estimate.memory.total / GIB:.1f} GiB a rank, and {fits}.{idle}"
 
 
 def _table(estimates: Sequence[LayoutEstimate]) -> list[str]:
@@ -61,7 +66,7 @@ def _table(estimates: Sequence[LayoutEstimate]) -> list[str]:
     rows = [
         (
             f"{number}.",
-            *(f"{size / GIB:.1f}" for size in (estimate.memory.total, *estimate.memory)),
+            *(f"{size / GIB:.1f}" for size in _memory_columns(estimate.memory)),
             f"{estimate.largest_pack:,}",
             f"{estimate.shared:.0%}",
             f"{estimate.bubble:.0%}",
@@ -74,6 +79,11 @@ def _table(estimates: Sequence[LayoutEstimate]) -> list[str]:
     return ["  ".join(map(str.rjust, row, widths)) for row in (*_HEADINGS, *rows)]
 
 
+def _memory_columns(memory: Memory) -> tuple[float, ...]:
+    other = memory.buffers + memory.overhead
+    return memory.total, memory.weights, memory.gradients, memory.moments, memory.activations, other
+
+
 def _flags(estimates: Sequence[LayoutEstimate]) -> list[str]:
     width = len(str(len(estimates)))
     return [
@@ -82,22 +92,94 @@ def _flags(estimates: Sequence[LayoutEstimate]) -> list[str]:
     ]
 
 
+def _whole_run(planner: Planner, estimate: LayoutEstimate) -> list[str]:
+    run, cluster, settings = planner.whole_run(estimate), planner.cluster, planner.settings
+    counts_packs = settings.data.zero_padding and not settings.training.global_batch_size
+    about = "about " * (counts_packs and settings.training.max_steps <= 0)
+    disk, rates = run.disk, cluster.rates(planner.device)
+    speed = f"{rates.utilisation:.0%} of {rates.peak_flops / 1e12:g} TFLOP/s (--utilisation, --peak_tflops)"
+    final = f"{_size(disk.final_model)} for the final {'adapter' if planner.model.lora else 'model'}"
+    checkpoints = f"{disk.checkpoints:,} checkpoint{'s' * (disk.checkpoints != 1)} of {_size(disk.checkpoint)}"
+    pinned = f", with {_size(run.offloaded)} of offloaded moments a rank" * bool(run.offloaded)
+    return [
+        "The run on layout 1:",
+        f"  Steps        {about}{run.steps:,}",
+        f"  Time         {_duration(run.seconds)}, if a rank computes at {speed}",
+        f"  Disk         {_size(disk.total)}: {final}, and {checkpoints}",
+        f"  Host memory  {_size(run.node_memory)} a node{pinned}",
+    ]
+
+
+def _size(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.0f} MiB"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return "a minute or less"
+    return f"about {seconds / 3600:,.1f} hours" if seconds >= 3600 else f"about {seconds / 60:.0f} minutes"
+
+
+def _launch(planner: Planner, estimate: LayoutEstimate, argv: Sequence[str]) -> list[str]:
+    nodes, ranks = planner.cluster.nodes, planner.cluster.ranks // planner.cluster.nodes
+    words = ["paddle-post", planner.settings.task, *argv, *flags(estimate.changes)]
+    if planner.cluster.ranks > 1:
+        on_gpus = ["--gpus", ",".join(map(str, range(ranks)))]
+        devices = on_gpus if planner.device == "gpu" else ["--nproc_per_node", str(ranks)]
+        meeting = ["--nnodes", str(nodes), "--master", "HOST:8090"] * (nodes > 1)
+        words = ["python", "-m", "paddle.distributed.launch", *meeting, *devices, *words]
+    where = f" on each of the {nodes} nodes, with the first one's address for HOST" * (nodes > 1)
+    return [f"Launch it{where}:", f"  {shlex.join(words)}"]
+
+
+def _idle(estimate: LayoutEstimate) -> str:
+    layout = estimate.layout
+    return f"{estimate.idle_replicas * layout.ranks // layout.replicas} of the {layout.ranks} ranks"
+
+
+def _idle_ranks(planner: Planner, estimates: Sequence[LayoutEstimate]) -> list[str]:
+    idle = {number: estimate for number, estimate in enumerate(estimates, 1) if estimate.idle_replicas}
+    if not idle:
+        return []
+    where = "; ".join(f"{_idle(estimate)} in layout {number}" for number, estimate in idle.items())
+    replicas = max(estimate.layout.replicas for estimate in idle.values())
+    return [f"Warning: some ranks would have no example in any step: {where}. {_more_examples(planner, replicas)}"]
+
+
+def _more_examples(planner: Planner, replicas: int) -> str:
+    remedy = f"a global_batch_size of at least {replicas}" if len(planner.data) >= replicas else "more data"
+    return f"Use {remedy}, or fewer ranks."
+
+
 def _notes(planner: Planner) -> list[str]:
-    model, training, rates = planner.settings.model, planner.settings.training, RATES[planner.device]
-    on_gpu = planner.device == "gpu"
+    model, training, rates = planner.settings.model, planner.settings.training, planner.cluster.rates(planner.device)
+    is_fp32, on_gpu = planner.precision == "fp32", planner.device == "gpu"
     notes = {
-        "These are estimates. The memory model was checked on CPU ranks, and never on a GPU.": True,
-        f"Time assumes {rates.flops / 1e12:g} TFLOP/s a rank, and {rates.within_node / 1e9:g} GB/s within a node of "
-        f"{planner.cluster.ranks_per_node} or {rates.between_nodes / 1e9:g} GB/s between nodes.": True,
-        "Without global_batch_size, a step grows with the data and sharding ranks. Time is for each token.": (
+        "These are estimates. Memory and traffic were checked on CPU ranks, and never on a GPU.": True,
+        f"Time assumes {rates.within_node / 1e9:g} GB/s within a node of {planner.cluster.ranks_per_node} and "
+        f"{rates.between_nodes / 1e9:g} GB/s between nodes. It leaves out loading, evaluations and saves.": True,
+        "Without global_batch_size, a step grows with the data and sharding ranks. Relative time is for each token.": (
             not training.global_batch_size
         ),
-        "--use_flash_attention true would make attention faster.": not model.use_flash_attention,
-        "--bf16 true would save memory. In fp32 a GPU also has no fast attention.": (
-            on_gpu and not (training.bf16 or training.fp16)
+        "Before another parallel degree, try --bf16 true: in fp32 a GPU has no flash attention.": on_gpu and is_fp32,
+        "This CPU has no fast matmul in that 16-bit type, so a run would use fp32, as the plan does.": (
+            is_fp32 and (training.bf16 or training.fp16)
         ),
         "The reference model is not counted. It is scored and freed first, and matters only if it is the larger.": bool(
             getattr(model, "ref_model_name_or_path", None)
         ),
     }
     return [note for note, applies in notes.items() if applies]
+
+
+def advice(planner: Planner) -> str:
+    """For a job that no layout fits."""
+    settings = planner.settings
+    lora = "" if settings.model.lora else ", --lora true"
+    others = f"more ranks{lora}, or a max_seq_len below {settings.data.max_seq_len}"
+    if not (remedy := planner.remedy()):
+        return f"Try {others}."
+    return (
+        f"With coarser numbers it takes {remedy.memory.total / GIB:.1f} GiB a rank: "
+        f"{' '.join(flags(remedy.changes))}. Or try {others}."
+    )

@@ -4,81 +4,82 @@ import datetime
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from itertools import accumulate, product
-from operator import mul
-from typing import Any, NamedTuple
+from itertools import product
+from typing import Any
 
 from paddle_post.arguments import Settings
 from paddle_post.common.errors import InputError
+from paddle_post.common.quantization import NF4, Quantization
 from paddle_post.common.ranks import ONE_PROCESS
 from paddle_post.data import load_datasets
-from paddle_post.models.spec import Work
 from paddle_post.packing import Batching
 from paddle_post.parallel.layout import Layout, choose_layout
+from paddle_post.planning.cluster import Cluster
 from paddle_post.planning.memory import Memory, stage_memory
-from paddle_post.planning.stages import PlannedJob
-from paddle_post.planning.steps import SampledSteps, StepWork
-from paddle_post.planning.traffic import Traffic, stage_traffic
+from paddle_post.planning.stages import PlannedJob, precision_on
+from paddle_post.planning.steps import SampledSteps
+from paddle_post.planning.tasks import scoring_passes
+from paddle_post.planning.timing import bubble, most_traffic, seconds_for
+from paddle_post.planning.traffic import Traffic
+from paddle_post.planning.whole_run import WholeRun
+from paddle_post.run.save_options import save_options
 from paddle_post.training.initial_model import describe_model, open_initial_model
-from paddle_post.training.job import batching_for, costs_of
+from paddle_post.training.job import batching_for
+from paddle_post.weights.quantizing import check_widths
 
+Changes = dict[str, Any]  # to a job's settings
 
-class Rates(NamedTuple):
-    """A second, for each rank. They are assumed, and serve only to put layouts in order."""
-
-    flops: float
-    within_node: float
-    between_nodes: float
-    to_host: float
-
-
-RATES = {"gpu": Rates(400e12, 200e9, 25e9, 20e9), "cpu": Rates(50e9, 1e9, 1e9, 1e9)}
-_RECOMPUTED = {"full": 1.0, "full_attn": 0.25}  # of a forward pass
+_FLASH_ATTENTION = {"use_flash_attention": True, "use_attn_mask_start_row_indices": True}
 _RECOMPUTE = {"recompute": True, "recompute_granularity": "full"}
-
-
-@dataclass(frozen=True)
-class Cluster:
-    ranks: int
-    memory: float  # bytes a rank
-    ranks_per_node: int = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayoutEstimate:
     """For the pipeline stage that needs most of each."""
 
-    layout: Layout
-    changes: dict[str, Any]  # to the job's settings
+    job: PlannedJob
+    changes: Changes
     memory: Memory
     largest_pack: int
     shared: float
     bubble: float
     traffic: Traffic
     cost: float  # seconds for a token's work, at the assumed rates
+    idle_replicas: int
+
+    @property
+    def layout(self) -> Layout:
+        return self.job.layout
 
 
 class Planner:
     def __init__(self, settings: Settings, cluster: Cluster) -> None:
         self.settings, self.cluster = settings, cluster
         self.device = "cpu" if settings.training.device == "cpu" else "gpu"
+        self.precision, self._save_options = precision_on(self.device, settings), save_options(settings)
         describe_model(settings)  # its faults come before the data is read
         datasets = load_datasets(settings, datetime.date.today(), train=True, dev=False)
         assert datasets.train is not None
         self.data = datasets.train
         weightless = replace(settings, data=replace(settings.data, autotuner_benchmark=True))  # it reads no weights
-        source = open_initial_model(weightless, datasets, ONE_PROCESS)
-        self.spec, self.lora = source.spec, source.lora
+        self.model = open_initial_model(weightless, datasets, ONE_PROCESS)
+        self.spec = self.model.spec
         self._samples: dict[Batching, SampledSteps] = {}
 
-    def estimates(self) -> list[LayoutEstimate]:
-        """Fastest first. Each layout has the fewest savings of memory that make it fit, or else all of them."""
+    def estimates(self, given: Changes | None = None) -> list[LayoutEstimate]:
+        """Fastest first. Each layout has the fewest savings of memory that make it fit, or else all of them.
+
+        Flash attention costs nothing, so all have it where it runs, and none takes a parallel degree in its place.
+        """
+        given = given or {}
+        if self.device == "cpu" or self.precision != "fp32" or given.get("bf16"):
+            given = _FLASH_ATTENTION | given
+        savings = [{}, _RECOMPUTE, *[_RECOMPUTE | {"offload_optim": True}] * (self.device == "gpu")]
         found = []
         for changes in self._layouts():
-            savings = [{}, _RECOMPUTE, *[_RECOMPUTE | {"offload_optim": True}] * (self.device == "gpu")]
             with suppress(InputError):  # the trainer refuses that layout
                 for saving in savings:
-                    if self.fits(estimate := self.estimate(changes | saving)):
+                    if self.fits(estimate := self.estimate(given | changes | saving)):
                         break
                 found.append(estimate)
         return sorted(found, key=lambda estimate: (estimate.cost, estimate.memory.total))
@@ -86,31 +87,45 @@ class Planner:
     def fits(self, estimate: LayoutEstimate) -> bool:
         return estimate.memory.total <= self.cluster.memory
 
-    def estimate(self, changes: dict[str, Any]) -> LayoutEstimate:
+    def remedy(self) -> LayoutEstimate | None:
+        """Where nothing fits: the fastest layout that does with coarser numbers, which change the result a little."""
+        bf16: Changes = {"bf16": True} if self.device == "gpu" and self.precision == "fp32" else {}
+        nf4: Changes = bf16 | {"weight_quantize_algo": NF4} if self.model.lora else {}
+        tried = (estimate for changes in (bf16, nf4) if changes for estimate in self.estimates(changes))
+        return next(filter(self.fits, tried), None)
+
+    def estimate(self, changes: Changes) -> LayoutEstimate:
         """Of the job with these settings changed."""
         given = vars(self.settings.model) | vars(self.settings.training)
         changes = {key: value for key, value in changes.items() if value != given[key]}
-        model, training = (_changed(group, changes) for group in (self.settings.model, self.settings.training))
-        settings = replace(self.settings, model=model, training=training)
-        layout = choose_layout(settings, self.spec, self.cluster.ranks)
-        setup, sample = PlannedJob(settings, self.spec, self.lora, layout, self.device), self._sample(layout)
-        stages, step = setup.stages(), sample.on(layout, self.device)
-        memories = (stage_memory(setup, stage, step, sample.scored) for stage in stages)
-        traffic = max((stage_traffic(setup, stage, step) for stage in stages), key=sum)
-        bubble = (layout.pipeline - 1) / (layout.virtual * step.turns + layout.pipeline - 1)
-        seconds = self._computing(setup, step, sample.scored) / (1 - bubble) + self._sending(setup, traffic)
+        job = self._job(changes)
+        sample = self._sample(job.layout)
+        step, forward = sample.on(job.layout, self.device), 1 + scoring_passes(self.settings)
         return LayoutEstimate(
-            layout=layout,
+            job=job,
             changes=changes,
-            memory=max(memories, key=sum),
+            memory=max((stage_memory(job, stage, step) for stage in job.stages), key=sum),
             largest_pack=step.largest_pack,
             shared=sample.shared,
-            bubble=bubble,
-            traffic=traffic,
-            cost=seconds / step.useful_work,
+            bubble=bubble(job.layout, step),
+            traffic=most_traffic(job, step, forward, 1),
+            cost=seconds_for(job, self.cluster, step, forward, 1) / step.useful_work,
+            idle_replicas=step.idle_replicas,
         )
 
-    def _layouts(self) -> Iterator[dict[str, Any]]:
+    def whole_run(self, estimate: LayoutEstimate) -> WholeRun:
+        return WholeRun.of(estimate.job, self.cluster, self._sample(estimate.layout), estimate.memory)
+
+    def _job(self, changes: Changes) -> PlannedJob:
+        options, training = (_changed(group, changes) for group in (self.settings.model, self.settings.training))
+        settings, model = replace(self.settings, model=options, training=training), self.model
+        layout = choose_layout(settings, self.spec, self.cluster.ranks)
+        if algorithm := changes.get("weight_quantize_algo"):
+            model = replace(model, quantization=Quantization(algorithm))
+        check_widths(self.spec, model.quantization, layout.tensor)
+        return PlannedJob(settings, model, layout, self.device, self._save_options)
+
+    def _layouts(self) -> Iterator[Changes]:
         ranks, node = self.cluster.ranks, self.cluster.ranks_per_node
         tensors, pipelines = (
             [degree for degree in range(1, most + 1) if ranks % degree == 0] for most in (node, len(self.spec.layers))
@@ -142,27 +157,6 @@ class Planner:
             self._samples[key] = SampledSteps.of(self.data, key, training.num_train_epochs, training.max_steps)
         return self._samples[key] if batching.examples_per_step else self._samples[key].in_steps_of(size)
 
-    def _computing(self, setup: PlannedJob, step: StepWork, scored: float) -> float:
-        """The slowest stage sets the pace."""
-        passes = 2 if self.lora else 3
-        flops = self.spec.training_flops(Work(tokens=1), frozen=self.lora is not None) * step.work
-        flops *= 1 + _RECOMPUTED.get(setup.recompute or "", 0) / passes
-        head = scored * costs_of(self.spec).scored  # beside all the layers, which are 1
-        share = max(len(stage.layers) / len(self.spec.layers) + head * stage.has_head for stage in setup.stages()) / (
-            1 + head
-        )
-        return flops * share / setup.layout.tensor / RATES[self.device].flops
 
-    def _sending(self, setup: PlannedJob, traffic: Traffic) -> float:
-        """As if none of it overlapped with computing."""
-        layout, rates = setup.layout, RATES[self.device]
-        spans = accumulate((layout.tensor, layout.sharding, layout.pipeline, layout.data), mul)
-        speeds = (rates.within_node if span <= self.cluster.ranks_per_node else rates.between_nodes for span in spans)
-        seconds = sum(sent / speed for sent, speed in zip(traffic, speeds, strict=True))
-        if self.device == "gpu" and setup.settings.training.offload_optim:  # both moments, there and back
-            seconds += 4 * max(stage.size.gradients for stage in setup.stages()) / layout.sharding / rates.to_host
-        return seconds
-
-
-def _changed(group: Any, changes: dict[str, Any]) -> Any:
+def _changed(group: Any, changes: Changes) -> Any:
     return replace(group, **{field.name: changes[field.name] for field in fields(group) if field.name in changes})

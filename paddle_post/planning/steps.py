@@ -22,10 +22,13 @@ class StepWork:
 
     turns: float  # packs, with any empty ones
     tokens: float  # with padding
+    scored_tokens: float  # likewise
     work: float  # in tokens, as a pack's
     useful_work: float  # of all replicas
+    scored: float  # the share of the packs' tokens that the head reads
     largest_pack: int  # of the whole run
     most_turns: int
+    idle_replicas: int  # that get no example, even in the fullest step
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class SampledSteps:
     steps: list[list[Pack]]
     largest_pack: int
     shared: float  # the share of tokens that separate sequences would compute, and packs don't
-    scored: float  # the share of the packs' tokens that the head reads
+    scored: float
+    steps_an_epoch: int
 
     @classmethod
     def of(cls, data: Split, batching: Batching, epochs: float, max_steps: int) -> "SampledSteps":
@@ -51,44 +55,55 @@ class SampledSteps:
         tokens, largest = sum(pack.tokens for pack in packs), max(pack.tokens for pack in packs)
         if not is_whole_run:
             largest = min(max(int(largest * _UNSEEN_STEPS), int(data.column("lengths").max())), batching.max_seq_len)
+        examples_a_step = batching.examples_per_step or sum(len(pack.examples) for pack in packs) / len(packs)
+        estimated_end = math.ceil(len(data.epoch_order(0, batching.seed)) / examples_a_step)
         return cls(
             steps,
             largest,
             shared=1 - tokens / sum(len(computed_ids(path)) for path in paths),
             scored=min(sum(int(path.scored.sum()) for path in paths) / tokens, 1),
+            steps_an_epoch=next(filter(plan.ends_epoch, range(1, count + 1)), estimated_end),
         )
 
     def in_steps_of(self, count: int) -> "SampledSteps":
         """From single packs to one step of `count`, which the ranks' dealing and levelling make about equal."""
         tokens, work = np.mean([(pack.tokens, pack.work) for (pack,) in self.steps], axis=0)
-        return replace(self, steps=[[Pack((), int(tokens), float(work))] * count])
+        step = [Pack((), int(tokens), float(work))] * min(count, self.steps_an_epoch)
+        return replace(self, steps=[step], steps_an_epoch=math.ceil(self.steps_an_epoch / count))
+
+    def total_steps(self, epochs: float, max_steps: int) -> int:
+        return max_steps if max_steps > 0 else max(math.ceil(round(epochs * self.steps_an_epoch, 9)), 1)
 
     def on(self, layout: Layout, device: str) -> StepWork:
-        multiple = GPU_MULTIPLE if device == "gpu" else 1
-        rows = [_slowest_replica(packs, layout, multiple) for packs in self.steps]
-        turns, tokens, work = np.mean(rows, axis=0).tolist()
+        multiple = math.lcm(GPU_MULTIPLE if device == "gpu" else 1, layout.tensor if layout.sequence_parallel else 1)
+        rows = [_slowest_replica(packs, layout, multiple, self.scored) for packs in self.steps]
+        turns, work, tokens, scored_tokens = np.mean(rows, axis=0).tolist()
         return StepWork(
             turns=turns,
             tokens=tokens,
+            scored_tokens=scored_tokens,
             work=work,
             useful_work=sum(pack.work for packs in self.steps for pack in packs) / len(self.steps),
+            scored=self.scored,
             largest_pack=_rounded_up(self.largest_pack, multiple),
             most_turns=max(row[0] for row in rows),
+            idle_replicas=max(layout.replicas - max(map(len, self.steps)), 0),
         )
 
 
-def _slowest_replica(packs: list[Pack], layout: Layout, multiple: int) -> tuple[int, int, float]:
+def _slowest_replica(packs: list[Pack], layout: Layout, multiple: int, scored: float) -> tuple[int, float, int, int]:
+    """Its turns, work, tokens and scored tokens."""
     dealt = [[packs[index] for index in own] for own in deal(packs, layout.replicas)]
     turns = layout.micro_batch_count(max(map(len, dealt)))
     length = max(pack.tokens for pack in packs) if layout.pipeline > 1 else 1
 
-    def load(own: list[Pack]) -> tuple[float, int]:
+    def load(own: list[Pack]) -> tuple[float, int, int]:
         sizes = [pack.tokens for pack in own] + [0] * (turns - len(own))
         padded = sum(_rounded_up(max(size, length), multiple) for size in sizes)
-        return sum(pack.work for pack in own) + padded - sum(sizes), padded
+        read = sum(_rounded_up(max(round(scored * size), 1), multiple) for size in sizes)
+        return sum(pack.work for pack in own) + padded - sum(sizes), padded, read
 
-    work, tokens = max(map(load, dealt))
-    return turns, tokens, work
+    return turns, *max(map(load, dealt))
 
 
 def _rounded_up(size: int, multiple: int) -> int:

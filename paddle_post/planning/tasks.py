@@ -1,12 +1,13 @@
-"""The task that a command line is written for."""
+"""The task that a command line is written for, and the passes without gradient that it adds to a step."""
 
 import re
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from paddle_post.arguments import TASKS
+from paddle_post.arguments import TASKS, DPOTrainingArguments, KTOTrainingArguments, Settings
 from paddle_post.arguments.command_line import COMMAND_LINE, read_layers
+from paddle_post.arguments.loss_types import LOSS_TYPES, loss_mix, needs_reference
 from paddle_post.arguments.paddleformers.config import named_task
 from paddle_post.arguments.paddlenlp_keys import known_keys
 
@@ -24,3 +25,19 @@ def infer_task(argv: Sequence[str]) -> str:
     words = set(re.findall("[a-z]+", " ".join(names).lower()))
     keys = {entry.key for entry in entries}
     return max(TASKS, key=lambda task: (len(keys.intersection(known_keys(task))), task in words))
+
+
+def scoring_passes(settings: Settings) -> int:
+    """The policy's, within a step. KTO's probes are taken to be as long as the step's own examples."""
+    training = settings.training
+    if isinstance(training, DPOTrainingArguments):
+        return int(any(LOSS_TYPES[name].couples for name in loss_mix(training)))
+    return int(isinstance(training, KTOTrainingArguments) and training.kto_loss_type == "kto")
+
+
+def reference_passes(settings: Settings) -> int:
+    """For each step, though they run ahead of the steps."""
+    training = settings.training
+    if isinstance(training, DPOTrainingArguments):
+        return int(needs_reference(training))
+    return 1 + scoring_passes(settings) if isinstance(training, KTOTrainingArguments) else 0

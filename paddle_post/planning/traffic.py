@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from paddle_post.models.spec import BlockSpec, LinearSpec
+from paddle_post.planning.parameters import Parameter, Unit
 from paddle_post.planning.stages import PlannedJob, Stage
 from paddle_post.planning.steps import StepWork
-
-_SUMS_A_LAYER = {"full": 6, "full_attn": 5}  # otherwise 4: one for each half of a layer, in each pass
 
 
 class Traffic(NamedTuple):
@@ -17,26 +17,70 @@ class Traffic(NamedTuple):
     data: float
 
 
-def stage_traffic(setup: PlannedJob, stage: Stage, step: StepWork) -> Traffic:
-    layout, size, states = setup.layout, stage.size, step.tokens * setup.spec.width
-    sums = _SUMS_A_LAYER.get(setup.recompute or "", 4) * len(stage.layers)
-    gathers = 3 if setup.recompute == "full" else 2
-    sharded = {
-        0: 0,
-        1: 2 * size.gradients,  # to its owner, and the new weight back
-        2: (step.turns + 1) * size.gradients,
-        3: step.turns * (gathers * (size.weights - stage.tied.weights) + 2 * size.gradients),
-    }[layout.sharding_stage]
+def stage_traffic(job: PlannedJob, stage: Stage, step: StepWork, forward: int, backward: int) -> Traffic:
+    """For that many passes over the step's packs. A backward pass comes with the update."""
+    layout, states = job.layout, 4 * step.tokens * job.spec.width / job.token_split
     # The first stage sends only forward, and the last only back.
-    sends = 2 * layout.virtual - (stage.index == 0) - stage.has_head
+    sends = forward * (layout.virtual - stage.has_head) + backward * (layout.virtual - (stage.index == 0))
+    tied = stage.tied.gradients if stage.tied and layout.pipeline > 1 else 0
     return Traffic(
-        tensor=2 * _ring(layout.tensor) * sums * states * setup.low_bytes,
-        sharding=_ring(layout.sharding) * sharded,
-        pipeline=sends * 4 * states / setup.token_split + stage.tied.gradients * (layout.pipeline > 1),
-        data=2 * _ring(layout.data) * size.gradients / layout.sharding,
+        tensor=2 * _ring(layout.tensor) * _summed_by_tensor_ranks(job, stage, step, forward, backward),
+        sharding=_ring(layout.sharding) * _sharded(job, stage, step, forward, backward),
+        pipeline=sends * states + backward * tied,
+        data=backward * 2 * _ring(layout.data) * stage.total(lambda own: own.gradients) / layout.sharding,
     )
 
 
 def _ring(ranks: int) -> float:
     """The share of a tensor that each rank sends to gather or to scatter it. A sum does both."""
     return (ranks - 1) / ranks
+
+
+def _sharded(job: PlannedJob, stage: Stage, step: StepWork, forward: int, backward: int) -> float:
+    """Gradients go to their owners, once a step or in every pack, and weights come from them."""
+
+    def of_update(own: Parameter) -> float:
+        by_stage = {0: (0, 0), 1: (1, 1), 2: (step.turns, 1), 3: (step.turns, 0)}
+        reductions, gathers = by_stage[own.sharding_stage(job.layout)]
+        return reductions * own.gradients + gathers * own.weights
+
+    def gathered(unit: Unit) -> float:
+        """The head's stay for its backward pass, and the embedding's needs none."""
+        passes = forward + backward * (unit.layer is not None)
+        return passes * sum(own.weights for own in unit.parameters if own.sharding_stage(job.layout) == 3)
+
+    return backward * stage.total(of_update) + step.turns * sum(map(gathered, stage.units))
+
+
+def _summed_by_tensor_ranks(job: PlannedJob, stage: Stage, step: StepWork, forward: int, backward: int) -> float:
+    """A row's outputs are summed going forward, and a column's inputs coming back.
+
+    Sequence parallelism gathers or scatters both in both passes, which is half a sum each time.
+    """
+    splits, scored = job.layout.sequence_parallel, step.scored_tokens
+
+    def sums(linear: LinearSpec, forward: int) -> float:
+        return (forward + backward) / 2 if splits else backward if linear.split == "column" else forward
+
+    def of_block(block: BlockSpec, is_recomputed: bool, first_tokens: float, tokens: float) -> float:
+        """Its first linear runs on `first_tokens`."""
+        numbers = (
+            sums(linear, forward + backward * is_recomputed)
+            * (linear.inputs if linear.split == "column" else linear.outputs)
+            * (tokens if place else first_tokens)
+            for place, linear in enumerate(block.linears())
+        )
+        return job.activation_bytes * sum(numbers)
+
+    total = backward * step.turns * stage.total(lambda own: own.gradients * own.is_summed)
+    for layer in stage.layers:
+        tokens = scored if layer == job.spec.layers[-1] and not splits else step.tokens
+        total += of_block(layer.attention, job.recompute in ("full", "full_attn"), step.tokens, tokens)
+        total += of_block(layer.feed_forward, job.recompute == "full", tokens, tokens)
+    state = 4 * job.spec.width
+    if stage.index == 0:
+        trains = stage.units[0].parameters[0].trains
+        total += state * step.tokens * ((forward + backward * trains) / 2 if splits else forward)
+    if stage.has_head:  # it reads all tokens' states, and its ranks add up their gradient
+        total += state * (splits * forward * step.tokens / 2 + backward * scored * (not job.spec.reward_head))
+    return total

@@ -1,6 +1,7 @@
 import gc
 import json
 import re
+import shlex
 import shutil
 import sys
 
@@ -10,12 +11,16 @@ import pytest
 
 from paddle_post.arguments import load_settings
 from paddle_post.cli import main
+from paddle_post.common.quantization import NF4_LEVELS
+from paddle_post.ops import reference
 from paddle_post.packing import StepPlan
 from paddle_post.parallel.layout import choose_layout
 from paddle_post.planning import GIB, Cluster, Planner, infer_task
 from paddle_post.training.job import batching_for
 from tests.forests import forest_of
-from tests.tiny import run
+from tests.planning.on_ranks import allocated
+from tests.shared_data import ROOT
+from tests.tiny import metrics, run, write_rows
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -25,17 +30,23 @@ LLAMA_8B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
+    "torch_dtype": "bfloat16",
 }
+LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+LLAMA_70B |= {"num_attention_heads": 64}
 PARAMETERS, IN_LAYERS, IN_ADAPTER = 8_030_261_248, 6_979_321_856, 20_971_520  # as published; peft's for rank 8
+
+
+def weightless(tiny, folder, sizes):
+    for path in tiny.model().glob("tokenizer*"):
+        shutil.copy(path, folder)
+    (folder / "config.json").write_text(json.dumps(sizes))
+    return folder
 
 
 @pytest.fixture(scope="module")
 def config(tiny, tmp_path_factory):
-    """Of a model that has no weights."""
-    model = tmp_path_factory.mktemp("8b")
-    for path in tiny.model().glob("tokenizer*"):
-        shutil.copy(path, model)
-    (model / "config.json").write_text(json.dumps(LLAMA_8B))
+    model = weightless(tiny, tmp_path_factory.mktemp("8b"), LLAMA_8B)
     return str(tiny.config(model / "run", model_name_or_path=model, bf16=True, max_seq_len=512, global_batch_size=16))
 
 
@@ -43,25 +54,70 @@ def estimate(config, ranks, *flags):
     return Planner(load_settings([config, *flags]), Cluster(ranks, 80 * GIB)).estimate({})
 
 
+def start_counting():
+    gc.collect()
+    paddle.base.core.host_memory_stat_reset_peak_value("Allocated", 0)
+    return allocated()
+
+
+def whole_run(config, cluster, *flags, task="dpo"):
+    planner = Planner(load_settings([str(config), *flags], task), cluster)
+    return planner.whole_run(planner.estimate({}))
+
+
 @pytest.mark.parametrize(
     ("flags", "shares"),
     [
-        ("", (4, 4, 8)),
-        ("--sharding stage1", (4, 4, 1)),
-        ("--sharding stage2", (4, 0.5, 1)),
-        ("--sharding stage3", (0.5, 0.5, 1)),
+        ("", (6, 4, 8)),
+        ("--bf16 false", (4, 4, 8)),
+        ("--sharding stage1", (2.5, 4, 1)),
+        ("--sharding stage2", (2.5, 0.5, 1)),
+        ("--sharding stage3", (0.75, 0.5, 1)),
         ("--tensor_parallel_degree 4 --sharding stage1", (1, 1, 1)),
-        ("--offload_optim", (4, 4, 0)),
+        ("--offload_optim", (6, 4, 0)),
+        ("--device cpu --emulate_precision", (4, 4, 8)),
     ],
 )
 def test_bytes_a_parameter(config, flags, shares):
-    np.testing.assert_allclose(np.array(estimate(config, 8, *flags.split()).memory[:3]) / PARAMETERS, shares, rtol=1e-3)
+    np.testing.assert_allclose(np.array(estimate(config, 8, *flags.split()).memory[:3]) / PARAMETERS, shares, rtol=2e-3)
 
 
-def test_frozen_matrices_are_low_on_a_gpu_only(config):
-    on_gpu, on_cpu = (estimate(config, 1, "--lora", "--device", device).memory for device in ("gpu", "cpu"))
-    assert on_cpu[:3] == (4 * (PARAMETERS + IN_ADAPTER), 4 * IN_ADAPTER, 8 * IN_ADAPTER)
-    assert on_cpu.weights - on_gpu.weights == 2 * IN_LAYERS
+@pytest.mark.parametrize(
+    ("flags", "in_layers", "in_tables"),
+    [
+        ("", 2, 2),
+        ("--bf16 false", 4, 4),
+        ("--bf16 false --device cpu", 2, 2),  # as it was published
+        ("--fp32_embeddings_and_head", 2, 4),
+        ("--weight_quantize_algo nf4", 0.5625, 2),
+        ("--weight_quantize_algo weight_only_int8", 1, 2),
+    ],
+)
+def test_bytes_a_frozen_parameter(config, flags, in_layers, in_tables):
+    memory = estimate(config, 1, "--lora", *flags.split()).memory
+    frozen = in_layers * IN_LAYERS + in_tables * (PARAMETERS - IN_LAYERS)
+    assert memory[:3] == (pytest.approx(frozen + 4 * IN_ADAPTER, rel=2e-3), 4 * IN_ADAPTER, 8 * IN_ADAPTER)
+
+
+@pytest.mark.parametrize(("name", "sizes", "card"), [("8b_12gb", LLAMA_8B, 12e9), ("70b_80gb", LLAMA_70B, 80e9)])
+def test_the_qlora_configs_fit_their_cards_with_full_packs(tiny, tmp_path, name, sizes, card):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "?", "chosen": "a" * 2020, "rejected": "b" * 2020}])
+    paths = {"model_name_or_path": weightless(tiny, tmp_path, sizes), "train_dataset_path": rows, "cache_dir": tmp_path}
+    flags = [f"--{key}={value}" for key, value in paths.items()]
+    planned = estimate(str(ROOT / "configs" / f"qlora_{name}.json"), 1, *flags)
+    assert planned.largest_pack == 4096 and 0.7 * card < planned.memory.total < card
+
+
+def test_a_quantized_matrix_is_widened_in_the_room_that_is_planned(monkeypatch):
+    rng, at_once = np.random.default_rng(0), 1 << 14
+    codes, scales = rng.integers(256, size=(1000, 128), dtype=np.uint8), rng.random((1000, 4), np.float32)
+    matrix = reference.QuantizedMatrix(paddle.to_tensor(codes), paddle.to_tensor(scales))
+    monkeypatch.setattr(reference, "WIDENED_AT_ONCE", at_once)
+    before = start_counting()
+    widened = reference.widened(matrix, "float16")
+    assert allocated("peak") - before < 2 * 1000 * 256 + 6.5 * at_once
+    levels = NF4_LEVELS[np.stack([codes >> 4, codes & 15], axis=-1)].reshape(1000, 256)
+    np.testing.assert_allclose(widened.numpy(), levels * scales.repeat(64, axis=1), rtol=1e-3, atol=1e-7)
 
 
 def test_bubble_traffic_and_sharing_follow_the_real_packs(config):
@@ -78,18 +134,24 @@ def test_bubble_traffic_and_sharing_follow_the_real_packs(config):
     assert estimate(config, 2).traffic == (0, 0, 0, 4 * PARAMETERS)
 
 
-@pytest.mark.parametrize("changes", [{}, {"recompute": True}, {"lora": True}, {"use_flash_attention": False}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"recompute": True, "lora": True, "weight_quantize_algo": "nf4"},
+        {"lora": True, "lora_dropout": 0.1},
+        {"bf16": True, "emulate_precision": True},
+        {"use_flash_attention": False},
+    ],
+)
 def test_planned_tensors_are_those_that_paddle_allocates(tiny, tmp_path, changes):
     """By Paddle's own count, which unlike resident memory is the same in every run."""
     model = tiny.model(hidden_size=128, intermediate_size=384, num_hidden_layers=8)
     settings = {"model_name_or_path": model, "device": "cpu", "max_steps": 2, "max_seq_len": 300} | changes
     planned = estimate(str(tiny.config(tmp_path / "run", **settings)), 1).memory
-    gc.collect()
-    before = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
-    paddle.base.core.host_memory_stat_reset_peak_value("Allocated", 0)
+    before = start_counting()
     tiny.train(tmp_path / "run", **settings)
-    peak = paddle.base.core.host_memory_stat_peak_value("Allocated", 0) - before
-    assert 0.9 < (planned.total - planned.other) / peak < 1.15
+    assert 0.9 < (planned.total - planned.overhead) / (allocated("peak") - before) < 1.15
 
 
 @pytest.mark.parametrize("flags", [[], ["--global_batch_size", "null", "--sharding", "stage2"]])
@@ -104,6 +166,84 @@ def test_each_listed_layout_fits_and_its_flags_give_it(config, capsys, flags):
         assert str(choose_layout(load_settings([config, *flags, *changes.split()]), model, 16)) == name
 
 
+def test_flash_attention_comes_before_another_parallel_degree(config, capsys):
+    def first_layout(*flags):
+        main(["plan", config, "--lora", "--use_flash_attention", "false", "--gpus", "2", "--memory", "21", *flags])
+        return re.search(r"^1\. \D.*\n +(.*)", capsys.readouterr().out, re.MULTILINE)[1]
+
+    assert estimate(config, 2, "--lora", "--use_flash_attention", "false").memory.total > 21 * GIB
+    assert first_layout().removesuffix(" --sharding stage1") == "--use_flash_attention true"
+    assert "flash" not in first_layout("--bf16", "false"), "a GPU has none in float32"
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"), [("--memory 12", "--weight_quantize_algo nf4"), ("--memory 20 --bf16 false", "--bf16 true")]
+)
+def test_coarser_numbers_are_offered_where_nothing_else_fits(config, capsys, flags, remedy):
+    command = ["plan", config, "--lora", "--gpus", "1", *flags.split()]
+    assert main(command) == 1
+    offered = re.search(r"a rank: (.*)\. Or try", capsys.readouterr().err)[1]
+    assert offered.startswith(remedy) and main([*command, *offered.split()]) == 0
+    assert "(as given)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "idle"), [("--global_batch_size 8", None), ("--global_batch_size 6", 2), ("--global_batch_size null", 4)]
+)
+def test_ranks_without_an_example_are_warned_of(config, capsys, flags, idle):
+    """The 19 rows fill four packs."""
+    main(["plan", config, "--lora", "--gpus", "8", "--memory", "80", "--all", "--max_seq_len", "600", *flags.split()])
+    output = capsys.readouterr().out
+    assert output.count("Warning") == 2 * bool(idle)
+    assert not idle or f"Warning: {idle} of the 8 ranks would have no example" in output
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"save_steps": 2, "keep_checkpoint_steps": 3, "num_train_epochs": 2.2, "save_dtype": "bfloat16"},
+        {"save_strategy": "epoch", "global_batch_size": None, "max_seq_len": 600, "lora": True, "lora_rank": 64},
+    ],
+)
+def test_the_launch_command_runs_the_planned_steps_and_fills_the_planned_disk(tiny, tmp_path, capsys, changes):
+    output = tmp_path / "my run"
+    config = tiny.config(output, device="cpu", model_name_or_path=tiny.model(hidden_size=128), **changes)
+    assert main(["plan", str(config), "--ranks", "1", "--memory", "4"]) == 0
+    printed = capsys.readouterr().out
+    program, *words = shlex.split(printed.partition("Launch it:\n")[2].splitlines()[0])
+    assert program == "paddle-post" and main(words) == 0
+    assert int(re.search(r"Steps +(?:about )?(\d+)", printed)[1]) == max(metrics(output))
+    disk = whole_run(config, Cluster(1, GIB)).disk
+    assert disk.checkpoints == len(list(output.glob("checkpoint-*"))) > 1
+    assert disk.total == pytest.approx(sum(path.stat().st_size for path in output.rglob("*.safetensors")), rel=0.01)
+
+
+def test_several_nodes_get_the_launchers_flags(config, capsys):
+    main(["plan", config, "--gpus", "12", "--memory", "80"])
+    launcher = "python -m paddle.distributed.launch --nnodes 2 --master HOST:8090 --gpus 0,1,2,3,4,5"
+    assert f"\n  {launcher} paddle-post dpo {config} " in capsys.readouterr().out
+
+
+def test_hours_are_the_arithmetic_at_the_stated_rate(tiny, config, tmp_path):
+    """Six FLOPs a weight and token, and two more for the reference, which scores a reply once."""
+    rows = [{"prompt": str(number), "chosen": "a" * 240, "rejected": "b" * 240} for number in range(8)]
+    flags = ["--train_dataset_path", str(write_rows(tmp_path / "rows.jsonl", rows)), "--global_batch_size", "4"]
+    cluster, one_pass = Cluster(1, GIB, peak_flops=100e12, utilisation=0.5), 2 * 7.5e9 * 8 * 512 / 50e12
+    runs = [whole_run(config, cluster, *flags, *more) for more in ([], ["--dpo_loss_type", "simpo"], ["--lora"])]
+    assert [run.steps for run in runs] == [4] * 3
+    assert [run.seconds / one_pass for run in runs] == pytest.approx([2 * 3 + 1, 2 * 3, 2 * 2 + 1], rel=0.03)
+
+
+def test_host_memory_holds_offloaded_moments_and_a_background_save(config):
+    def node_memory(ranks, flags):
+        return whole_run(config, Cluster(ranks, GIB), *flags.split()).node_memory / PARAMETERS
+
+    assert node_memory(1, "--offload_optim") == pytest.approx(2 * 8, rel=0.03), "a process may pin half the RAM"
+    plain = node_memory(16, "--sharding stage1")
+    assert node_memory(16, "--sharding stage1 --offload_optim") - plain == pytest.approx(8 / 2, rel=0.03)
+    assert node_memory(16, "--sharding stage1 --unified_checkpoint_config async_save") - plain == pytest.approx(12 / 2)
+
+
 def test_when_nothing_fits_the_command_fails_and_it_needs_no_paddle(config):
     code = "import sys; sys.modules['paddle'] = None; from paddle_post.cli import main; sys.exit(main())"
     result = run(sys.executable, "-c", code, "plan", config, "--gpus=3", "--memory=8", "--tensor_parallel_degree=2")
@@ -111,7 +251,9 @@ def test_when_nothing_fits_the_command_fails_and_it_needs_no_paddle(config):
     assert "can't run there: tensor_parallel_degree 2" in result.stdout and "These come closest" in result.stdout
 
 
-@pytest.mark.parametrize("flags", ["--gpus 0 --memory 1", "--gpus 1 --memory nan", "--gpus 1"])
+@pytest.mark.parametrize(
+    "flags", ["--gpus 0 --memory 1", "--gpus 1 --memory nan", "--gpus 1", "--gpus 1 --memory 1 --utilisation 40"]
+)
 def test_bad_sizes_are_refused(config, flags):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", config, *flags.split()])

@@ -1,0 +1,114 @@
+"""The parameters that the decoder builds from a spec, as sizes: the planner's copy of `DecoderConfig`'s rules."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from paddle_post.common.quantization import Quantization
+from paddle_post.models.lora import Lora
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LayerSpec, LinearSpec, ModelSpec, NormSpec
+from paddle_post.parallel.layout import Layout
+
+
+class Parameter(NamedTuple):
+    """One tensor rank's part of it, before sharding."""
+
+    numbers: float
+    trains: bool
+    weight_bytes: float = 4  # of a number
+    master_bytes: int = 0
+    is_matrix: bool = False
+    is_summed: bool = False  # tensor ranks each hold all of it, and add up its gradient in every pack
+
+    @property
+    def weights(self) -> float:
+        return self.numbers * self.weight_bytes
+
+    @property
+    def gradients(self) -> float:
+        return 4 * self.numbers * self.trains
+
+    def sharding_stage(self, layout: Layout) -> int:
+        """As `ParameterStore` has it: small parameters stay whole, and only stage 3 divides a frozen one."""
+        stage = layout.sharding_stage if self.is_matrix else min(layout.sharding_stage, 1)
+        return stage if self.trains or stage == 3 else 0
+
+
+class Unit(NamedTuple):
+    """The embedding, a layer or the head. Its matrices are gathered and reduced together."""
+
+    parameters: tuple[Parameter, ...]
+    layer: LayerSpec | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Storage:
+    """All that decides the parameters' sizes, beside the spec. Bytes are those of a number."""
+
+    lora: Lora | None
+    quantization: Quantization | None
+    tensor_ranks: int
+    splits_tokens: bool
+    projection_bytes: int
+    table_bytes: int
+    master_bytes: int  # beside a weight in 16 bits
+    most_frozen_bytes: int
+
+    def trains(self, name: str) -> bool:
+        return self.lora is None or self.lora.trains(name)
+
+    def quantization_of(self, linear: LinearSpec) -> Quantization | None:
+        form = self.quantization
+        return form if form and form.covers(module for module, _ in linear.modules) else None
+
+    def adapter_rank(self, linear: LinearSpec) -> int:
+        """Of its modules' adapters, stacked."""
+        return self.lora.rank * sum(module in self.lora.modules for module, _ in linear.modules) if self.lora else 0
+
+    def matrix(self, numbers: int, trains: bool, size: int) -> Parameter:
+        if not trains:
+            return Parameter(numbers / self.tensor_ranks, False, min(size, self.most_frozen_bytes), is_matrix=True)
+        return Parameter(numbers / self.tensor_ranks, True, size, self.master_bytes * (size < 4), is_matrix=True)
+
+
+@cache
+def model_units(spec: ModelSpec, storage: Storage) -> tuple[Unit, ...]:
+    """In the order of a pass. A tied head has the embedding's table."""
+
+    def table(name: str) -> Parameter:
+        return storage.matrix(spec.vocab_size * spec.width, storage.trains(name), storage.table_bytes)
+
+    def of_parts(*parts: LinearSpec | NormSpec) -> Iterator[Parameter]:
+        for part in parts:
+            yield from _of_linear(part, storage) if isinstance(part, LinearSpec) else [_small(part, storage)]
+
+    head = Parameter(spec.width, storage.trains(SCORE)) if spec.reward_head else table(EMBEDDING if spec.tied else HEAD)
+    layers = (Unit(tuple(of_parts(*layer.parts())), layer) for layer in spec.layers)
+    return Unit((table(EMBEDDING),)), *layers, Unit((*of_parts(spec.final_norm), head))
+
+
+def _small(part: NormSpec, storage: Storage) -> Parameter:
+    ((name, shape),) = part.tensor_shapes().items()
+    return Parameter(math.prod(shape), storage.trains(name), is_summed=storage.splits_tokens or bool(part.heads))
+
+
+def _of_linear(linear: LinearSpec, storage: Storage) -> Iterator[Parameter]:
+    is_column, trains = linear.split == "column", storage.lora is None
+    inputs, outputs = own_sizes(linear, storage.tensor_ranks)
+    if form := storage.quantization_of(linear):
+        yield Parameter(inputs * outputs, False, form.bytes_a_number(inputs), is_matrix=True)
+    else:
+        yield storage.matrix(linear.inputs * linear.outputs, trains, storage.projection_bytes)
+    if linear.bias:
+        yield Parameter(outputs, trains, is_summed=storage.splits_tokens and not is_column)
+    if storage.lora and (rank := storage.adapter_rank(linear)):
+        yield Parameter(rank * inputs, True, is_summed=is_column)
+        yield Parameter(outputs * storage.lora.rank, True, is_summed=not is_column)
+        yield Parameter(outputs * rank / storage.lora.rank, False)  # which places each B on the diagonal
+
+
+def own_sizes(linear: LinearSpec, tensor_ranks: int) -> tuple[int, int]:
+    """A tensor rank's inputs and outputs."""
+    return linear.own_inputs(tensor_ranks), linear.outputs // (tensor_ranks if linear.split == "column" else 1)

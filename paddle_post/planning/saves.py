@@ -1,0 +1,49 @@
+"""The bytes that a run's saves take: on disk, and in a host's memory while they are written."""
+
+import math
+from typing import NamedTuple
+
+from paddle_post.planning.stages import PlannedJob
+
+_MOMENT_BYTES = 8
+
+
+class Disk(NamedTuple):
+    checkpoint: float
+    checkpoints: int  # the most that are there at once
+    final_model: float
+
+    @property
+    def total(self) -> float:
+        return self.checkpoint * self.checkpoints + self.final_model
+
+
+def disk_for(job: PlannedJob, steps: int, steps_an_epoch: int, seconds: float) -> Disk:
+    training, numbers = job.settings.training, sum(job.trained_sizes)
+    dtype = job.model.published_dtype if training.save_dtype == "auto" else training.save_dtype
+    checkpoint = numbers * (_MOMENT_BYTES + (4 if job.save_options.weight_dtype == "F32" else 2))
+    final_model = numbers * (4 if dtype == "float32" else 2) * job.settings.saves_model
+    if not job.settings.saves_checkpoints:
+        return Disk(checkpoint, 0, final_model)
+
+    every = steps_an_epoch if training.save_strategy == "epoch" else training.save_steps
+    spared, rotating = 0, steps // every
+    if kept_every := training.keep_checkpoint_steps:
+        spared, rotating = steps // kept_every, rotating - steps // math.lcm(every, kept_every)
+    rotating += int(seconds / 60 / (training.save_minutes or math.inf))
+    rotating += 2 * job.settings.tracks_best  # the best, and the one that it replaces
+    if training.save_total_limit:  # a new one is written before the oldest goes, and the best stays
+        rotating = min(rotating, training.save_total_limit + 1 + job.settings.tracks_best)
+    return Disk(checkpoint, spared + rotating, final_model)
+
+
+def writing_bytes(job: PlannedJob) -> float:
+    """A rank copies the tensor that it writes, and still has the last. One that ranks share also arrives in parts."""
+    copies = 2 if job.layout.sharding * job.layout.tensor == 1 else 3
+    return copies * 4 * max(job.trained_sizes) * job.settings.saves_model
+
+
+def background_copy(job: PlannedJob) -> float:
+    """Under `async_save`, a rank's share of a checkpoint, which it holds while training goes on."""
+    is_taken = job.save_options.in_background and job.settings.saves_checkpoints
+    return (4 + _MOMENT_BYTES) * sum(job.trained_sizes) / job.layout.ranks * is_taken

@@ -1,0 +1,48 @@
+"""The seconds that passes over a step's packs take, at a cluster's assumed rates."""
+
+from itertools import accumulate
+from operator import mul
+
+from paddle_post.models.spec import Work
+from paddle_post.parallel.layout import Layout
+from paddle_post.planning.cluster import Cluster
+from paddle_post.planning.stages import PlannedJob
+from paddle_post.planning.steps import StepWork
+from paddle_post.planning.traffic import Traffic, stage_traffic
+from paddle_post.training.job import costs_of
+
+_RECOMPUTED = {"full": 1.0, "full_attn": 0.25}  # of a forward pass
+
+
+def bubble(layout: Layout, step: StepWork) -> float:
+    return (layout.pipeline - 1) / (layout.virtual * step.turns + layout.pipeline - 1)
+
+
+def most_traffic(job: PlannedJob, step: StepWork, forward: int, backward: int) -> Traffic:
+    return max((stage_traffic(job, stage, step, forward, backward) for stage in job.stages), key=sum)
+
+
+def seconds_for(job: PlannedJob, cluster: Cluster, step: StepWork, forward: int, backward: int) -> float:
+    """As if no traffic overlapped with computing."""
+    layout, rates = job.layout, cluster.rates(job.device)
+    flops = _flops_a_rank(job, step, forward, backward)
+    computing = flops / (rates.peak_flops * rates.utilisation) / (1 - bubble(layout, step))
+
+    spans = accumulate((layout.tensor, layout.sharding, layout.pipeline, layout.data), mul)
+    speeds = (rates.within_node if span <= cluster.ranks_per_node else rates.between_nodes for span in spans)
+    traffic = most_traffic(job, step, forward, backward)
+    sending = sum(sent / speed for sent, speed in zip(traffic, speeds, strict=True))
+    if job.offloads:  # both moments, there and back
+        moments = 2 * max(stage.total(lambda own: own.gradients) for stage in job.stages) / layout.sharding
+        sending += backward * 2 * moments / rates.to_host
+    return computing + sending
+
+
+def _flops_a_rank(job: PlannedJob, step: StepWork, forward: int, backward: int) -> float:
+    """On the slowest stage, which sets the pace. A backward pass is two forward ones, or one if frozen."""
+    spec = job.spec
+    passes = forward + backward * ((1 if job.model.lora else 2) + _RECOMPUTED.get(job.recompute or "", 0))
+    one_pass = spec.training_flops(Work(tokens=1), frozen=False) / 3 * step.work
+    head = step.scored * costs_of(spec).scored  # beside all the layers, which are 1
+    share = max(len(stage.layers) / len(spec.layers) + head * stage.has_head for stage in job.stages) / (1 + head)
+    return passes * one_pass * share / job.layout.tensor
