@@ -44,7 +44,7 @@ class ModelArgument:
     lora_rank: int = setting(8, "The rank of the adapter.")
     lora_alpha: float | None = setting(None, "The adapter is scaled by this over the rank. Default: twice the rank.")
     lora_dropout: float = setting(0.0, "Dropout on the adapter's input.")
-    lora_target_modules: list[str] | None = setting(None, "The projections to adapt. Default: all seven.")
+    lora_target_modules: list[str] | None = setting(None, "The projections to adapt. Default: all but `experts`.")
     rslora: bool = setting(False, "Scale the adapter by alpha over the square root of the rank.")
     rslora_plus: bool = setting(False, "rslora with lora_alpha 4 and lora_plus_scale 4.")
     lora_plus_scale: float = setting(1.0, "LoRA+: how many times the learning rate the B matrices get.")
@@ -165,6 +165,9 @@ class TrainingArguments:
     adam_epsilon: float = setting(1e-8, "Added to AdamW's denominator.")
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm. 0 turns clipping off.")
 
+    router_aux_loss_coef: float = setting(0.0, "The weight of the loss that evens out the experts' loads.")
+    freeze_router: bool = setting(False, "Leave the routers of a mixture of experts as they are.")
+
     recompute: bool = setting(False, "Save memory by running part of the forward pass again.")
     bf16: bool = setting(False, "Mixed precision with bfloat16.")
     fp16: bool = setting(False, "Mixed precision with float16.")
@@ -208,5 +211,7 @@ class TrainingArguments:
 
     tensor_parallel_degree: int = setting(1, "Ranks that each layer's matrices are split across.")
     pipeline_parallel_degree: int = setting(1, "Ranks that the layers are split across.")
+    context_parallel_degree: int = setting(1, "Ranks that a pack's tokens are split across.")
+    expert_parallel_degree: int = setting(1, "Data and sharding ranks that the experts are split across.")
     sharding: str = setting("", "`stage1` shards optimizer state, `stage2` gradients too, `stage3` weights too.")
     sharding_parallel_degree: int = setting(-1, "Ranks to shard across. -1 takes the remaining ranks.")

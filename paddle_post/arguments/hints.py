@@ -63,6 +63,8 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "offload_optim", "on a CPU the optimizer is in host memory already"
     if not settings.model.lora:
         yield _LORA_KEYS, "LoRA is off"
+    else:
+        yield "freeze_router", "LoRA leaves the routers frozen anyway"
     yield from idle_objective_keys(settings)
     if training.max_steps > 0:
         yield "num_train_epochs", "max_steps sets the length of the run"
@@ -100,7 +102,8 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     if training.save_strategy == "epoch":
         yield "save_steps", "save_strategy is epoch"
     spare_ranks = launched_ranks() > training.tensor_parallel_degree * training.pipeline_parallel_degree
-    if training.sharding_parallel_degree == 1 or (training.sharding_parallel_degree == -1 and not spare_ranks):
+    is_alone = training.sharding_parallel_degree == 1 and training.context_parallel_degree == 1
+    if is_alone or (training.sharding_parallel_degree == -1 and not spare_ranks):
         yield "sharding", "there is only one rank to shard across"
     if training.tensor_parallel_degree == 1:
         yield "sequence_parallel", "tensor_parallel_degree is 1"

@@ -64,7 +64,7 @@ _SWITCHES = """
     ignore_data_skip ignore_save_lr_and_optim use_async_save save_sharded_model load_sharded_model
     save_sharding_stage1_model_include_freeze_params offload_recompute_inputs use_expert_parallel
     enable_auto_parallel auto_parallel_resume_form_hybrid_parallel pdc_download_ckpt"""
-_DEGREES = "sep_parallel_degree context_parallel_degree expert_parallel_degree expert_tensor_parallel_degree"
+_DEGREES = "sep_parallel_degree expert_tensor_parallel_degree"
 _UNSET = "minimum_eval_times skip_data_intervals"
 
 # Features we lack, with the values that leave each one off. Any other value is refused.

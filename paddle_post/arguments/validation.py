@@ -26,7 +26,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "at least 0",
         lambda value: value >= 0,
-        "learning_rate min_lr warmup_steps weight_decay max_grad_norm early_stopping_threshold",
+        "learning_rate min_lr warmup_steps weight_decay max_grad_norm early_stopping_threshold router_aux_loss_coef",
     ),
     ("above 0", lambda value: value > 0, "adam_epsilon save_minutes weight lora_alpha lora_plus_scale"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "layerwise_lr_decay_bound"),
@@ -36,7 +36,8 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "at least 1, or -1 to leave it unset",
         lambda value: value >= 1 or value == -1,
-        "max_steps tensor_parallel_degree pipeline_parallel_degree sharding_parallel_degree",
+        """max_steps tensor_parallel_degree pipeline_parallel_degree sharding_parallel_degree context_parallel_degree
+        expert_parallel_degree""",
     ),
     ("stage1, stage2, stage3 or empty", lambda value: value in ("", "stage1", "stage2", "stage3"), "sharding"),
     (
@@ -69,7 +70,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     *OBJECTIVE_RANGES,
 ]
 
-_MINUS_ONE_MEANS_ONE = ("tensor_parallel_degree", "pipeline_parallel_degree")
+_MINUS_ONE_MEANS_ONE = tuple(f"{axis}_parallel_degree" for axis in ("tensor", "pipeline", "context", "expert"))
 
 
 def validate(settings: Settings) -> Settings:

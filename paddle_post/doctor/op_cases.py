@@ -10,8 +10,10 @@ from paddle import Tensor
 
 from paddle_post import ops
 from paddle_post.common.quantization import INT8, NF4, NF4_LEVELS, Quantization
+from paddle_post.models.experts import Dispatch
 from paddle_post.ops import cpu, devices, gpu, reference
 from paddle_post.ops.gpu import hardware
+from paddle_post.ops.paged import PAGE, Segments
 from paddle_post.ops.parity import random_start_rows, random_tensor, relative_error, worst_error
 
 Case = Callable[[np.random.Generator, ops.Precision], float]
@@ -39,17 +41,19 @@ def _norm(rng: np.random.Generator, precision: ops.Precision, of_heads: bool = F
     )
 
 
-def _rope(rng: np.random.Generator, precision: ops.Precision, splits: bool = False) -> float:
-    angles = rng.uniform(-np.pi, np.pi, (100, 32))  # fewer positions than tokens, as in any forest
+def _rope(
+    rng: np.random.Generator, precision: ops.Precision, splits: bool = False, pairs: int = 32, interleaved: bool = False
+) -> float:
+    angles = rng.uniform(-np.pi, np.pi, (100, pairs))  # fewer positions than tokens, as in any forest
     cos, sin = (ops.to_device(table.astype(np.float32)) for table in (np.cos(angles), np.sin(angles)))
-    positions = ops.to_device(rng.integers(100, size=_TOKENS, dtype=np.int32))
-    turned = partial(reference.rope, cos=cos.astype("float64"), sin=sin.astype("float64"), positions=positions)
+    rotation = ops.Rotation(cos, sin, ops.to_device(rng.integers(100, size=_TOKENS, dtype=np.int32)), interleaved)
+    turned = partial(reference.rope, rotation=rotation)
     x = random_tensor(rng, _TOKENS, 4, 64, dtype=precision.dtype)
     if not splits:
-        return worst_error(lambda x: ops.rope(x, cos, sin, positions), turned, [x])
+        return worst_error(partial(ops.rope, rotation=rotation), turned, [x])
 
     def split(x: Tensor) -> Tensor:
-        parts = ops.split_qkv(x.flatten(1), 2, 1, (cos, sin, positions))
+        parts = ops.split_qkv(x.flatten(1), 2, 1, rotation)
         return paddle.concat([part.astype("float32") for part in parts], axis=1)
 
     return worst_error(split, lambda x: paddle.concat([turned(x[:, :3]), x[:, 3:]], axis=1), [x])
@@ -84,6 +88,47 @@ def _swiglu(rng: np.random.Generator, precision: ops.Precision) -> float:
         reference.swiglu,
         [random_tensor(rng, _TOKENS, 2 * _WIDTH, dtype=precision.dtype)],
     )
+
+
+def _geglu(rng: np.random.Generator, precision: ops.Precision) -> float:
+    x = random_tensor(rng, _TOKENS, 2 * _WIDTH, dtype=precision.dtype)
+    return worst_error(partial(ops.geglu, precision=precision), reference.geglu, [x])
+
+
+def _experts(rng: np.random.Generator, precision: ops.Precision) -> float:
+    """Two of four for each token, against all four. The second gets no token."""
+    chosen = rng.permuted(np.tile([0, 2, 3], (_TOKENS, 1)), axis=1)[:, :2]
+    dispatch, picks = Dispatch(chosen, 4), paddle.to_tensor(np.eye(4)[chosen])
+
+    def routed(x: Tensor, weight: Tensor, gates: Tensor) -> Tensor:
+        return dispatch.collect(ops.linear(dispatch.spread(x), weight, precision, dispatch.counts.tolist()), gates)
+
+    def dense(x: Tensor, weight: Tensor, gates: Tensor) -> Tensor:
+        shares = (picks * gates.unsqueeze(2)).sum(axis=1).unsqueeze(2)
+        return (reference.linear(x, weight).reshape([_TOKENS, 4, -1]) * shares).sum(axis=1)
+
+    x, weight = random_tensor(rng, _TOKENS, _WIDTH, dtype=precision.dtype), _matrix(rng, precision, 4 * 48, True)
+    return worst_error(routed, dense, [x, _with_main_grad(weight, True), random_tensor(rng, _TOKENS, 2)], passes=2)
+
+
+@paddle.no_grad()
+def _cache_attention(rng: np.random.Generator, precision: ops.Precision, window: int | None = None) -> float:
+    """Three rows: all share 70 tokens, the first two 21 more, and each has a few of its own."""
+    runs = [(0, 3, 0, 70, 2), (0, 2, 70, 21, 1), (0, 1, 91, 1, 0), (1, 2, 91, 18, 0), (2, 3, 70, 5, 0)]
+    pages, q = rng.permutation(25).astype(np.int32), random_tensor(rng, 3, 6, 80, dtype=precision.dtype)
+    table = np.array([(*run[:4], 5 * number, run[4]) for number, run in enumerate(runs)])
+    pools, written = [paddle.zeros([25 * PAGE, 2, 80], ops.cache_dtype(precision)) for _ in range(2)], []
+    for _, _, _, length, first_page, _ in table.tolist():
+        slots = pages[first_page + np.arange(length) // PAGE] * PAGE + np.arange(length, dtype=np.int32) % PAGE
+        written.append([random_tensor(rng, length, 2, 80, dtype=precision.dtype) for _ in range(2)])
+        ops.cache_write(pools[0], pools[1], ops.to_device(slots), *written[-1])
+    actual = ops.cache_attention(q, pools[0], pools[1], Segments(table, pages, np.array([91, 108, 74])), window)
+    expected = []
+    for row in range(3):
+        own = [pair for pair, run in zip(written, runs, strict=True) if run[0] <= row < run[1]]
+        k, v = (paddle.concat([x.astype("float64") for x in side])[-(window or 0) :] for side in zip(*own, strict=True))
+        expected.append(reference.attention(q.astype("float64")[row : row + 1], k, v, paddle.zeros([1, k.shape[0]])))
+    return relative_error(actual, paddle.concat(expected))
 
 
 def _linear(
@@ -201,7 +246,13 @@ CASES: dict[str, Case] = {
     "norm, frozen weight": partial(_norm, frozen=1),
     "rope": _rope,
     "rope, from fused projections": partial(_rope, splits=True),
+    "rope, on half of each head": partial(_rope, pairs=16),
+    "rope, on neighbours": partial(_rope, pairs=16, interleaved=True),
     "swiglu": _swiglu,
+    "geglu": _geglu,
+    "experts": _experts,
+    "attention over a cache": _cache_attention,
+    "attention over a cache, in a window": partial(_cache_attention, window=24),
     "embedding": _embedding,
     "AdamW": _adamw,
     "linear": _linear,

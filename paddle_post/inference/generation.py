@@ -1,7 +1,8 @@
 """Write replies a token at a time, many at once. A waiting prompt takes the place of a finished one."""
 
+import math
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import groupby, islice
 
 import numpy as np
 import paddle
@@ -9,13 +10,12 @@ from paddle import Tensor
 
 from paddle_post import ops
 from paddle_post.common.errors import RunError
-from paddle_post.inference.kv_cache import KeyValueCache
+from paddle_post.inference.kv_cache import KeyValueCache, Segment
 from paddle_post.inference.prefill import NOT_FINITE, Prefiller
 from paddle_post.inference.requests import Completion, Prompt
 from paddle_post.packing.trie import common_length
 
-_SHORTEST_SHARED = 32  # below it, the two further matmuls cost more than they save
-_IDLE_SHARE = 1 / 8  # of the rows, before the cache is copied to be rid of them
+_SHORTEST_SHARED = 16  # tokens that all prompts start with; fewer are not worth a segment of their own
 
 
 class _Row:
@@ -24,6 +24,10 @@ class _Row:
         self.reply: list[int] = []
         self.result: Completion | None = None
         self._rng = np.random.default_rng([*prompt.seed, *prompt.ids.tolist()])
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.ids) + len(self.reply)
 
     def draw(self) -> tuple[float, ...]:
         """Its row of `ops.sample_tokens`' settings."""
@@ -43,37 +47,55 @@ class _Row:
 
 def complete(prefiller: Prefiller, prompts: Sequence[Prompt], batch_size: int) -> Iterator[dict[int, Completion]]:
     """After each token, the replies that it ended, by prompt."""
-    if not prompts:
-        return
-    decoder, sequences = prefiller.decoder, [prompt.ids for prompt in prompts]
-    shared = min(common_length(sequences[0], ids) for ids in sequences)
-    cache = KeyValueCache(decoder, shared if shared >= _SHORTEST_SHARED and min(len(prompts), batch_size) > 1 else 0)
-    waiting = ((number, pack, nodes) for pack in prefiller.packs(sequences) for number, nodes in pack.nodes.items())
-    rows: list[_Row] = []
-    states = None
+    rows = [_Row(number, prompt) for number, prompt in enumerate(prompts)]
+    while rows:  # a second time for those that have grown long enough for rope's other factors
+        yield from _write(prefiller, rows, batch_size)
+        rows = [row for row in rows if row.result is None]
+
+
+def _write(prefiller: Prefiller, rows: Sequence[_Row], batch_size: int) -> Iterator[dict[int, Completion]]:
+    config = prefiller.decoder.config
+    cache, long_from = KeyValueCache(config, prefiller.forward), config.spec.long_from or math.inf
+    waiting, live = _prefilled(prefiller, cache, rows), dict[_Row, Segment]()
     while True:
         with paddle.no_grad():
-            live = [place for place, row in enumerate(rows) if row.result is None]
-            if live:
-                tokens = np.array([0 if row.result else row.reply[-1] for row in rows], np.int32)
-                states = cache.step(tokens, np.array([row.result is None for row in rows]))
-            if cache.is_full or len(rows) - len(live) >= _IDLE_SHARE * len(rows):
-                joining = list(islice(waiting, batch_size - len(live)))
-                if not live and not joining:
-                    return
-                cache.regroup(live, [(pack, nodes) for _, pack, nodes in joining])
-                kept = [states[place] for place in live] if states is not None else []
-                states = paddle.stack(kept + [pack.states[int(nodes[-1])] for _, pack, nodes in joining])
-                rows = [rows[place] for place in live] + [_Row(number, prompts[number]) for number, _, _ in joining]
-            logits = _with_penalties(decoder.head.logits(states), rows)
-            drawn = ops.sample_tokens(logits, np.array([row.draw() for row in rows])).tolist()
+            last, is_long = [row.reply[-1] for row in live], [row.length >= long_from for row in live]
+            states = [cache.step(list(live.values()), last, is_long)] if live else []
+            for row, segment, state in islice(waiting, batch_size - len(live)):
+                live[row] = segment
+                states.append(state)
+            if not live:
+                return
+            logits = _with_penalties(prefiller.decoder.head.logits(paddle.concat(states)), list(live))
+            drawn = ops.sample_tokens(logits, np.array([row.draw() for row in live])).tolist()
         finished: dict[int, Completion] = {}
-        for row, token in zip(rows, drawn, strict=True):
-            if row.result is None:
-                row.advance(token)
-                if row.result is not None:
-                    finished[row.number] = row.result
+        for row, token in zip(list(live), drawn, strict=True):
+            row.advance(token)
+            if row.result is not None:
+                finished[row.number] = row.result
+            if row.result is not None or row.length == long_from:
+                cache.release(live.pop(row))
         yield finished
+
+
+def _prefilled(
+    prefiller: Prefiller, cache: KeyValueCache, rows: Sequence[_Row]
+) -> Iterator[tuple[_Row, Segment, Tensor]]:
+    """Each row with its empty segment and its last final state. Equal prompts come together, and are held once."""
+    sequences = [
+        prefiller.marked(np.array([*row.prompt.ids, *row.reply], np.int32) if row.reply else row.prompt.ids)
+        for row in rows
+    ]
+    shared, common = min(common_length(sequences[0], ids) for ids in sequences), None
+    for pack in prefiller.packs(sequences):
+        for end, alike in groupby(pack.nodes.items(), lambda item: int(item[1][-1])):
+            members = [number for number, _ in alike]
+            nodes = pack.nodes[members[0]]
+            common = common or cache.copy_in(None, pack, nodes[: shared * (shared >= _SHORTEST_SHARED)])
+            prompt, state = cache.copy_in(common, pack, nodes), paddle.gather(pack.states, ops.to_device([end]))
+            segments = [cache.open(prompt) for _ in members]
+            cache.release(prompt)
+            yield from ((rows[number], segment, state) for number, segment in zip(members, segments, strict=True))
 
 
 def _with_penalties(logits: Tensor, rows: Sequence[_Row]) -> Tensor:

@@ -1,6 +1,8 @@
-"""The keys and values of the replies being written. What all their prompts start with is held, and read, once."""
+"""The keys and values of the replies being written, in pages. What several rows start with is held, and read, once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 import paddle
@@ -8,84 +10,105 @@ from paddle import Tensor
 
 from paddle_post import ops
 from paddle_post.inference.prefill import Prefilled
-from paddle_post.models.blocks import Context
-from paddle_post.models.decoder import Decoder
+from paddle_post.models.config import DecoderConfig
+from paddle_post.models.context import Context, table_rows
+from paddle_post.ops.paged import PAGE, Segments
 from paddle_post.packing.trie import Ints
 
-SPARE_TOKENS = 32  # attention reads a row's empty places too, so it gets few at a time
+_GROWTH = 1.5
+
+
+@dataclass(eq=False)
+class Segment:
+    """A run of tokens that follows its `parent`'s."""
+
+    parent: "Segment | None"
+    first_position: int
+    length: int = 0
+    pages: list[int] = field(default_factory=list)
+    users: int = 1  # whoever made it, and the segments that follow it
+
+    @property
+    def end(self) -> int:
+        return self.first_position + self.length
+
+    def path(self) -> list["Segment"]:
+        """From itself back to the first."""
+        return [self, *(self.parent.path() if self.parent else ())]
 
 
 class KeyValueCache:
-    def __init__(self, decoder: Decoder, shared_tokens: int) -> None:
-        self._decoder, self._shared_tokens = decoder, shared_tokens
-        self._heads = decoder.config.spec.attention.kv_heads // decoder.config.tensor_parallel.degree
-        self._shared: list[Tensor] = []  # [heads, shared tokens, dim], ordered as in a pack
-        self._own: list[Tensor] = []  # [heads x rows x room, dim]
-        self._lengths, self._room = np.zeros(0, np.int64), 0
+    def __init__(self, config: DecoderConfig, forward: Callable[[Tensor, Context], Tensor]) -> None:
+        self._config, self._forward, attention = config, forward, config.spec.attention
+        self._slot_shape = [attention.kv_heads // config.tensor_parallel.degree, attention.head_dim]
+        self._dtype = ops.cache_dtype(config.precision)
+        self._pools: list[Tensor] = []  # each layer's keys, then its values
+        self._free: list[int] = []
+        self.pages = 0
 
-    @property
-    def is_full(self) -> bool:
-        return bool((self._lengths >= self._room).any())
+    def open(self, parent: Segment | None) -> Segment:
+        """An empty one, to `release` when it is done with."""
+        if parent:
+            parent.users += 1
+        return Segment(parent, parent.end if parent else 0)
 
-    def regroup(self, kept: Sequence[int], joining: Sequence[tuple[Prefilled, Ints]]) -> None:
-        """The rows become those `kept`, then the prompts that are `joining`, all with room to grow."""
-        start, heads = self._shared_tokens, np.arange(self._heads)[:, None]
-        if start and not self._shared:
-            pack, nodes = joining[0]
-            rows = ops.to_device(nodes[:start])
-            self._shared = [paddle.gather(x, rows).transpose([1, 0, 2]).contiguous() for x in pack.keys_and_values]
+    def release(self, segment: Segment | None) -> None:
+        if segment:
+            segment.users -= 1
+            if not segment.users:
+                self._free += segment.pages
+                self.release(segment.parent)
 
-        # One gather makes each new tensor, from the old one followed by the packs'.
-        places = [self._first_places()[:, [row]] + np.arange(self._lengths[row]) for row in kept]
-        sources = [self._own] if kept else []
-        offset = self._own[0].shape[0] if kept else 0
-        for pack, nodes in joining:
-            if not sources or sources[-1] is not pack.keys_and_values:
-                sources.append(pack.keys_and_values)
-                first, offset = offset, offset + pack.states.shape[0] * self._heads
-            places.append(first + nodes[start:].astype(np.int64) * self._heads + heads)
-        self._lengths = np.array([own.shape[1] for own in places], np.int64)
-        self._room = int(self._lengths.max()) + SPARE_TOKENS
-        padded = [np.pad(own, ((0, 0), (0, self._room - own.shape[1]))) for own in places]
-        index = ops.to_device(np.stack(padded, axis=1).ravel())
-        if not kept:
-            self._own = list(sources[0])
-        for number in range(len(self._own)):  # in place, so that the old and the new cache never both stand whole
-            parts = [source[number].reshape([-1, source[number].shape[-1]]) for source in sources]
-            self._own[number] = paddle.gather(paddle.concat(parts) if len(parts) > 1 else parts[0], index)
+    def copy_in(self, parent: Segment | None, pack: Prefilled, nodes: Ints) -> Segment:
+        """Of a prefilled sequence, the tokens after `parent`'s."""
+        segment = self.open(parent)
+        if len(own := nodes[segment.first_position :]):
+            slots, rows = ops.to_device(self._grow(segment, len(own)), "int32"), ops.to_device(own)
+            for at in range(0, len(self._pools), 2):
+                k, v = (paddle.gather(x, rows) for x in pack.keys_and_values[at : at + 2])
+                ops.cache_write(self._pools[at], self._pools[at + 1], slots, k, v)
+        return segment
 
-    def _first_places(self) -> np.ndarray:
-        """[heads, rows]."""
-        return np.arange(self._heads * len(self._lengths)).reshape(self._heads, -1) * self._room
-
-    def step(self, tokens: Ints, is_live: np.ndarray) -> Tensor:
-        """Adds a token to each live row, and gives the final states."""
-        heads, rows, room, shared = self._heads, len(tokens), self._room, self._shared_tokens
-        lengths = np.where(is_live, self._lengths, 0)
-        places = ops.to_device((self._first_places() + lengths).T.ravel())
-        mask = ops.to_device(np.where(np.arange(room) <= lengths[:, None, None], 0, -np.inf).astype(np.float32))
+    def step(self, rows: Sequence[Segment], tokens: Sequence[int], is_long: Sequence[bool]) -> Tensor:
+        """Adds a token to each row, and gives their final states. Rows that share a segment should be neighbours."""
+        positions = np.array([row.end for row in rows])
+        slots = ops.to_device([self._grow(row, 1)[0] for row in rows], "int32")
+        segments = _segments(rows, positions)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            dim, pair = q.shape[-1], slice(2 * layer, 2 * layer + 2)
-            keys, values = (
-                own.scatter_(places, new.reshape([-1, dim])).reshape([heads, rows, room, dim])
-                for own, new in zip(self._own[pair], (k, v), strict=True)
-            )
-            queries = (q * dim**-0.5).reshape([rows, heads, -1, dim]).transpose([1, 0, 2, 3]).contiguous()
-            scores = paddle.matmul(queries, keys, transpose_y=True).astype("float32") + mask
-            if shared:
-                shared_keys, shared_values = self._shared[pair]
-                first = paddle.matmul(queries.reshape([heads, -1, dim]), shared_keys, transpose_y=True)
-                scores = paddle.concat([first.astype("float32").reshape([heads, rows, -1, shared]), scores], axis=-1)
-            weights = paddle.nn.functional.softmax(scores).astype(q.dtype)
-            if shared:
-                first, weights = paddle.split(weights, [shared, room], axis=-1)
-                mixed = paddle.matmul(first.reshape([heads, -1, shared]), shared_values).reshape(queries.shape)
-                mixed += paddle.matmul(weights, values)
-            else:
-                mixed = paddle.matmul(weights, values)
-            return mixed.transpose([1, 0, 2, 3]).contiguous().reshape(q.shape)
+            keys, values = self._pools[2 * layer : 2 * layer + 2]
+            ops.cache_write(keys, values, slots, k, v)
+            return ops.cache_attention(q, keys, values, segments, self._config.spec.layers[layer].attention.window)
 
-        positions = ops.to_device((shared + lengths).astype(np.int32))
-        self._lengths = lengths + is_live
-        return self._decoder(ops.to_device(tokens), Context(positions, attend))
+        context = Context(table_rows(self._config, positions, np.array(is_long)), attend)
+        return self._forward(ops.to_device(tokens, "int32"), context)
+
+    def _grow(self, segment: Segment, count: int) -> list[int]:
+        """The slots of its new tokens."""
+        places, segment.length = range(segment.length, segment.length + count), segment.length + count
+        needed = -(-segment.length // PAGE) - len(segment.pages)
+        if needed > len(self._free):
+            self._add_pages(max(needed, int(self.pages * (_GROWTH - 1)), 8))
+        segment.pages += (self._free.pop() for _ in range(needed))
+        return [segment.pages[place // PAGE] * PAGE + place % PAGE for place in places]
+
+    def _add_pages(self, count: int) -> None:
+        """A pool at a time, so that the old and the new cache never both stand whole."""
+        more = paddle.zeros([count * PAGE, *self._slot_shape], self._dtype)
+        for number, pool in enumerate(self._pools):
+            self._pools[number] = paddle.concat([pool, more])
+        self._pools = self._pools or [more.clone() for _ in range(2 * len(self._config.spec.layers))]
+        self._free, self.pages = [*range(self.pages + count - 1, self.pages - 1, -1), *self._free], self.pages + count
+
+
+def _segments(rows: Sequence[Segment], positions: np.ndarray) -> Segments:
+    paths, table, pages = [row.path() for row in rows], [], list[int]()
+    for level in range(len(paths[0])):
+        first = 0
+        for segment, readers in groupby(path[level] for path in paths):
+            end = first + len(list(readers))
+            if segment.length:
+                table.append((first, end, segment.first_position, segment.length, len(pages), level))
+                pages += segment.pages
+            first = end
+    return Segments(np.array(table, np.int64), np.array(pages, np.int32), positions.astype(np.int64))

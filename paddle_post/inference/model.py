@@ -21,7 +21,7 @@ from paddle_post.inference.requests import Completion, Continuation, Likelihood,
 from paddle_post.inference.sampling import CUTOFF_KEYS, Sampling, lacking_settings
 from paddle_post.inference.text import TextCodec
 from paddle_post.inference.thinking import Thinking
-from paddle_post.models.families import stored_description
+from paddle_post.models.families import stored_description, text_config
 from paddle_post.parallel.fleet_ranks import join_ranks
 from paddle_post.parallel.layout import Layout, split_fault
 from paddle_post.weights.origin import ModelOrigin
@@ -74,7 +74,7 @@ class LanguageModel:
             path = self._stored.base.folder / path.name
         self._generation_path = path
         self._generation = read_json_object(path) if path.exists() else {}
-        ends = self._generation.get("eos_token_id", self._stored.raw_config.get("eos_token_id"))
+        ends = self._generation.get("eos_token_id", text_config(self._stored.raw_config).get("eos_token_id"))
         ends = [end for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
         if any(type(end) is not int for end in ends):
             raise InputError(f"{folder}: eos_token_id is {ends!r}. Make it a token id, or a list of them.")
@@ -99,25 +99,17 @@ class LanguageModel:
         return Layout(data=self.ranks.count // tensor, tensor=tensor)
 
     def _context_length(self) -> int:
-        asked, window = self._options.max_length, self._stored.spec.sliding_window
-        trained = self._stored.raw_config.get("max_position_embeddings")
+        asked, trained = self._options.max_length, text_config(self._stored.raw_config).get("max_position_embeddings")
         if asked and asked > _MOST_POSITIONS:
             raise InputError(f"--max_length is {asked}. Give at most {_MOST_POSITIONS}.")
-        if window and asked and asked > window:
-            raise InputError(
-                f"--max_length is {asked}, but {self.name} attends through a sliding window of {window} tokens, "
-                f"which is not applied here. Give at most {window}."
-            )
         if asked and isinstance(trained, int) and asked > trained:
             logger.warning("--max_length %d is beyond the %d positions in %s's config.", asked, trained, self.name)
-        length = asked or (trained if isinstance(trained, int) else _USUAL_CONTEXT)
-        return min(length, window or length)
+        return asked or (trained if isinstance(trained, int) else _USUAL_CONTEXT)
 
     @property
     def limit(self) -> str:
         """`max_length` in words."""
-        is_window = self.max_length == self._stored.spec.sliding_window
-        return f"{self.name}'s {'sliding window' if is_window else 'context'} of {self.max_length} tokens"
+        return f"{self.name}'s context of {self.max_length} tokens"
 
     @cached_property
     def _own_settings(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Run many token sequences as one prefix tree, a pack at a time, so that no shared token is computed twice."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +11,9 @@ from paddle_post import ops
 from paddle_post.common.errors import RunError
 from paddle_post.data import TokenPath
 from paddle_post.inference.requests import Continuation, Likelihood
-from paddle_post.models.blocks import Context
-from paddle_post.models.decoder import Decoder, forest_context
-from paddle_post.packing.forest import Edges, Forest
+from paddle_post.models.context import Context, forest_attention, table_rows
+from paddle_post.models.decoder import Decoder
+from paddle_post.packing.forest import Edges, Forest, marked_long
 from paddle_post.packing.trie import Ints, common_length
 
 NOT_FINITE = "The model's logits are not finite. Try --dtype float32, or an earlier checkpoint."
@@ -29,12 +29,20 @@ class Prefilled:
 class Prefiller:
     """Sorted sequences walk their tree depth first, so all that a pack needs of earlier ones is the last path."""
 
-    def __init__(self, decoder: Decoder, pack_tokens: int) -> None:
-        self.decoder, self._pack_tokens = decoder, pack_tokens
+    def __init__(self, decoder: Decoder, pack_tokens: int, before_pass: Callable[[], object] = lambda: None) -> None:
+        self.decoder, self._pack_tokens, self._before_pass = decoder, pack_tokens, before_pass
         self.computed_tokens = 0
         self._last: tuple[Ints, Ints, Prefilled] | None = None  # that path's ids and rows
 
+    def forward(self, tokens: Tensor, context: Context) -> Tensor:
+        self._before_pass()
+        return self.decoder(tokens, context)
+
+    def marked(self, ids: Ints) -> Ints:
+        return marked_long(ids, len(ids), self.decoder.config.spec.long_from)
+
     def packs(self, sequences: Sequence[Ints]) -> Iterator[Prefilled]:
+        """Of `marked` sequences."""
         members: dict[int, Ints] = {}
         previous, load = np.zeros(0, np.int32), 0
         for number in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i4").tobytes()):
@@ -50,7 +58,7 @@ class Prefiller:
 
     def likelihoods(self, requests: Sequence[Continuation]) -> Iterator[dict[int, Likelihood]]:
         """By request, a pack at a time."""
-        for pack in self.packs([request.ids[:-1] for request in requests]):
+        for pack in self.packs([self.marked(request.ids[:-1]) for request in requests]):
             own = (requests[number] for number in pack.nodes)
             paths = [(TokenPath(ids, np.arange(len(ids)) >= len(ids) - scored),) for ids, scored in own]
             edges = Edges.of(paths, list(pack.nodes.values()))
@@ -69,7 +77,7 @@ class Prefiller:
             last_ids, last_nodes, last = self._last
             carried = min(common_length(last_ids, sequences[0]), forest.real_tokens - 1)
             carried_rows = ops.to_device(last_nodes[:carried])
-        whole, kept = forest_context(self.decoder.config, forest), list[Tensor]()
+        whole, kept = forest_attention(self.decoder.config, forest), list[Tensor]()
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if carried:
@@ -77,11 +85,11 @@ class Prefiller:
                 q = paddle.concat([paddle.zeros([carried, *q.shape[1:]], q.dtype), q])
                 k, v = paddle.concat([old_k, k]), paddle.concat([old_v, v])
             kept.extend((k, v))
-            mixed = whole.attend(layer, q, k, v)
+            mixed = whole(layer, q, k, v)
             return mixed[carried:].contiguous() if carried else mixed
 
-        tokens, positions = (ops.to_device(values[carried:]) for values in (forest.tokens, forest.positions))
-        states = self.decoder(tokens, Context(positions, attend))
+        positions = table_rows(self.decoder.config, forest.positions[carried:], forest.is_long[carried:])
+        states = self.forward(ops.to_device(forest.tokens[carried:]), Context(positions, attend))
         if carried:
             states = paddle.concat([paddle.gather(last.states, carried_rows), states])
         pack = Prefilled(dict(zip(members, forest.nodes, strict=True)), states, kept)

@@ -1,7 +1,5 @@
 """The arithmetic of each block that a spec can describe. Hidden states are [tokens, width]: there is no batch axis."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import paddle
@@ -9,32 +7,35 @@ from paddle import Tensor, nn
 
 from paddle_post import ops
 from paddle_post.models.config import DecoderConfig
+from paddle_post.models.context import Context
+from paddle_post.models.experts import Dispatch, Router
 from paddle_post.models.linear import Linear
 from paddle_post.models.placement import Placement
-from paddle_post.models.spec import AttentionSpec, BlockSpec, MLPSpec, NormSpec
-
-
-@dataclass(frozen=True)
-class Context:
-    """Where a pass's tokens stand: in a forest, or after cached keys."""
-
-    positions: Tensor
-    attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]  # from a layer's index, queries, keys and values
-    outputs: Tensor | None = None  # the tokens whose final states are wanted, where those are not all
-
-    def of_outputs(self, x: Tensor) -> Tensor:
-        return x if self.outputs is None else paddle.gather(x, self.outputs)
+from paddle_post.models.spec import AttentionSpec, BlockSpec, ExpertsSpec, LatentAttentionSpec, MLPSpec, NormSpec
 
 
 class RMSNorm(nn.Layer):
     def __init__(self, config: DecoderConfig, spec: NormSpec) -> None:
         super().__init__()
-        self.epsilon, whole = spec.epsilon, (range(spec.size),)
-        self.weight = config.parameter([spec.size], Placement(spec.name, whole, whole))
-        self.in_use = config.tensor_parallel.replicated if spec.heads else config.tensor_parallel.on_residual
+        self.spec, self.ranks = spec, config.tensor_parallel
+        own = self.ranks.share(spec.size) if spec.across_heads else range(spec.size)
+        placement = Placement(spec.name, (range(len(own)),), (own,))
+        self.weight = config.parameter([len(own)], placement, is_split=spec.across_heads)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.in_use(self.weight), self.epsilon)
+        spec, ranks = self.spec, self.ranks
+        weight = self.weight + spec.offset if spec.offset else self.weight
+        if not spec.across_heads:
+            return ops.rms_norm(x, (ranks.replicated if spec.heads else ranks.on_residual)(weight), spec.epsilon)
+        if ranks.degree == 1:
+            return ops.rms_norm(x.flatten(1), weight, spec.epsilon).reshape(x.shape)
+        rows = x.flatten(1).astype("float32")
+        mean_square = ranks.summed((rows * rows).sum(axis=1, keepdim=True)) / spec.size
+        return (rows * paddle.rsqrt(mean_square + spec.epsilon) * weight).astype(x.dtype).reshape(x.shape)
+
+
+def optional_norm(config: DecoderConfig, spec: NormSpec | None) -> nn.Layer:
+    return RMSNorm(config, spec) if spec else nn.Identity()
 
 
 class Attention(nn.Layer):
@@ -42,33 +43,101 @@ class Attention(nn.Layer):
         super().__init__()
         self.config, self.spec, self.index = config, spec, index
         self.qkv, self.out = Linear(config, spec.qkv), Linear(config, spec.out)
-        self.q_norm, self.k_norm = (RMSNorm(config, norm) if norm else None for norm in (spec.q_norm, spec.k_norm))
+        self.q_norm, self.k_norm = optional_norm(config, spec.q_norm), optional_norm(config, spec.k_norm)
+        self.heads, self.kv_heads = (count // config.tensor_parallel.degree for count in (spec.heads, spec.kv_heads))
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         """Of the context's outputs alone. The other tokens only supply keys and values."""
-        degree, rotation = (
-            self.config.tensor_parallel.degree,
-            (*self.config.rope_tables(self.spec.rope), context.positions),
-        )
-        qkv, heads = self.qkv(hidden, context.positions), (self.spec.heads // degree, self.spec.kv_heads // degree)
-        if self.q_norm is None or self.k_norm is None:
-            q, k, v = ops.split_qkv(qkv, *heads, rotation)
-        else:
-            q, k, v = ops.split_qkv(qkv, *heads, None)
-            q, k = ops.rope(self.q_norm(q), *rotation), ops.rope(self.k_norm(k), *rotation)
-        mixed = self.config.recomputed("core_attn", partial(context.attend, self.index), q, k, v).flatten(1)
-        return self.out(context.of_outputs(mixed), context.of_outputs(context.positions))
+        spec = self.spec
+        rotation = self.config.rotation(spec.rope, context.positions) if spec.rope else None
+        q, k, v = self.project(hidden, context.positions, rotation)
+        if spec.scale:
+            q = q * (spec.scale * spec.head_dim**0.5)
+        mixed = self.config.recomputed("core_attn", partial(context.attend, self.index), q, k, v)
+        if (value_dim := spec.out.inputs // spec.heads) < spec.head_dim:
+            mixed = mixed[..., :value_dim].contiguous()
+        return self.out(context.of_outputs(mixed.flatten(1)), context.of_outputs(context.positions))
+
+    def project(self, hidden: Tensor, positions: Tensor, rotation: ops.Rotation | None) -> tuple[Tensor, ...]:
+        """The queries, keys and values, each [tokens, heads, dim]."""
+        qkv = self.qkv(hidden, positions)
+        if self.spec.q_norm is None or rotation is None:
+            q, k, v = ops.split_qkv(qkv, self.heads, self.kv_heads, rotation)
+            return self.q_norm(q), self.k_norm(k), v
+        q, k, v = ops.split_qkv(qkv, self.heads, self.kv_heads, None)
+        return ops.rope(self.q_norm(q), rotation), ops.rope(self.k_norm(k), rotation), v
+
+
+class LatentAttention(Attention):
+    """The latents are expanded into whole heads, and values are padded to the keys' size, so any kernel serves."""
+
+    def __init__(self, config: DecoderConfig, spec: LatentAttentionSpec, index: int) -> None:
+        super().__init__(config, spec, index)
+        self.q, self.kv = Linear(config, spec.q), Linear(config, spec.kv)
+        self.q_rank, self.kv_rank = spec.q.inputs if spec.q_norm else 0, spec.kv.inputs
+
+    def project(self, hidden: Tensor, positions: Tensor, rotation: ops.Rotation | None) -> tuple[Tensor, ...]:
+        assert rotation is not None
+        ranks, dim, ends = self.config.tensor_parallel, self.spec.head_dim, (self.q_rank, self.q_rank + self.kv_rank)
+        latents = self.qkv(hidden, ranks.own_tokens(positions))
+        q = self.q(self.q_norm(latents[:, : ends[0]]) if self.q_rank else hidden, positions).reshape([0, -1, dim])
+        kv = self.kv(self.k_norm(latents[:, ends[0] : ends[1]]), positions).reshape([0, self.heads, -1])
+        k_turning = ranks.column_input(latents[:, ends[1] :].contiguous()).unsqueeze(1)
+        still = dim - k_turning.shape[2]
+        k_turning = ops.rope(k_turning, rotation).tile([1, self.heads, 1]).astype(kv.dtype)
+        (q_still, q_turning), (k_still, v) = q.split([still, -1], axis=2), kv.split([still, -1], axis=2)
+        if v.shape[2] < dim:
+            v = paddle.concat([v, paddle.zeros([*v.shape[:2], dim - v.shape[2]], v.dtype)], axis=2)
+        return paddle.concat([q_still, ops.rope(q_turning, rotation)], 2), paddle.concat([k_still, k_turning], 2), v
 
 
 class MLP(nn.Layer):
-    def __init__(self, config: DecoderConfig, spec: MLPSpec) -> None:
+    def __init__(self, config: DecoderConfig, spec: MLPSpec, _index: int) -> None:
         super().__init__()
-        self.precision = config.precision
+        self.spec, self.precision = spec, config.precision
         self.gate_up, self.down = Linear(config, spec.gate_up), Linear(config, spec.down)
 
-    def forward(self, hidden: Tensor, positions: Tensor) -> Tensor:
-        return self.down(ops.swiglu(self.gate_up(hidden, positions), self.precision), positions)
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        return self.down(self.activated(self.gate_up(hidden, context.positions)), context.positions)
+
+    def activated(self, x: Tensor) -> Tensor:
+        return (ops.geglu if self.spec.activation == "gelu" else ops.swiglu)(x, self.precision)
+
+    def as_experts(self, rows: Tensor, counts: list[int]) -> Tensor:
+        """Of rows that are sorted by expert. On tensor ranks the result is this rank's term of a sum."""
+        return self.down.product(self.activated(self.gate_up.product(rows, None, counts)), None, counts)
 
 
-# The layer that computes each kind of feed-forward block.
-FEED_FORWARDS: dict[type[BlockSpec], type[nn.Layer]] = {MLPSpec: MLP}
+class Experts(nn.Layer):
+    """No token is dropped, so a token's result does not depend on the others in its pack."""
+
+    def __init__(self, config: DecoderConfig, spec: ExpertsSpec, index: int) -> None:
+        super().__init__()
+        self.config, self.count = config, spec.count
+        self.router, self.experts = Router(config, spec, index), MLP(config, spec.experts, index)
+        self.shared = MLP(config, spec.shared, index) if spec.shared else None
+        self.shared_gate = config.whole_parameter(spec.shared_gate) if spec.shared_gate else None
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        config, ranks = self.config, self.config.tensor_parallel
+        x = ranks.column_input(hidden)
+        chosen, weights = self.router(x, context.routing)
+        dispatch = Dispatch(chosen, self.count, config.expert_parallel.idle_expert(self.count))
+        rows = dispatch.spread(x.astype(config.precision.dtype))
+        rows = config.expert_parallel.through(self.experts.as_experts, rows, dispatch.counts)
+        y = ranks.row_output(dispatch.collect(rows, weights)).astype("float32")
+        if self.shared is None:
+            return y
+        shared = self.shared(hidden, context)
+        if self.shared_gate is not None:
+            shared = shared * nn.functional.sigmoid(ops.linear(hidden, ranks.on_residual(self.shared_gate)))
+        return y + shared
+
+
+# The layer that computes each kind of block. It is built from the config, its spec and its layer's index.
+BLOCKS: dict[type[BlockSpec], type[nn.Layer]] = {
+    AttentionSpec: Attention,
+    LatentAttentionSpec: LatentAttention,
+    MLPSpec: MLP,
+    ExpertsSpec: Experts,
+}

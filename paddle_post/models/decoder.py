@@ -4,29 +4,37 @@ from dataclasses import replace
 
 from paddle import Tensor, nn
 
-from paddle_post import ops
-from paddle_post.models.blocks import FEED_FORWARDS, Attention, Context, RMSNorm
+from paddle_post.models.blocks import BLOCKS, RMSNorm, optional_norm
 from paddle_post.models.config import DecoderConfig
+from paddle_post.models.context import Context
 from paddle_post.models.heads import Embedding, LanguageModelHead, RewardHead
-from paddle_post.packing.forest import SQUARE_TOKENS, Forest
 
 
 class DecoderLayer(nn.Layer):
     def __init__(self, config: DecoderConfig, index: int) -> None:
         super().__init__()
         self.config, spec = config, config.spec.layers[index]
-        self.attention_norm = RMSNorm(config, spec.attention_norm)
-        self.attention: nn.Layer = Attention(config, spec.attention, index)
-        self.feed_forward_norm = RMSNorm(config, spec.feed_forward_norm)
-        self.feed_forward = FEED_FORWARDS[type(spec.feed_forward)](config, spec.feed_forward)
+        self.branch_scale = spec.branch_scale
+        self.attention_norm = optional_norm(config, spec.attention_norm)
+        self.attention = BLOCKS[type(spec.attention)](config, spec.attention, index)
+        self.attention_output_norm = optional_norm(config, spec.attention_output_norm)
+        self.feed_forward_norm = optional_norm(config, spec.feed_forward_norm)
+        self.feed_forward = BLOCKS[type(spec.feed_forward)](config, spec.feed_forward, index)
+        self.feed_forward_output_norm = optional_norm(config, spec.feed_forward_output_norm)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         return self.config.recomputed("full", self._branches, hidden, context)
 
     def _branches(self, hidden: Tensor, context: Context) -> Tensor:
         mixed = self.config.recomputed("full_attn", self.attention, self.attention_norm(hidden), context)
-        hidden = context.of_outputs(hidden) + mixed
-        return hidden + self.feed_forward(self.feed_forward_norm(hidden), context.of_outputs(context.positions))
+        hidden = context.of_outputs(hidden) + self._scaled(self.attention_output_norm(mixed))
+        if context.outputs is not None:
+            context = replace(context, positions=context.of_outputs(context.positions), outputs=None)
+        fed = self.feed_forward(self.feed_forward_norm(hidden), context)
+        return hidden + self._scaled(self.feed_forward_output_norm(fed))
+
+    def _scaled(self, branch: Tensor) -> Tensor:
+        return branch if self.branch_scale == 1 else branch * self.branch_scale
 
 
 class Decoder(nn.Layer):
@@ -47,7 +55,8 @@ class Decoder(nn.Layer):
         """From tokens, or an earlier chunk's states, to the final states of the context's outputs, for `head`."""
         hidden, ranks = x if self.embedding is None else self.embedding(x), self.config.tensor_parallel
         # The last layer can skip what no output needs, unless ranks each carry an equal share of the tokens.
-        skips, every_token = self.is_last and not ranks.splits_tokens, replace(context, outputs=None)
+        skips = self.is_last and self.config.spec.skips_unscored and not ranks.splits_tokens
+        every_token = replace(context, outputs=None)
         for layer in self.layers:
             hidden = layer(hidden, context if skips and layer is self.layers[-1] else every_token)
         if not self.is_last:
@@ -58,14 +67,3 @@ class Decoder(nn.Layer):
     def units(self) -> list[nn.Layer]:
         """The parts whose matrices are gathered and reduced together, in the order of a pass."""
         return [*filter(None, [self.embedding]), *self.layers, *([self.head] if self.is_last else [])]
-
-
-def forest_context(config: DecoderConfig, forest: Forest, outputs: Tensor | None = None) -> Context:
-    """Each token sees its ancestors."""
-    mask = ops.to_device(forest.start_rows)
-    is_square = not config.compact_mask and len(forest.tokens) <= SQUARE_TOKENS
-
-    def attend(_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return ops.attention(q, k, v, ops.dense_mask(mask) if is_square else mask, config.tiled_attention)
-
-    return Context(ops.to_device(forest.positions), attend, outputs)

@@ -6,7 +6,7 @@ from paddle import Tensor, nn
 from paddle_post import ops
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.placement import Placement
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, TensorSpec
 
 
 def _table(config: DecoderConfig, name: str) -> Tensor:
@@ -30,6 +30,8 @@ class Embedding(nn.Layer):
             rows = tokens - ranks.share(self.config.spec.vocab_size).start
             own = rows.clip(0, self.weight.shape[0] - 1)
             hidden = ranks.row_output(ops.embedding(own, self.weight) * (own == rows).astype("float32").unsqueeze(1))
+        if (scale := self.config.spec.embedding_scale) != 1:
+            hidden = hidden * scale
         if self.weight.stop_gradient and paddle.is_grad_enabled():
             hidden.stop_gradient = False  # recompute and pipelines skip the backward pass of an input that needs none
         return hidden
@@ -44,15 +46,18 @@ class LanguageModelHead(nn.Layer):
 
     def forward(self, states: Tensor, targets: Tensor, with_hits: bool = False) -> tuple[Tensor, Tensor | None]:
         """Each target's log-prob after its row of `states`; and, without a gradient, 1 where it is the likeliest."""
-        ranks = self.config.tensor_parallel
+        ranks, states = self.config.tensor_parallel, self._scaled(states)
         split = (ranks.share(self.config.spec.vocab_size), ranks.group, self.config.head_precision)
         if with_hits:
             return ops.token_logps_and_hits(states, self.weight, targets, *split)
         return ops.token_logps(states, self.weight, targets, *split), None
 
     def logits(self, states: Tensor) -> Tensor:
-        own = ops.logits(states.astype("float32"), self.weight, self.config.head_precision)
+        own = ops.logits(self._scaled(states.astype("float32")), self.weight, self.config.head_precision)
         return self.config.tensor_parallel.all_columns(own)[:, : self.config.spec.vocab_size]
+
+    def _scaled(self, states: Tensor) -> Tensor:
+        return states if (scale := self.config.spec.logit_scale) == 1 else states * scale
 
 
 class RewardHead(nn.Layer):
@@ -60,8 +65,7 @@ class RewardHead(nn.Layer):
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        whole = (range(1), range(config.spec.width))
-        self.weight = config.parameter([1, config.spec.width], Placement(SCORE, whole, whole))
+        self.weight = config.whole_parameter(TensorSpec(SCORE, (1, config.spec.width)))
 
     def forward(self, states: Tensor, _targets: Tensor, _with_hits: bool = False) -> tuple[Tensor, None]:
         return (states.astype("float32") * self.weight).sum(axis=1), None

@@ -7,14 +7,16 @@ from functools import cached_property
 from typing import Any
 
 from paddle_post.common.errors import InputError
-from paddle_post.models.spec import RopeSpec
+from paddle_post.models.rope import LongRope, RopeSpec
 
 CLASSIFIER = "ForSequenceClassification"  # how the name of a reward model's class ends
 
 _ONLY_VALUES = {
     "hidden_act": "silu",
+    "hidden_activation": "gelu_pytorch_tanh",
+    "final_logit_softcapping": None,
+    "attn_logit_softcapping": None,
     "rope_interleaved": False,
-    "partial_rotary_factor": 1,
     "is_causal": True,
     "use_bidirectional_attention": False,
     "dual_chunk_attention_config": None,
@@ -27,15 +29,17 @@ _ROPE_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL_LENGTH),
     "yarn": ("factor", "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"),
+    "longrope": ("factor", "short_factor", "long_factor", "attention_factor"),
 }
+FULL, SLIDING = "full_attention", "sliding_attention"
 # Every type may carry these. `finetuned` is a note that early YaRN models left.
 _ANY_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL_LENGTH, "finetuned")
 
 
 class HFConfig:
     def __init__(self, raw: Mapping[str, Any], defaults: Mapping[str, Any], where: str) -> None:
-        self.where, (self._rope_type, rope) = where, _rope_fields(raw, where)
-        self.values = {key: value for key, value in {**defaults, **raw, **rope}.items() if value is not None}
+        self.where, self._given, self._ropes = where, {**defaults, **raw}, dict[tuple[Any, ...], RopeSpec]()
+        self.values = {key: value for key, value in self._given.items() if value is not None}
         for key, only in _ONLY_VALUES.items():
             if self.values.get(key, only) != only:
                 raise self.unsupported(key)
@@ -45,7 +49,7 @@ class HFConfig:
                 "names another form. Give the unquantized model, and set weight_quantize_algo."
             )
         kinds = self.values.get("layer_types", [])
-        if not isinstance(kinds, list) or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+        if not isinstance(kinds, list) or any(kind not in (FULL, SLIDING) for kind in kinds):
             raise self.unsupported("layer_types")
 
     @property
@@ -66,21 +70,23 @@ class HFConfig:
             )
         return heads, kv_heads, dim
 
-    @cached_property
-    def rope(self) -> RopeSpec:
-        kind = self._rope_type
-        rope = RopeSpec(
-            dim=self.heads[2],
-            theta=self.number("rope_theta", 10000.0),
-            linear=self.number("factor") if kind == "linear" else None,
-            llama3=tuple(map(self.number, _ROPE_KEYS["llama3"])) if kind == "llama3" else None,
-        )
-        return _with_yarn(rope, self) if kind == "yarn" else rope
+    def rope(self, layer_type: str | None = None, dim: int | None = None, interleaved: bool = False) -> RopeSpec:
+        """`layer_type` is for a family with a rope for each. `dim` is the most that may turn: by default, a head."""
+        if (key := (layer_type, dim, interleaved)) not in self._ropes:
+            own = HFConfig(self._given | _rope_fields(self._given, layer_type, self.where), {}, self.where)
+            self._ropes[key] = replace(_rope(own, dim or self.heads[2]), interleaved=interleaved)
+        return self._ropes[key]
+
+    def rope_setting(self, key: str) -> Any:
+        return (self._given | _rope_fields(self._given, None, self.where)).get(key)
+
+    def layer_type(self, layer: int, slides_by_default: bool) -> str:
+        kinds = self.values.get("layer_types", [])
+        return kinds[layer] if layer < len(kinds) else SLIDING if slides_by_default else FULL
 
     def window(self, layer: int, by_default: bool) -> int | None:
         """`by_default` says whether the layer has one where layer_types does not."""
-        kinds = self.values.get("layer_types", [])
-        slides = kinds[layer] == "sliding_attention" if layer < len(kinds) else by_default
+        slides = self.layer_type(layer, by_default) == SLIDING
         return self.count("sliding_window") if slides and "sliding_window" in self.values else None
 
     @property
@@ -102,6 +108,24 @@ class HFConfig:
 
     def count(self, key: str, default: int | None = None) -> int:
         return self._positive(key, default, (int,), "integer")
+
+    def index(self, key: str, default: int = 0) -> int:
+        """An integer that may be zero or negative."""
+        if type(value := self.values.get(key, default)) is not int:
+            raise InputError(f"{self.where}: {key} must be an integer, not {value!r}.")
+        return value
+
+    def numbers(self, key: str, count: int | None = None) -> tuple[Any, ...]:
+        """A list of them, of any length unless `count` says. An absent one is empty."""
+        values = self.values.get(key, [])
+        is_sound = isinstance(values, list) and all(isinstance(value, int | float) for value in values)
+        if not is_sound or count not in (None, len(values)):
+            raise InputError(f"{self.where}: {key} must be a list of {f'{count} ' if count else ''}numbers.")
+        return tuple(values)
+
+    def first_given(self, *keys: str) -> str:
+        """Of a field's spellings."""
+        return next((key for key in keys if key in self.values), keys[-1])
 
     def number(self, key: str, default: float | None = None) -> float:
         return self._positive(key, default, (int, float), "number")
@@ -129,20 +153,49 @@ def four_bit_type(raw: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _rope_fields(raw: Mapping[str, Any], where: str) -> tuple[str, dict[str, Any]]:
+def _rope_fields(raw: Mapping[str, Any], layer_type: str | None, where: str) -> dict[str, Any]:
     """The type and its settings, from transformers 4's spelling or 5's."""
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    if layer_type and isinstance(rope, dict):
+        older = {} if layer_type == FULL else {"rope_theta": raw.get("rope_local_base_freq")}
+        own = rope.get(layer_type) or {} if rope.keys() & {FULL, SLIDING} else {} if older else rope
+        rope = older | own if isinstance(own, dict) else own
     if not isinstance(rope, dict):
         raise InputError(f"{where}: rope_scaling and rope_parameters must be objects, not {rope!r}.")
     rope = {key: value for key, value in rope.items() if value is not None}
     kind = rope.get("rope_type", rope.get("type", "default"))
+    if raw.get("model_type") == "phi3" and kind in ("su", "yarn"):  # its earlier names
+        kind = "longrope"
     if not isinstance(kind, str) or kind not in _ROPE_KEYS:
         raise InputError(f"{where}: rope type {kind!r} is not supported; {', '.join(_ROPE_KEYS)} are.")
     if unknown := [key for key in rope if key not in _ROPE_KEYS[kind] + _ANY_ROPE_KEYS]:
         raise InputError(f"{where}: {unknown[0]} is not supported as a setting of {kind} rope. Choose another model.")
     # In the order that transformers prefers them.
     length = raw.get(_ORIGINAL_LENGTH) or rope.get(_ORIGINAL_LENGTH) or raw.get("max_position_embeddings")
-    return kind, rope | {_ORIGINAL_LENGTH: length}
+    return rope | {_ORIGINAL_LENGTH: length, "rope_type": kind}
+
+
+def _rope(config: HFConfig, most: int) -> RopeSpec:
+    kind, dim = config.values["rope_type"], int(most * config.number("partial_rotary_factor", 1))
+    if dim % 2 or not 0 < dim <= most:
+        raise config.unsupported("partial_rotary_factor" if "partial_rotary_factor" in config.values else "rope_type")
+    rope = RopeSpec(
+        dim=dim,
+        theta=config.number("rope_theta", 10000.0),
+        linear=config.number("factor") if kind == "linear" else None,
+        llama3=tuple(map(config.number, _ROPE_KEYS["llama3"])) if kind == "llama3" else None,
+    )
+    return _with_yarn(rope, config) if kind == "yarn" else _with_longrope(rope, config) if kind == "longrope" else rope
+
+
+def _with_longrope(rope: RopeSpec, config: HFConfig) -> RopeSpec:
+    length = config.count(_ORIGINAL_LENGTH)
+    short, long = (config.numbers(key, rope.dim // 2) for key in ("short_factor", "long_factor"))
+    if length < 2 or not min(short + long) > 0:
+        raise InputError(f"{config.where}: longrope needs positive factors, and an original length above 1.")
+    factor = config.number("factor", config.number("max_position_embeddings", length) / length)
+    scale = config.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), length)))
+    return replace(rope, longrope=LongRope(short, long, length), scale=scale)
 
 
 def _with_yarn(rope: RopeSpec, config: HFConfig) -> RopeSpec:

@@ -14,12 +14,14 @@ from paddle_post.models.placement import Placement
 from paddle_post.models.spec import LinearSpec
 
 
-class _Projection(NamedTuple):
-    """This rank's share of one of Hugging Face's modules."""
+class _Share(NamedTuple):
+    """This rank's share of a projection."""
 
     module: str
     inputs: range
-    outputs: range
+    outputs: range  # among its module's rows
+    adapter: str
+    adapter_rows: range
     rows: range  # where its outputs lie among ours
 
     def placement(self, suffix: str, inputs_a_column: int = 1) -> Placement:
@@ -32,76 +34,91 @@ class Linear(nn.Layer):
 
     def __init__(self, config: DecoderConfig, spec: LinearSpec) -> None:
         super().__init__()
-        self.config, self.is_column = config, spec.split == "column"
-        projections = _projections(config, spec)
-        outputs, inputs = projections[-1].rows.stop, len(projections[0].inputs)
+        self.config, self.split, shares = config, spec.split, _shares(config, spec)
+        outputs, inputs = shares[-1].rows.stop, len(shares[0].inputs)
 
         def matrix(suffix: str, dtype: str, inputs_a_column: int = 1) -> Tensor:
-            placements = (projection.placement(suffix, inputs_a_column) for projection in projections)
+            placements = (share.placement(suffix, inputs_a_column) for share in shares)
             return config.matrix([outputs, inputs // inputs_a_column], *placements, dtype=dtype)
 
-        if (form := config.quantization) and form.covers(module for module, _ in spec.modules):
+        if spec.split == "whole":
+            self.weight = config.parameter([outputs, inputs], *(share.placement("weight") for share in shares))
+        elif (form := config.quantization) and form.covers(module for module, _ in spec.modules):
             self.codes = matrix(CODES, form.code_dtype, form.numbers_a_code)
             self.scales = matrix(SCALES, "float32", form.numbers_a_scale(inputs))
             self.weight = ops.QuantizedMatrix(self.codes, self.scales)
         else:
             self.weight = matrix("weight", config.precision.name)
-        biases = (Placement(f"{p.module}.bias", (p.rows,), (p.outputs,)) for p in projections)
-        self.bias = config.parameter([outputs], *biases, is_split=self.is_column) if spec.bias else None
-        adapted = [projection for projection in projections if config.lora and projection.module in config.lora.modules]
-        self.adapter = _LoraAdapter(config, adapted, outputs, self.is_column) if adapted else None
+        biases = (Placement(f"{share.module}.bias", (share.rows,), (share.outputs,)) for share in shares)
+        self.bias = config.parameter([outputs], *biases, is_split=spec.split == "column") if spec.bias else None
+        adapted = [share for share in shares if config.lora and share.adapter in config.lora.modules]
+        self.adapter = _LoraAdapter(config, spec, adapted, outputs) if adapted else None
+        for parameter in self.parameters():
+            parameter.is_expert = spec.experts > 0
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         """`positions` are those of the tokens, for dropout."""
-        precision, ranks = self.config.precision, self.config.tensor_parallel
-        if self.is_column:
-            x = ranks.column_input(x.astype(precision.dtype))
-        y = ops.linear(x, self.weight, precision) if self.adapter is None else self.adapter(x, self.weight, positions)
-        if not self.is_column:
-            y = ranks.row_output(y).astype("float32")
+        ranks, is_column = self.config.tensor_parallel, self.split == "column"
+        y = self.product(ranks.column_input(x.astype(self.config.precision.dtype)) if is_column else x, positions)
+        if not is_column:
+            y = (ranks.row_output(y) if self.split == "row" else y).astype("float32")
         if self.bias is None:
             return y
-        return y + (self.bias if self.is_column else ranks.on_residual(self.bias)).astype(y.dtype)
+        return y + (self.bias if is_column else ranks.on_residual(self.bias)).astype(y.dtype)
+
+    def product(self, x: Tensor, positions: Tensor | None, counts: ops.Counts = None) -> Tensor:
+        """By this rank's weights alone."""
+        weight = self.config.tensor_parallel.on_residual(self.weight) if self.split == "whole" else self.weight
+        if self.adapter is None:
+            return ops.linear(x, weight, self.config.precision, counts)
+        return self.adapter(x, weight, positions, counts)
 
 
-def _projections(config: DecoderConfig, spec: LinearSpec) -> list[_Projection]:
-    share, projections, start = config.tensor_parallel.share, [], 0
-    for module, size in spec.modules:
-        inputs, outputs = (
-            (range(spec.inputs), share(size)) if spec.split == "column" else (share(spec.inputs), range(size))
-        )
-        projections.append(_Projection(module, inputs, outputs, range(start, start + len(outputs))))
-        start += len(outputs)
-    return projections
+def _shares(config: DecoderConfig, spec: LinearSpec) -> list[_Share]:
+    share, projections, shares, start = config.tensor_parallel.share, list(spec.projections()), [], 0
+    if spec.experts:
+        own, each = config.expert_parallel.share(spec.experts), len(projections) // spec.experts
+        projections = projections[own.start * each : own.stop * each]
+    inputs = share(spec.inputs) if spec.split == "row" else range(spec.inputs)
+    for module, rows, adapter_rows, adapter in projections:
+        part = share(len(rows)) if spec.split == "column" else range(len(rows))
+        within, ours = slice(part.start, part.stop), range(start, start + len(part))
+        shares.append(_Share(module, inputs, rows[within], adapter, adapter_rows[within], ours))
+        start = ours.stop
+    return shares
 
 
 class _LoraAdapter(nn.Layer):
     """The adapters of fused projections as two matmuls: their As stacked, and their Bs along a diagonal."""
 
-    def __init__(self, config: DecoderConfig, projections: list[_Projection], outputs: int, is_column: bool) -> None:
+    def __init__(self, config: DecoderConfig, spec: LinearSpec, shares: list[_Share], outputs: int) -> None:
         super().__init__()
         assert config.lora is not None
-        self.config, self.first, self.is_column = config, projections[0], is_column
-        columns, rank = range(len(self.first.inputs)), range(config.lora.rank)
-        bands = [range(number * len(rank), (number + 1) * len(rank)) for number in range(len(projections))]
+        self.config, self.first, self.split = config, shares[0], spec.split
+        names, rank = list(dict.fromkeys(share.adapter for share in shares)), range(config.lora.rank)
+        experts = config.expert_parallel.share(spec.experts) if spec.experts else range(1)
+        inputs, band = self.first.inputs, range(experts.start * len(rank), experts.stop * len(rank))
         a = (
-            Placement(f"{p.module}.{LORA_A}", (band, columns), (rank, p.inputs))
-            for p, band in zip(projections, bands, strict=True)
+            Placement(
+                f"{name}.{LORA_A}", (range(at * len(band), (at + 1) * len(band)), range(len(inputs))), (band, inputs)
+            )
+            for at, name in enumerate(names)
         )
-        b = (Placement(f"{p.module}.{LORA_B}", (p.rows, rank), (p.outputs, rank)) for p in projections)
-        self.a = config.parameter([bands[-1].stop, len(columns)], *a, is_split=not is_column)
-        self.b = config.parameter([outputs, len(rank)], *b, is_split=is_column)
-        diagonal = np.zeros((outputs, len(projections), 1), np.float32)
-        for number, projection in enumerate(projections):
-            diagonal[projection.rows.start : projection.rows.stop, number] = config.lora.scaling
+        b = (Placement(f"{own.adapter}.{LORA_B}", (own.rows, rank), (own.adapter_rows, rank)) for own in shares)
+        self.a = config.parameter([len(names) * len(band), len(inputs)], *a, is_split=spec.split == "row")
+        self.b = config.parameter([outputs, len(rank)], *b, is_split=spec.split == "column")
+        diagonal = np.zeros((outputs, len(names), 1), np.float32)
+        for share in shares:
+            diagonal[share.rows.start : share.rows.stop, names.index(share.adapter)] = config.lora.scaling
         self.diagonal = (paddle.to_tensor(diagonal),)  # in a tuple, or the layer would take it for state
 
-    def forward(self, x: Tensor, weight: ops.Weight, positions: Tensor) -> Tensor:
+    def forward(self, x: Tensor, weight: ops.Weight, positions: Tensor | None, counts: ops.Counts) -> Tensor:
         """With the product by the frozen `weight`."""
-        config, precision, replicated = self.config, self.config.precision, self.config.tensor_parallel.replicated
-        a, b = (replicated(self.a), self.b) if self.is_column else (self.a, replicated(self.b))
+        config, precision, ranks = self.config, self.config.precision, self.config.tensor_parallel
+        shared = ranks.on_residual if self.split == "whole" else ranks.replicated
+        a, b = self.a if self.split == "row" else shared(self.a), self.b if self.split == "column" else shared(self.b)
         b = (b.unsqueeze(1) * self.diagonal[0]).flatten(1)
         dropped = config.dropout(x, positions, self.first.module, self.first.inputs) if config.dropout else x
         if dropped is x:
-            return ops.adapted_linear(x, weight, a, b, precision)
+            return ops.adapted_linear(x, weight, a, b, precision, counts)
         return ops.linear(x, weight, precision) + ops.linear(ops.linear(dropped, a, precision), b, precision)

@@ -1,9 +1,10 @@
 """Which modules have an adapter, and which tensors train beside it."""
 
 import math
+import re
 from dataclasses import dataclass
 
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, ModelSpec, Shapes
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LinearSpec, ModelSpec, Shapes
 
 LORA_A, LORA_B = "lora_A", "lora_B"
 
@@ -15,7 +16,10 @@ def can_train_whole(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Lora:
-    """A module's weight acts as `W + scaling * B @ A`. `<module>.lora_A` is [rank, in], `.lora_B` [out, rank]."""
+    """A module's weight acts as `W + scaling * B @ A`. `<module>.lora_A` is [rank, in], `.lora_B` [out, rank].
+
+    Where the module is that of all experts, each of them has such a pair, and the pairs are stacked.
+    """
 
     rank: int
     alpha: float
@@ -33,7 +37,7 @@ class Lora:
 
     def __str__(self) -> str:
         def short(names: frozenset[str]) -> str:
-            return ", ".join(sorted({name.removesuffix(".weight").rpartition(".")[2] for name in names}))
+            return ", ".join(sorted({re.sub(r".*?((experts\.)?\w+)(\.weight)?$", r"\1", name) for name in names}))
 
         scale = f"rank {self.rank} and alpha {self.alpha:g}{' (rsLoRA)' * self.rank_stabilized}"
         beside = f", beside the whole of {short(self.trained)}" if self.trained else ""
@@ -42,7 +46,11 @@ class Lora:
     def tensor_shapes(self, spec: ModelSpec) -> Shapes:
         """Every tensor that trains: the adapter's matrices, then `trained`."""
         shapes: Shapes = {}
-        for module, (outputs, inputs) in spec.projections().items():
+        for module, linear in spec.adaptable().items():
             if module in self.modules:
-                shapes |= {f"{module}.{LORA_A}": (self.rank, inputs), f"{module}.{LORA_B}": (outputs, self.rank)}
+                shapes |= self.shapes_for(module, linear)
         return shapes | {name: shape for name, shape in spec.tensor_shapes().items() if name in self.trained}
+
+    def shapes_for(self, module: str, linear: LinearSpec) -> Shapes:
+        a, b = (self.rank * max(linear.experts, 1), linear.inputs), (linear.outputs, self.rank)
+        return {f"{module}.{LORA_A}": a, f"{module}.{LORA_B}": b}

@@ -2,11 +2,13 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
-import numpy as np
+from paddle_post.models.rope import RopeSpec
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 SCORE = "score.weight"
@@ -19,26 +21,45 @@ class LinearSpec:
     """Projections of one input, which run as one matmul.
 
     As in Megatron, tensor ranks split a "column" linear's outputs, and the inputs of the "row" linear that follows it.
+    Each of them holds all of a "whole" one.
     """
 
-    split: Literal["column", "row"]
+    split: Literal["column", "row", "whole"]
     inputs: int
-    modules: tuple[tuple[str, int], ...]  # each projection's name, and its outputs
+    # Each projection's module and outputs. Those that name one module are its rows, in order.
+    modules: tuple[tuple[str, int], ...]
     bias: bool = False
+    experts: int = 0  # among which the projections divide evenly, in order
+    fused_name: str = ""  # of all those experts' weights as one tensor, which is also what an adapter adapts
 
     @property
     def outputs(self) -> int:
         return sum(outputs for _, outputs in self.modules)
 
     def own_inputs(self, tensor_ranks: int) -> int:
-        return self.inputs if self.split == "column" else self.inputs // tensor_ranks
+        return self.inputs // tensor_ranks if self.split == "row" else self.inputs
+
+    def projections(self) -> Iterator["Projection"]:
+        ends: Counter[str] = Counter()
+        for module, outputs in self.modules:
+            adapter = self.fused_name or module
+            rows, adapter_rows = (range(ends[name], ends[name] + outputs) for name in (module, adapter))
+            yield Projection(module, rows, adapter_rows, adapter)
+            ends.update(dict.fromkeys({module, adapter}, outputs))
 
     def tensor_shapes(self) -> Shapes:
         shapes: Shapes = {}
-        for module, outputs in self.modules:
-            shapes[f"{module}.weight"] = (outputs, self.inputs)
-            shapes |= {f"{module}.bias": (outputs,)} if self.bias else {}
+        for own in self.projections():
+            shapes[f"{own.module}.weight"] = (own.rows.stop, self.inputs)
+            shapes |= {f"{own.module}.bias": (own.rows.stop,)} if self.bias else {}
         return shapes
+
+
+class Projection(NamedTuple):
+    module: str
+    rows: range  # of its module's weight
+    adapter_rows: range  # of its adapter's B
+    adapter: str
 
 
 @dataclass(frozen=True)
@@ -46,43 +67,37 @@ class NormSpec:
     name: str
     size: int
     epsilon: float
-    heads: int = 0  # that it norms one by one; 0 for a norm of the residual stream
+    heads: int = 0  # that it norms; 0 for a norm of the residual stream
+    across_heads: bool = False  # or else one by one
+    offset: float = 0.0  # is added to its weight
 
     def tensor_shapes(self) -> Shapes:
         return {self.name: (self.size,)}
 
 
-@dataclass(frozen=True, kw_only=True)
-class RopeSpec:
-    dim: int
-    theta: float
-    linear: float | None = None  # the factor
-    llama3: tuple[float, ...] | None = None  # the factor, its low and high frequency factors, and the original length
-    yarn: tuple[float, float, float] | None = None  # the factor, and the frequencies where its ramp starts and ends
-    scale: float = 1.0  # multiplies cos and sin
+@dataclass(frozen=True)
+class TensorSpec:
+    """A small tensor that every rank holds whole."""
 
-    def angles(self, positions: int) -> np.ndarray:
-        """[positions, dim / 2], rounded to float32 as they were when the model was trained."""
-        speeds = self.theta ** -(np.arange(0, self.dim, 2) / self.dim)
-        factor, unscaled_share = self.linear or 1, np.zeros_like(speeds)
-        if self.llama3:
-            factor, low, high, original_length = self.llama3
-            turns = original_length * speeds / (2 * math.pi)
-            unscaled_share = np.clip((turns - low) / max(high - low, 1e-12), 0, 1)
-        elif self.yarn:
-            factor, first, last = self.yarn
-            unscaled_share = 1 - np.clip((np.arange(len(speeds)) - first) / (last - first or 1e-3), 0, 1)
-        speeds = speeds * (unscaled_share + (1 - unscaled_share) / factor)
-        return np.outer(np.arange(positions, dtype=np.float32), speeds.astype(np.float32))
+    name: str
+    shape: tuple[int, ...]
+    alias: str = ""  # its name within transformers, where published files have another
+
+    def tensor_shapes(self) -> Shapes:
+        return {self.name: self.shape}
+
+
+Part = LinearSpec | NormSpec | TensorSpec
 
 
 @dataclass(frozen=True)
 class BlockSpec:
-    """One branch of a layer. Its weights are its fields that are linears and norms. `blocks.py` has its arithmetic."""
+    """Its weights are its fields that are parts, or blocks of them. `blocks.py` has its arithmetic."""
 
-    def parts(self) -> list[LinearSpec | NormSpec]:
+    def parts(self) -> list[Part]:
         values = (getattr(self, field.name) for field in fields(self))
-        return [value for value in values if isinstance(value, LinearSpec | NormSpec)]
+        nested = (value.parts() if isinstance(value, BlockSpec) else [value] for value in values)
+        return [value for own in nested for value in own if isinstance(value, Part)]
 
     def linears(self) -> list[LinearSpec]:
         return [part for part in self.parts() if isinstance(part, LinearSpec)]
@@ -90,6 +105,10 @@ class BlockSpec:
     def split_sizes(self) -> dict[str, int]:
         """What the number of tensor ranks must divide, by its name in a message."""
         return {"feed-forward units": math.gcd(*(linear.inputs for linear in self.linears() if linear.split == "row"))}
+
+    def active_weights(self) -> float:
+        """Those that a token is multiplied by."""
+        return sum(linear.inputs * linear.outputs for linear in self.linears())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,28 +120,67 @@ class AttentionSpec(BlockSpec):
     heads: int
     kv_heads: int
     head_dim: int
-    rope: RopeSpec
-    window: int | None = None  # the decoder applies none, so no path may be longer
+    rope: RopeSpec | None
+    window: int | None = None  # a token sees this many positions, its own included
+    scale: float | None = None  # of the scores, where it is not 1 / sqrt(head_dim)
 
     def split_sizes(self) -> dict[str, int]:
         return {"heads": self.heads, "key-value heads": self.kv_heads}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionSpec(AttentionSpec):
+    """DeepSeek's. `qkv` gives narrow latents, and the part of the keys that is rotated, which all heads share.
+
+    The norms are those of the latents. Without `q_norm` the queries have none, and `q` reads the residual stream.
+    """
+
+    q: LinearSpec
+    kv: LinearSpec
 
 
 @dataclass(frozen=True)
 class MLPSpec(BlockSpec):
     gate_up: LinearSpec
     down: LinearSpec
+    activation: Literal["silu", "gelu"] = "silu"  # the second by its tanh formula
 
 
-@dataclass(frozen=True)
-class LayerSpec:
-    attention_norm: NormSpec
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec(BlockSpec):
+    """A router sends each token to `chosen` MLPs, and their outputs are summed by its scores."""
+
+    router: TensorSpec
+    correction_bias: TensorSpec | None = None  # is added to the scores for the choice alone, and never trains
+    experts: MLPSpec
+    shared: MLPSpec | None = None
+    shared_gate: TensorSpec | None = None
+    chosen: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    least_total: float | None = 1e-20  # the chosen scores are divided by their total, or by this; None leaves them
+    scale: float = 1.0
+    groups: int = 1  # of experts, of which a token may use only the best `chosen_groups`
+    chosen_groups: int = 1
+
+    @property
+    def count(self) -> int:
+        return self.experts.down.experts
+
+    def active_weights(self) -> float:
+        return super().active_weights() - self.experts.active_weights() * (1 - self.chosen / self.count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec(BlockSpec):
+    """Two branches off the residual stream. Each may norm its input, its output or both."""
+
+    attention_norm: NormSpec | None
     attention: AttentionSpec
-    feed_forward_norm: NormSpec
+    attention_output_norm: NormSpec | None = None
+    feed_forward_norm: NormSpec | None
     feed_forward: BlockSpec
-
-    def parts(self) -> list[LinearSpec | NormSpec]:
-        return [self.attention_norm, *self.attention.parts(), self.feed_forward_norm, *self.feed_forward.parts()]
+    feed_forward_output_norm: NormSpec | None = None
+    branch_scale: float = 1.0
 
 
 class Work(NamedTuple):
@@ -144,6 +202,10 @@ class ModelSpec:
     final_norm: NormSpec
     tied: bool  # never with a reward head
     reward_head: bool = False
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    prefix: str = ""  # of the tensors' names in the files, where this is one tower of a larger model
+    unused: str = ""  # an expression for the start of names of stored tensors that are no part of it
 
     def with_reward_head(self) -> "ModelSpec":
         return replace(self, reward_head=True, tied=False)
@@ -157,17 +219,50 @@ class ModelSpec:
     def sliding_window(self) -> int | None:
         return min(filter(None, (layer.attention.window for layer in self.layers)), default=None)
 
-    def linears(self) -> Iterator[LinearSpec]:
-        return (part for layer in self.layers for part in layer.parts() if isinstance(part, LinearSpec))
+    @property
+    def long_from(self) -> int | None:
+        """The length from which a whole sequence takes its rope's long factors."""
+        rope = self.attention.rope
+        return rope.longrope.original_length + 1 if rope and rope.longrope else None
 
-    def projections(self) -> dict[str, tuple[int, int]]:
-        """Each linear module of the layers by its whole name, with its outputs and inputs."""
-        return {module: (outputs, linear.inputs) for linear in self.linears() for module, outputs in linear.modules}
+    @cached_property
+    def routed(self) -> dict[int, ExpertsSpec]:
+        """By layer. All have equally many experts."""
+        blocks = enumerate(layer.feed_forward for layer in self.layers)
+        return {index: block for index, block in blocks if isinstance(block, ExpertsSpec)}
+
+    @property
+    def experts(self) -> int:
+        return max((block.count for block in self.routed.values()), default=0)
+
+    def untrained(self, freeze_router: bool) -> frozenset[str]:
+        """The tensors that stay as they are where all others train."""
+        blocks = self.routed.values()
+        parts = [block.correction_bias for block in blocks] + [block.router for block in blocks if freeze_router]
+        return frozenset(part.name for part in parts if part)
+
+    def parts(self) -> Iterator[Part]:
+        return (part for layer in self.layers for part in layer.parts())
+
+    def linears(self) -> Iterator[LinearSpec]:
+        return (part for part in self.parts() if isinstance(part, LinearSpec))
+
+    def modules(self) -> list[str]:
+        """Each linear module of the layers."""
+        return list(dict.fromkeys(module for linear in self.linears() for module, _ in linear.modules))
+
+    def adaptable(self) -> dict[str, LinearSpec]:
+        """What may have an adapter, each as a linear of its own."""
+        return {
+            own.adapter: linear if linear.experts else replace(linear, modules=((own.module, own.rows.stop),))
+            for linear in self.linears()
+            for own in linear.projections()
+        }
 
     def tensor_shapes(self) -> Shapes:
         """Every tensor of the model. A tied head is not one."""
         shapes: Shapes = {EMBEDDING: (self.vocab_size, self.width)}
-        for part in (*(part for layer in self.layers for part in layer.parts()), self.final_norm):
+        for part in (*self.parts(), self.final_norm):
             shapes |= part.tensor_shapes()
         if self.reward_head:
             return shapes | {SCORE: (1, self.width)}
@@ -183,18 +278,27 @@ class ModelSpec:
             return int(layer[1]) / (len(self.layers) + 2)
         return 0.0 if tensor == EMBEDDING else 1.0
 
+    @property
+    def skips_unscored(self) -> bool:
+        """Whether the last layer goes past its attention only for predictors. A router must see every token."""
+        return len(self.layers) - 1 not in self.routed
+
     def training_flops(self, work: Work, frozen: bool) -> float:
         """Without recomputation or padding. A frozen weight has no gradient, and adapters are too thin to count."""
-        last = self.layers[-1]
-        after_last_attention = _weights(last.attention.out, *last.feed_forward.linears())
+        every_token, predictors_only = self._active_weights
         products = (
-            (_weights(*self.linears()) - after_last_attention) * work.tokens
-            + after_last_attention * work.predictors
+            every_token * work.tokens
+            + predictors_only * work.predictors
             + self.width * (1 if self.reward_head else self.vocab_size) * work.edges
         )
-        attended_width = sum(layer.attention.out.inputs for layer in self.layers)
-        return (4 if frozen else 6) * products + 12 * attended_width * work.attended
+        attended_width = sum(layer.attention.out.inputs for layer in self.layers if not layer.attention.window)
+        windows = ((own.out.inputs, own.window) for layer in self.layers if (own := layer.attention).window)
+        within_windows = sum(width * min(work.attended, window * work.tokens or math.inf) for width, window in windows)
+        return (4 if frozen else 6) * products + 12 * (attended_width * work.attended + within_windows)
 
-
-def _weights(*linears: LinearSpec) -> int:
-    return sum(linear.inputs * linear.outputs for linear in linears)
+    @cached_property
+    def _active_weights(self) -> tuple[float, float]:
+        last = self.layers[-1]
+        total = sum(layer.attention.active_weights() + layer.feed_forward.active_weights() for layer in self.layers)
+        skipped = last.attention.out.inputs * self.width + last.feed_forward.active_weights()
+        return (total - skipped, skipped) if self.skips_unscored else (total, 0)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from paddle_post.ops import cpu, devices, gpu, reference
+from paddle_post.ops import cpu, devices, gpu, paged, reference
 from paddle_post.ops.devices import FLOAT32, Precision
-from paddle_post.ops.reference import AdamWStep, QuantizedMatrix, Weight, dense_mask
+from paddle_post.ops.reference import AdamWStep, Counts, QuantizedMatrix, Rotation, Weight, dense_mask
 
-__all__ = ["FLOAT32", "AdamWStep", "Precision", "QuantizedMatrix", "Weight", "dense_mask"]
+__all__ = ["FLOAT32", "AdamWStep", "Counts", "Precision", "QuantizedMatrix", "Rotation", "Weight", "dense_mask"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -25,15 +25,21 @@ def _by_device(cpu_form: Callable[P, R], gpu_form: Callable[P, R]) -> Callable[P
 adamw_update = _by_device(cpu.adamw.adamw_update, gpu.adamw.adamw_update)
 adapted_linear = _by_device(cpu.linear.adapted_linear, gpu.linear.adapted_linear)
 attention = _by_device(cpu.attention.attention, gpu.attention.attention)
+cache_attention = _by_device(cpu.attention.cache_attention, paged.cache_attention)
+cache_dtype = _by_device(cpu.attention.cache_dtype, lambda precision: precision.name)
+cache_write = _by_device(cpu.attention.cache_write, paged.cache_write)
 embedding = _by_device(cpu.linear.embedding, gpu.linear.embedding)
+geglu = _by_device(cpu.pointwise.geglu, gpu.pointwise.geglu)
 linear = _by_device(cpu.linear.linear, gpu.linear.linear)
 logits = _by_device(cpu.head.logits, gpu.head.logits)
 master_dtype = _by_device(cpu.adamw.master_dtype, gpu.adamw.master_dtype)
 peak_flops = _by_device(cpu.matmul.peak_flops, gpu.hardware.peak_flops)
 rms_norm = _by_device(cpu.pointwise.rms_norm, gpu.pointwise.rms_norm)
 rope = _by_device(cpu.rope.rope, gpu.pointwise.rope)
+row_products = _by_device(cpu.pointwise.row_products, reference.row_products)
 sample_tokens = _by_device(cpu.head.sample_tokens, gpu.head.sample_tokens)
 split_qkv = _by_device(cpu.rope.split_qkv, gpu.pointwise.split_qkv)
+sum_rows = _by_device(cpu.pointwise.sum_rows, reference.sum_rows)
 sum_squares = _by_device(cpu.adamw.sum_squares, gpu.adamw.sum_squares)
 swiglu = _by_device(cpu.pointwise.swiglu, gpu.pointwise.swiglu)
 take_rows = _by_device(reference.take_rows, gpu.linear.take_rows)

@@ -1,13 +1,23 @@
 """A weight's gradient, added where it is kept. Autograd would take a new one for each pack, and then add the two."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_post.ops.reference import Weight
+
+
+class Recipe(NamedTuple):
+    """The way to make an op's result again, as its `recipe`, so that a CPU's linear need not keep it for its gradient.
+
+    Norms and the activation are a third of what a layer would keep, and take about as long to make as to fetch.
+    """
+
+    make: Callable[..., Tensor]
+    inputs: tuple[Tensor, ...]  # tiny, or kept by their own op anyway
 
 
 def gradient_of(weight: Tensor, add_to: Callable[[Tensor], object]) -> Tensor | None:

@@ -1,10 +1,10 @@
 """Each op on Paddle's plain ops, in any float type. They stand in where a device has no kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import pairwise
-from typing import TypeAlias
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
@@ -14,7 +14,13 @@ from paddle.distributed.fleet.utils import recompute
 from paddle_post.common.quantization import NF4_LEVELS, WIDENED_AT_ONCE
 from paddle_post.packing.forest import SQUARE_TOKENS
 
-Rotation = tuple[Tensor, Tensor, Tensor]  # `rope`'s cos, sin and positions
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    cos: Tensor  # [positions, pairs]. A head's numbers beyond those pairs stay as they are
+    sin: Tensor
+    positions: Tensor  # each token's row of those, in int32
+    interleaved: bool = False  # neighbours are paired, and not two halves
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,24 @@ class QuantizedMatrix:
         rows, codes = self.codes.shape
         return [rows, codes * (1 + self.is_nf4)]
 
+    def _slice(self, start: int, stop: int) -> "QuantizedMatrix":
+        """Some rows, named as a tensor's method is."""
+        return QuantizedMatrix(self.codes._slice(start, stop), self.scales._slice(start, stop))
+
 
 Weight: TypeAlias = Tensor | QuantizedMatrix  # [outputs, inputs]
+
+
+# For a weight that is several experts' stacked: how many rows of the input go to each in turn.
+Counts: TypeAlias = Sequence[int] | None
+
+
+def by_expert(weight: Weight, counts: Sequence[int], *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
+    """For each expert that has rows: its part of `weight`, and its rows of each of `tensors`."""
+    each = weight.shape[0] // len(counts)
+    for expert, (start, stop) in enumerate(pairwise(accumulate(counts, initial=0))):
+        if start < stop:
+            yield weight._slice(expert * each, (expert + 1) * each), *(x._slice(start, stop) for x in tensors)
 
 
 def widened(weight: Weight, dtype: str | paddle.dtype) -> Tensor:
@@ -104,11 +126,15 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return x * paddle.rsqrt((x * x).mean(axis=-1, keepdim=True) + epsilon) * weight
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor) -> Tensor:
-    """`x` is [tokens, heads, dim], with a head's two halves paired. `positions` pick rows of `cos` and `sin`."""
-    cos, sin = (paddle.gather(table, positions).unsqueeze(1) for table in (cos, sin))
-    first, second = paddle.chunk(x, 2, axis=-1)
-    return paddle.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
+def rope(x: Tensor, rotation: Rotation) -> Tensor:
+    """`x` is [tokens, heads, dim]."""
+    tables = (paddle.gather(table, rotation.positions) for table in (rotation.cos, rotation.sin))
+    cos, sin = (table.unsqueeze(1).astype(x.dtype) for table in tables)
+    pairs = cos.shape[-1]
+    axis, shape = (3, [0, 0, pairs, 2]) if rotation.interleaved else (2, [0, 0, 2, pairs])
+    first, second = x[..., : 2 * pairs].contiguous().reshape(shape).unstack(axis)
+    turned = paddle.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(2)
+    return turned if 2 * pairs == x.shape[2] else paddle.concat([turned, x[..., 2 * pairs :]], axis=2)
 
 
 def split_heads(qkv: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -127,6 +153,29 @@ def swiglu(x: Tensor) -> Tensor:
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
     """For an `index` that may name a row of `x` more than once, so that gradients add up."""
     return paddle.gather(x, index)
+
+
+def geglu(x: Tensor) -> Tensor:
+    """As `swiglu`, with GELU by its tanh formula."""
+    gate, up = paddle.chunk(x, 2, axis=-1)
+    return paddle.nn.functional.gelu(gate, approximate=True) * up
+
+
+def sum_rows(x: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
+    """For each row of the int32 `rows`, the weighted sum of those rows of `x`."""
+    if rows.shape[1] == 1 and weights is None:
+        return paddle.gather(x, rows.flatten())
+    picked = _picked(x, rows)
+    return (picked if weights is None else picked * weights.unsqueeze(2)).sum(axis=1).astype(x.dtype)
+
+
+def row_products(x: Tensor, rows: Tensor, others: Tensor) -> Tensor:
+    """The dot product of each of those rows with the row of `others` that they are summed into."""
+    return (_picked(x, rows) * others.astype("float32").unsqueeze(1)).sum(axis=2)
+
+
+def _picked(x: Tensor, rows: Tensor) -> Tensor:
+    return paddle.gather(x, rows.flatten()).astype("float32").reshape([*rows.shape, -1])
 
 
 def add_rows(total: Tensor, tokens: Tensor, rows: Tensor) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from paddle_post.common.ranks import ONE_PROCESS, Ranks
 from paddle_post.data.example import Example, Examples, permutation
-from paddle_post.packing.forest import Edges, Forest
+from paddle_post.packing.forest import Edges, Forest, marked_long
 from paddle_post.packing.plan import Batching, Pack, StepPlan, pack_examples
 from paddle_post.packing.trie import computed_ids
 
@@ -82,10 +82,14 @@ class Batch:
             places[index].append(place)
         return [[places[index].popleft() for index in pack.examples] for pack in packs]
 
-    def micro_batch(self, places: Sequence[int], length: int, multiple: int) -> MicroBatch:
+    def micro_batch(
+        self, places: Sequence[int], length: int, multiple: int, long_from: int | None = None
+    ) -> MicroBatch:
         examples = self.examples(places)
         replies = [reply for example in examples for reply in example.replies]
-        forest = Forest.of([computed_ids(path) for reply in replies for path in reply], length, multiple)
+        paths = (path for reply in replies for path in reply)
+        sequences = [marked_long(computed_ids(path), len(path.input_ids), long_from) for path in paths]
+        forest = Forest.of(sequences, length, multiple)
         return MicroBatch(examples, self.replies(places), forest, Edges.of(replies, forest.nodes))
 
     def by_example(self, scores: np.ndarray) -> list[np.ndarray]:

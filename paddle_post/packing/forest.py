@@ -2,14 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paddle_post.data.example import Reply
 from paddle_post.packing.trie import Ints, build_trie
 
 SQUARE_TOKENS = 1024  # the largest forest whose mask and attention weights are ever built as square matrices
 GPU_MULTIPLE = 256  # on a GPU sizes are rounded up to this: few distinct shapes keep its memory from fragmenting
+_LONG = np.int32(1 << 30)
+
+
+def marked_long(ids: Ints, length: int, long_from: int | None) -> Ints:
+    """A sequence of `length` that takes rope's long factors shares no token with a short one, so its ids differ."""
+    return ids | _LONG if long_from and length >= long_from else ids
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,7 @@ class Forest:
     start_rows: Ints
     nodes: list[Ints]  # for each sequence, where its tokens are
     real_tokens: int  # without padding
+    is_long: NDArray[np.bool_]
 
     @classmethod
     def of(cls, sequences: Sequence[Ints], length: int = 1, multiple: int = 1) -> "Forest":
@@ -32,7 +41,31 @@ class Forest:
         for sequence, nodes in zip(sequences, trie.nodes, strict=True):
             tokens[nodes], positions[nodes] = sequence, np.arange(len(nodes))
             start_rows[nodes] = np.maximum(start_rows[nodes], nodes[-1] + 1)
-        return cls(tokens, positions, start_rows, trie.nodes, trie.size)
+        return cls(tokens & ~_LONG, positions, start_rows, trie.nodes, trie.size, tokens >= _LONG)
+
+    def path_counts(self) -> np.ndarray:
+        """How many sequences run through each token."""
+        return np.bincount(np.concatenate([np.zeros(0, np.int32), *self.nodes]), minlength=len(self.tokens))
+
+    def within_window(self, window: int, multiple: int = 1) -> tuple[Ints, Ints, Ints]:
+        """The same tokens as plain sequences, in which a window is a start row. Returns the token at each place of
+        those, their start rows, and each token's own place.
+
+        Past a fork, distance is no longer depth, so each later branch begins with a copy of the ancestors that it sees.
+        """
+        positions, path = self.positions, np.zeros(self.positions.max() + 1, np.int32)
+        firsts = [0, *np.flatnonzero(np.diff(positions) != 1) + 1, len(positions)]
+        runs, places, total = [], np.zeros(len(positions), np.int32), 0
+        for first, end in pairwise(firsts):
+            depth = positions[first]
+            path[depth : depth + end - first] = np.arange(first, end)
+            runs.append(path[max(depth - window + 1, 0) : depth + end - first].copy())
+            total += len(runs[-1])
+            places[first:end] = np.arange(total - (end - first), total)
+        lengths = [*map(len, runs), *[1] * (-total % multiple)]
+        sources = np.pad(np.concatenate(runs), (0, -total % multiple))
+        start_rows = np.minimum(np.arange(len(sources)) + window, np.repeat(np.cumsum(lengths), lengths))
+        return sources, start_rows.astype(np.int32), places
 
 
 @dataclass(frozen=True)

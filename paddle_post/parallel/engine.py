@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
+from paddle_post import ops
 from paddle_post.common.errors import InputError
 from paddle_post.common.ranks import Ranks
 from paddle_post.models.config import DecoderConfig
@@ -17,6 +19,7 @@ from paddle_post.objectives.base import PLAIN_SCORES, SCORE, TokenTerms
 from paddle_post.ops import devices
 from paddle_post.packing import Batch, MicroBatch, deal
 from paddle_post.packing.forest import GPU_MULTIPLE
+from paddle_post.parallel.all_to_all import ContextParallel, FleetExpertParallel
 from paddle_post.parallel.groups import Groups
 from paddle_post.parallel.layout import Layout
 from paddle_post.parallel.pack_pass import PackLoss, PackPass
@@ -30,6 +33,9 @@ class BatchOutput(NamedTuple):
 
     sums: dict[str, np.ndarray]  # of each token term, by reply
     work: Work = Work()  # of all replicas
+    # [layers, experts], over the tokens of all paths: how often an expert was chosen, and its summed chances
+    expert_loads: np.ndarray = np.zeros(0)
+    expert_chances: np.ndarray = np.zeros(0)
 
     @property
     def scores(self) -> np.ndarray:
@@ -44,6 +50,9 @@ class Engine:
         if self.groups.tensor:
             kind = FleetSequenceParallel if layout.sequence_parallel else FleetTensorParallel
             config = replace(config, tensor_parallel=kind(self.groups.tensor))
+        if self.groups.expert:
+            config = replace(config, expert_parallel=FleetExpertParallel(self.groups.expert))
+        self._context_ranks = ContextParallel(self.groups.context)
         self.config, self._multiple = config, GPU_MULTIPLE if devices.uses_gpu_forms() else 1
         self._pipeline = Pipeline(config, self.groups) if layout.pipeline > 1 else None
         self.model = self._pipeline.model if self._pipeline else Decoder(config)
@@ -53,10 +62,19 @@ class Engine:
         self.parameters = ParameterStore(units, self.model.parameters(), self.groups, config.spec.tied)
 
     def forward_backward(
-        self, batch: Batch, terms: TokenTerms, loss: PackLoss, meanwhile: Callable[[], object] = lambda: None
+        self,
+        batch: Batch,
+        terms: TokenTerms,
+        loss: PackLoss,
+        meanwhile: Callable[[], object] = lambda: None,
+        router_slopes: np.ndarray | None = None,
     ) -> BatchOutput:
-        """Leaves the gradient of the packs' summed losses in `parameters`. `meanwhile` runs while a GPU is busy."""
-        passes = self._passes(batch, terms, loss)
+        """Leaves the gradient of the packs' summed losses in `parameters`. `meanwhile` runs while a GPU is busy.
+
+        `router_slopes` add a loss: their product with the output's `expert_chances`.
+        """
+        slopes = None if router_slopes is None else ops.to_device(router_slopes, "float32")
+        passes = self._passes(batch, terms, loss, slopes)
         self.parameters.expect_backward_passes(len(passes))
         with paddle.enable_grad():
             if self._pipeline:
@@ -94,14 +112,25 @@ class Engine:
             dealt, members = deal(packs, layout.replicas), batch.members(packs)
             own = [members[index] for index in dealt[self.groups.replica]]
             own += [[]] * (layout.micro_batch_count(max(map(len, dealt))) - len(own))
-            length = max(pack.tokens for pack in packs) if layout.pipeline > 1 else 1
-            multiple = lcm(layout.tensor if layout.sequence_parallel else 1, self._multiple)
+            multiple = lcm(layout.tensor if layout.sequence_parallel else 1, self._multiple) * layout.context
             _ = batch.first_replies  # which the ranks count together, even one that has no pack
-            batch.micro_batches = [batch.micro_batch(places, length, multiple) for places in own]
+
+            def padded_to(length: int) -> list[MicroBatch]:
+                return [batch.micro_batch(places, length, multiple, self.config.spec.long_from) for places in own]
+
+            batch.micro_batches = padded_to(max(pack.tokens for pack in packs) if layout.pipeline > 1 else 1)
+            lengths = {len(micro_batch.forest.tokens) for micro_batch in batch.micro_batches}
+            if layout.pipeline > 1 and len(lengths) > 1:  # long sequences share less than the packer counted on
+                batch.micro_batches = padded_to(max(lengths))
         return batch.micro_batches
 
-    def _passes(self, batch: Batch, terms: TokenTerms, loss: PackLoss | None) -> list[PackPass]:
-        return [PackPass(self.config, own, self._multiple, terms, loss) for own in self.micro_batches(batch)]
+    def _passes(
+        self, batch: Batch, terms: TokenTerms, loss: PackLoss | None, router_slopes: Tensor | None = None
+    ) -> list[PackPass]:
+        return [
+            PackPass(self.config, self._context_ranks, own, self._multiple, terms, loss, router_slopes)
+            for own in self.micro_batches(batch)
+        ]
 
     def _collect(self, batch: Batch, terms: TokenTerms, passes: list[PackPass]) -> BatchOutput:
         """With one wait for the device, and one sum over the ranks."""
@@ -110,8 +139,17 @@ class Engine:
             work += np.sum([_work(own.micro_batch) for own in passes], axis=0)
             if scored := [paddle.stack(own.sums) for own in passes if own.sums]:
                 sums[:, np.concatenate([own.micro_batch.replies for own in passes])] = paddle.concat(scored, 1).numpy()
-        flat, work = np.split(self.ranks.sum(np.concatenate([sums.ravel(), work])), [sums.size])
-        return BatchOutput(dict(zip(terms, flat.reshape(sums.shape), strict=True)), Work(*work.tolist()))
+        experts = np.zeros((2, len(self.config.spec.layers), self.config.spec.experts))
+        for routing in filter(None, (own.context.routing for own in passes if self.groups.tensor_rank == 0)):
+            for layer, load in routing.loads.items():
+                experts[0, layer] += load
+            if routing.chances:
+                experts[1, list(routing.chances)] += paddle.stack(list(routing.chances.values())).numpy()
+        parts = (sums, work, experts)
+        flat = self.ranks.sum(np.concatenate([part.ravel() for part in parts]))
+        for part, total in zip(parts, np.split(flat, [sums.size, sums.size + work.size]), strict=True):
+            part[...] = total.reshape(part.shape)
+        return BatchOutput(dict(zip(terms, sums, strict=True)), Work(*work.tolist()), *experts)
 
 
 def _work(micro_batch: MicroBatch) -> Work:

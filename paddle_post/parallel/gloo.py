@@ -6,6 +6,7 @@ This changes Paddle's internals. It is tested with Paddle 3.3.1, and never loade
 import ctypes
 import socket
 from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ def install() -> None:
     collective._new_process_group_impl = parallel._new_process_group_impl = _new_group
     _GLOO.all_reduce_on_calc_stream = lambda group, tensor, op: group.all_reduce(tensor, op, True)
     _GLOO.reduce_scatter_tensor = _reduce_scatter
+    _GLOO.all_to_all_single_on_calc_stream = _all_to_all
     _GLOO.send = _send  # Gloo's own waits for the receiver, which deadlocks a pipeline
     _GLOO.send_on_calc_stream = _send
     _GLOO.recv = _receive
@@ -89,6 +91,21 @@ def _numbers(tensor: Tensor) -> np.ndarray:
     """A flat view of a contiguous tensor's own memory."""
     memory = memoryview((ctypes.c_byte * _byte_count(tensor)).from_address(tensor.data_ptr()))
     return np.frombuffer(memory, bfloat16 if tensor.dtype == paddle.bfloat16 else tensor.dtype.name.lower())
+
+
+def _all_to_all(group: Any, out: Tensor, rows: Tensor, received: list[int], sent: list[int]) -> _Finished:
+    def runs(whole: Tensor, counts: list[int]) -> dict[int, Tensor]:
+        ends = pairwise(accumulate(counts, initial=0))
+        return {peer: whole._slice(start, stop) for peer, (start, stop) in enumerate(ends) if start < stop}
+
+    outgoing, incoming = runs(rows, sent), runs(out, received)
+    if group.rank() in outgoing:
+        incoming.pop(group.rank()).copy_(outgoing.pop(group.rank()), True)
+    for peer, run in outgoing.items():
+        _send(group, run, peer)
+    for peer, run in incoming.items():
+        _receive(group, run, peer)
+    return _Finished()
 
 
 def _byte_count(tensor: Tensor) -> int:

@@ -1,11 +1,12 @@
-"""This rank's place in a layout, and Fleet's process groups along each axis."""
+"""This rank's place in a layout, and the process groups along each axis."""
 
 import logging
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
@@ -14,72 +15,99 @@ from paddle.distributed.fleet.base import topology
 from paddle_post.parallel.layout import Layout
 
 
+class Holders(NamedTuple):
+    """The ranks that hold the same weights: those that share out their state, and those that hold the same share."""
+
+    sharding: Any = None
+    data: Any = None
+
+
 @dataclass(frozen=True)
 class Groups:
     """A group is None along an axis that has a single rank."""
 
     layout: Layout
-    data: Any = None
-    sharding: Any = None
+    of_dense: Holders = Holders()  # noqa: RUF009
+    of_experts: Holders = Holders()  # noqa: RUF009
     tensor: Any = None
+    context: Any = None
+    expert: Any = None
     tied: Any = None  # a pipeline's first and last stage, where this rank is one of them
     topology: Any = None
     stage: int = 0  # of the pipeline
+    replica: int = 0
 
     @classmethod
     def of(cls, layout: Layout) -> "Groups":
         if layout.ranks == 1:
             return cls(layout)
-        hybrid, tied = _start_fleet(layout.data, layout.sharding, layout.tensor, layout.pipeline)
-        axes = (
-            hybrid.get_data_parallel_group(),
-            hybrid.get_sharding_parallel_group(),
-            hybrid.get_model_parallel_group(),
-        )
-        data, sharding, tensor = (group if group.nranks > 1 else None for group in axes)
-        for group in filter(None, (data, sharding, tensor, tied)):  # NCCL takes its memory at a group's first use
-            dist.all_reduce(paddle.zeros([1]), group=group)
-        return cls(layout, data, sharding, tensor, tied, hybrid.topology(), hybrid.get_stage_id())
-
-    @property
-    def data_rank(self) -> int:
-        return self.data.rank if self.data else 0
+        degrees = replace(layout, sharding_stage=min(layout.sharding_stage, 1), sequence_parallel=False, virtual=1)
+        return replace(_start_fleet(degrees), layout=layout)
 
     @property
     def tensor_rank(self) -> int:
         return self.tensor.rank if self.tensor else 0
 
     @property
-    def replica(self) -> int:
-        return self.data_rank * self.layout.sharding + (self.sharding.rank if self.sharding else 0)
-
-    @property
     def reports_scores(self) -> bool:
         """One rank of each replica does."""
-        return self.tensor_rank == 0 and self.stage == self.layout.pipeline - 1
+        is_first = self.tensor_rank == 0 and not (self.context and self.context.rank)
+        return is_first and self.stage == self.layout.pipeline - 1
 
 
 @lru_cache(maxsize=1)  # groups are never freed, so the next model on the same degrees uses these again
-def _start_fleet(data: int, sharding: int, tensor: int, pipeline: int) -> tuple[Any, Any]:
+def _start_fleet(layout: Layout) -> Groups:
     fleet.utils.log_util.set_log_level(logging.ERROR)  # it would warn that the ranks are connected already
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {
-        "dp_degree": data,
-        "sharding_degree": sharding,
-        "mp_degree": tensor,
-        "pp_degree": pipeline,
+        "dp_degree": layout.copies(),
+        "sharding_degree": layout.shards(),
+        "mp_degree": layout.tensor,
+        "pp_degree": layout.pipeline,
     }
     strategy.pipeline_configs = {
-        "accumulate_steps": 2 * pipeline,  # selects the interleaved schedule; each step sets its own
+        "accumulate_steps": 2 * layout.pipeline,  # selects the interleaved schedule; each step sets its own
         "enable_partial_send_recv": False,  # silently wrong under sequence parallelism
     }
     topology._HYBRID_PARALLEL_GROUP = None  # or a second run in this process would keep the first one's layout
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Current global rank")  # said of every group that this rank is not in
         fleet.init(is_collective=True, strategy=strategy, log_level=logging.ERROR)
-        hybrid = fleet.get_hybrid_communicate_group()
-        ends = [
-            dist.new_group([ranks[0], ranks[-1]]) for ranks in hybrid.topology().get_comm_list("pipe") if pipeline > 1
-        ]
+        groups = _groups(layout, fleet.get_hybrid_communicate_group())
     fleet.utils.log_util.set_log_level(logging.WARNING)
-    return hybrid, next((group for group in ends if dist.get_rank() in group.ranks), None)
+    used = (*groups.of_dense, *groups.of_experts, groups.tensor, groups.context, groups.expert, groups.tied)
+    for group in filter(None, used):  # NCCL takes its memory at a group's first use
+        dist.all_reduce(paddle.zeros([1]), group=group)
+    return groups
+
+
+def _groups(layout: Layout, hybrid: Any) -> Groups:
+    """Fleet knows the data and sharding ranks. Ours are carved out of those: context ranks first, then experts."""
+    rank, grid = dist.get_rank(), hybrid.topology()
+    # [stage and tensor rank, replica, context rank]
+    ranks = np.array(grid.get_fused_ranks(["data", "sharding"])).reshape(-1, layout.replicas, layout.context)
+    by_expert = ranks.reshape(len(ranks), -1, layout.expert, layout.context)
+
+    def own_row(rows: np.ndarray) -> Any:
+        """Every rank must make every group."""
+        groups = [dist.new_group(row) for row in rows.reshape(-1, rows.shape[-1]).tolist() if len(row) > 1]
+        return next((group for group in groups if rank in group.ranks), None)
+
+    axes = (hybrid.get_sharding_parallel_group(), hybrid.get_data_parallel_group(), hybrid.get_model_parallel_group())
+    sharding, data, tensor = (group if group.nranks > 1 else None for group in axes)
+    of_experts = Holders(sharding, data)
+    if layout.expert > 1:
+        holders = by_expert.swapaxes(1, 2).reshape(-1, layout.copies(of_experts=True), layout.shards(of_experts=True))
+        of_experts = Holders(own_row(holders), own_row(holders.swapaxes(1, 2)))
+    return Groups(
+        layout,
+        Holders(sharding, data),
+        of_experts,
+        tensor,
+        context=own_row(ranks),
+        expert=own_row(by_expert.swapaxes(2, 3)),
+        tied=own_row(np.array(grid.get_comm_list("pipe"))[:, [0, -1]]) if layout.pipeline > 1 else None,
+        topology=grid,
+        stage=hybrid.get_stage_id(),
+        replica=int(np.argwhere(ranks == rank)[0, 1]),
+    )

@@ -1,5 +1,6 @@
 """How the ranks are arranged, and whether the model can be split that way. Never imports Paddle."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -17,6 +18,8 @@ class Layout:
     sequence_parallel: bool = False
     pipeline: int = 1
     virtual: int = 1
+    context: int = 1
+    expert: int = 1  # of the replicas
 
     @property
     def replicas(self) -> int:
@@ -25,7 +28,16 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        return self.replicas * self.tensor * self.pipeline
+        return self.replicas * self.context * self.tensor * self.pipeline
+
+    def shards(self, of_experts: bool = False) -> int:
+        """The ranks that share out one weight's state. Context ranks hold the same weights, so they take part."""
+        holders = self.sharding // math.gcd(self.sharding, self.expert) if of_experts else self.sharding
+        return holders * self.context if self.sharding_stage else 1
+
+    def copies(self, of_experts: bool = False) -> int:
+        """How many such groups hold each weight."""
+        return self.replicas * self.context // (self.expert if of_experts else 1) // self.shards(of_experts)
 
     def layer_runs(self, layers: int) -> list[range]:
         """The layers of each pipeline chunk. Earlier chunks take the odd ones, as the last has the head."""
@@ -40,11 +52,13 @@ class Layout:
     def __str__(self) -> str:
         parts = {
             f"data {self.data}": self.data > 1,
-            f"sharding {self.sharding} (stage {self.sharding_stage})": self.sharding > 1,
+            f"sharding {self.sharding} (stage {self.sharding_stage})": self.sharding_stage > 0,
+            f"context {self.context}": self.context > 1,
             f"tensor {self.tensor}" + " (with sequence)" * self.sequence_parallel: self.tensor > 1,
             f"pipeline {self.pipeline}" + f" ({self.virtual} virtual stages)" * (self.virtual > 1): self.pipeline > 1,
         }
-        return " x ".join(text for text, used in parts.items() if used) or "one process"
+        whole = " x ".join(text for text, used in parts.items() if used) or "one process"
+        return whole + f", with experts over {self.expert}" * (self.expert > 1)
 
 
 def choose_layout(settings: Settings, spec: ModelSpec, ranks: int) -> Layout:
@@ -52,9 +66,11 @@ def choose_layout(settings: Settings, spec: ModelSpec, ranks: int) -> Layout:
     tensor, pipeline = training.tensor_parallel_degree, training.pipeline_parallel_degree
     virtual, sharding = model.virtual_pp_degree, training.sharding_parallel_degree
     stage = int(training.sharding.removeprefix("stage") or 0)
+    context, expert = training.context_parallel_degree, training.expert_parallel_degree
     if sharding == -1:
-        sharding = max(ranks // (tensor * pipeline), 1) if stage else 1
-    needed = tensor * pipeline * sharding
+        sharding = max(ranks // (tensor * pipeline * context), 1) if stage else 1
+    needed = tensor * pipeline * context * math.lcm(sharding, expert)
+    stage = stage if sharding * context > 1 else 0
 
     faults = []
     if fault := split_fault(spec, tensor):
@@ -68,25 +84,36 @@ def choose_layout(settings: Settings, spec: ModelSpec, ranks: int) -> Layout:
         faults.append("virtual_pp_degree needs a pipeline_parallel_degree of at least 3: Fleet interleaves no fewer.")
     if sharding > 1 and not stage:
         faults.append("sharding_parallel_degree needs sharding to be stage1, stage2 or stage3.")
-    if sharding > 1 and stage > 1 and pipeline > 1:
+    if spec.attention.heads % (tensor * context) and context > 1:
+        faults.append(
+            f"context_parallel_degree {context} x tensor_parallel_degree {tensor} must divide the model's "
+            f"{spec.attention.heads} heads."
+        )
+    if expert > 1 and (not spec.experts or spec.experts % expert):
+        faults.append(f"expert_parallel_degree {expert} must divide the model's experts, and it has {spec.experts}.")
+    if stage > 1 and pipeline > 1:
         faults.append(f"sharding {training.sharding} does not combine with a pipeline. Use stage1.")
     if ranks % needed:
+        others = f" x context_parallel_degree {context}" * (context > 1)
+        others += f", with expert_parallel_degree {expert}," * (expert > 1)
         faults.append(
             f"tensor_parallel_degree {tensor} x pipeline_parallel_degree {pipeline} x sharding_parallel_degree "
-            f"{sharding} needs a multiple of {needed} ranks, but the job has {ranks}. Launch it with `python -m "
-            f"paddle.distributed.launch --nproc_per_node {needed} llm/run_{settings.task}.py ...` "
+            f"{sharding}{others} needs a multiple of {needed} ranks, but the job has {ranks}. Launch it with "
+            f"`python -m paddle.distributed.launch --nproc_per_node {needed} llm/run_{settings.task}.py ...` "
             "(on GPUs, list them with --gpus)."
         )
     if faults:
         raise InputError("\n".join([*faults, _alternatives(spec, needed if ranks == 1 else ranks)]))
     return Layout(
-        data=ranks // needed,
+        data=ranks // (tensor * pipeline * context * sharding),
         sharding=sharding,
-        sharding_stage=stage if sharding > 1 else 0,
+        sharding_stage=stage,
         tensor=tensor,
         sequence_parallel=model.sequence_parallel and tensor > 1,
         pipeline=pipeline,
         virtual=virtual,
+        context=context,
+        expert=expert,
     )
 
 

@@ -8,26 +8,44 @@ from paddle import Tensor, nn
 
 from paddle_post import ops
 from paddle_post.models.config import DecoderConfig
-from paddle_post.models.decoder import forest_context
+from paddle_post.models.context import Context, Routing, forest_attention, table_rows
 from paddle_post.objectives.base import HITS, TokenScores, TokenTerms
 from paddle_post.packing import MicroBatch
+from paddle_post.parallel.all_to_all import ContextParallel
 
 PackLoss = Callable[[MicroBatch, dict[str, Tensor]], Tensor]  # from the sums of each token term, by reply
 
 
 class PackPass:
     def __init__(
-        self, config: DecoderConfig, micro_batch: MicroBatch, multiple: int, terms: TokenTerms, loss: PackLoss | None
+        self,
+        config: DecoderConfig,
+        ranks: ContextParallel,
+        micro_batch: MicroBatch,
+        multiple: int,
+        terms: TokenTerms,
+        loss: PackLoss | None,
+        router_slopes: Tensor | None,
     ) -> None:
-        self.micro_batch, self._terms, self._loss, edges = micro_batch, terms, loss, micro_batch.edges
+        self.micro_batch, self._ranks, self._terms, self._loss = micro_batch, ranks, terms, loss
+        forest, edges = micro_batch.forest, micro_batch.edges
 
         def on_device(values: np.ndarray, multiple: int = 1) -> Tensor:
             # An empty pack has one idle edge, so that it runs the same ops and collectives as any other.
             return ops.to_device(np.pad(values, (0, -len(values) % multiple if len(values) else multiple)))
 
-        self.tokens = ops.to_device(micro_batch.forest.tokens)
-        self.context = forest_context(config, micro_batch.forest, outputs=on_device(edges.predictors, multiple))
-        self._parents, self._targets = on_device(edges.parents, multiple), on_device(edges.targets, multiple)
+        tokens = ranks.share(len(forest.tokens))
+        predictors = slice(*edges.predictors.searchsorted([tokens.start, tokens.stop]))
+        self._edges = slice(*edges.parents.searchsorted([predictors.start, predictors.stop]))
+        self.tokens = ops.to_device(forest.tokens[tokens])
+        self.context = Context(
+            table_rows(config, forest.positions[tokens], forest.is_long[tokens]),
+            ranks.attending(forest_attention(config, forest)),
+            outputs=on_device(edges.predictors[predictors] - np.int32(tokens.start), multiple),
+            routing=Routing(forest.path_counts()[tokens], router_slopes) if config.spec.routed else None,
+        )
+        self._parents = on_device(edges.parents[self._edges] - np.int32(predictors.start), multiple)
+        self._targets = on_device(edges.targets[self._edges], multiple)
         self._uses, self._replies = on_device(edges.uses), on_device(edges.replies)
         self.sums: list[Tensor] = []  # of each term, once `finish` has run on this rank
 
@@ -45,7 +63,8 @@ class PackPass:
 
     def _by_token(self, of_edges: Tensor) -> Tensor:
         """In float64, so that the order of a reply's sum does not show."""
-        return ops.take_rows(of_edges.astype("float64"), self._uses)
+        whole = self._ranks.joined(of_edges, self._edges, len(self.micro_batch.edges.targets))
+        return ops.take_rows(whole.astype("float64"), self._uses)
 
     def _by_reply(self, values: Tensor) -> Tensor:
         return paddle.index_add(paddle.zeros([len(self.micro_batch.replies)], "float64"), self._replies, 0, values)

@@ -19,7 +19,7 @@ from paddle_post import ops
 from paddle_post.models.heads import Embedding
 from paddle_post.models.placement import FlatRegion, Tensors, flat_regions
 from paddle_post.models.spec import EMBEDDING
-from paddle_post.parallel.groups import Groups
+from paddle_post.parallel.groups import Groups, Holders
 from paddle_post.parallel.shard import Shard
 
 _ALIGNMENT = 64  # numbers, so that every parameter and every rank's run suits the tensor cores
@@ -29,13 +29,13 @@ _LOADED_AT_ONCE = 1 << 22  # numbers, so that loading needs little memory beyond
 class Bucket:
     """Parameters of one type, end to end. They are views of its buffer, and so are their gradients."""
 
-    def __init__(self, parameters: list[Tensor], groups: Groups, stage: int) -> None:
-        self.parameters, self.stage, self._groups = parameters, stage, groups
+    def __init__(self, parameters: list[Tensor], holders: Holders, stage: int) -> None:
+        self.parameters, self.stage, self.holders = parameters, stage, holders
         self.trains, self._shapes = parameters[0].trainable, [list(parameter.shape) for parameter in parameters]
         sizes = [math.prod(shape) for shape in self._shapes]
         starts = list(accumulate((_aligned(size) for size in sizes), initial=0))
         self._runs = [range(start, start + size) for start, size in zip(starts, sizes, strict=False)]
-        ranks, rank = (groups.sharding.nranks, groups.sharding.rank) if stage else (1, 0)
+        ranks, rank = (holders.sharding.nranks, holders.sharding.rank) if stage else (1, 0)
         each = _aligned(-(-starts[-1] // ranks))
         self._size, self.own = each * ranks, range(rank * each, (rank + 1) * each)
         self.held = self.own if stage == 3 else range(self._size)
@@ -79,7 +79,7 @@ class Bucket:
     def start_gathering(self) -> None:
         if self._weights is None:
             self._place_weights(paddle.empty([self._size], self._held_weights.dtype))
-            self._gathering = self._groups.sharding.process_group.all_gather(self._held_weights, self._weights)
+            self._gathering = self.holders.sharding.process_group.all_gather(self._held_weights, self._weights)
 
     def gather(self) -> None:
         """On a GPU it is the queue that waits, here and below, and not the host."""
@@ -118,10 +118,10 @@ class Bucket:
         if self._gradients is None or self._reducing:
             return
         if self.stage:
-            own, group = self._own_run(), self._groups.sharding
+            own, group = self._own_run(), self.holders.sharding
             self._reducing = dist.stream.reduce_scatter(own, self._gradients, group=group, sync_op=False)
-        elif self._groups.data:
-            self._reducing = dist.all_reduce(self._gradients, group=self._groups.data, sync_op=False)
+        elif self.holders.data:
+            self._reducing = dist.all_reduce(self._gradients, group=self.holders.data, sync_op=False)
 
     def finish_reducing(self) -> None:
         if not self._reducing:
@@ -137,7 +137,7 @@ class Bucket:
     def after_update(self) -> None:
         (self.own_gradients(self.own) if self._gradients is None else self._gradients).zero_()
         if self.stage in (1, 2):
-            self._groups.sharding.process_group.all_gather(self.weights(self.own), self._held_weights).wait()
+            self.holders.sharding.process_group.all_gather(self.weights(self.own), self._held_weights).wait()
 
     def _own_run(self) -> Tensor:
         assert self._gradients is not None
@@ -166,7 +166,7 @@ class ParameterStore:
         self._passes_left: dict[nn.Layer, int] = {}
         self._in_backward: nn.Layer | None = None
         self._last_reduced: list[Bucket] = []
-        for unit in units if groups.sharding or (groups.data and self._trained) else ():
+        for unit in units if groups.of_dense.sharding or (groups.of_dense.data and self._trained) else ():
             unit.register_forward_pre_hook(self._before_forward)
             unit.register_forward_post_hook(self._after_forward)
 
@@ -203,8 +203,8 @@ class ParameterStore:
             bucket.start_reducing()
         for bucket in self._trained:
             bucket.finish_reducing()
-            if bucket.stage and self._groups.data:
-                dist.all_reduce(bucket.own_gradients(bucket.own), group=self._groups.data)
+            if bucket.stage and bucket.holders.data:
+                dist.all_reduce(bucket.own_gradients(bucket.own), group=bucket.holders.data)
 
     def gradients(self) -> list[Tensor]:
         """Of each of `owned`."""
@@ -216,24 +216,26 @@ class ParameterStore:
             bucket.after_update()
 
     def _buckets_for(self, parameters: list[Tensor], matrices: bool) -> list[Bucket]:
-        """One for each type, frozen or not. A tied head has the embedding's."""
-        alike: dict[tuple[bool, Any], list[Tensor]] = {}
+        """One for each type, frozen or not, and for experts or not. A tied head has the embedding's."""
+        alike: dict[tuple[bool, bool, Any], list[Tensor]] = {}
         for parameter in parameters:
             if parameter.is_matrix == matrices:
-                alike.setdefault((parameter.trainable, parameter.dtype), []).append(parameter)
+                alike.setdefault((parameter.trainable, parameter.is_expert, parameter.dtype), []).append(parameter)
         stage = self._stage if matrices else min(self._stage, 1)
-        for (trains, _), members in alike.items():
+        for (trains, is_expert, _), members in alike.items():
             if not hasattr(members[0], "bucket_index"):
                 members[0].bucket_index = len(self._buckets)
-                self._buckets.append(Bucket(members, self._groups, stage if trains or stage == 3 else 0))
+                holders = self._groups.of_experts if is_expert else self._groups.of_dense
+                is_sharded = holders.sharding is not None and (trains or stage == 3)
+                self._buckets.append(Bucket(members, holders, stage if is_sharded else 0))
         return [self._buckets[members[0].bucket_index] for members in alike.values()]
 
     def _shards(self, bucket: Bucket, span: range) -> Iterator[Shard]:
-        groups = self._groups
+        groups, data = self._groups, bucket.holders.data
         for parameter, regions, run in bucket.runs_within(span):
             name = parameter.hf_placements[0].name
             primary = (
-                zlib.crc32(name.encode()) % groups.layout.data == groups.data_rank  # spreads the writing of checkpoints
+                (not data or zlib.crc32(name.encode()) % data.nranks == data.rank)  # spreads the writing of checkpoints
                 and (parameter.is_distributed or groups.tensor_rank == 0)
                 and (name != EMBEDDING or groups.stage == 0)
             )
@@ -272,13 +274,15 @@ class ParameterStore:
         if (unit := self._in_backward) is None:
             return
         self._in_backward, self._passes_left[unit] = None, self._passes_left[unit] - 1
-        for bucket in self._last_reduced if self._stage > 1 else ():
-            bucket.finish_reducing()
+        for bucket in self._last_reduced:
+            if bucket.stage > 1:
+                bucket.finish_reducing()
         self._last_reduced = [bucket for bucket in self._buckets_of[unit] if bucket not in self._tied]
         for bucket in self._buckets_of[unit]:
             bucket.release()
-        for bucket in self._last_reduced if self._stage > 1 or not self._passes_left[unit] else ():
-            bucket.start_reducing()
+        for bucket in self._last_reduced:
+            if bucket.stage > 1 or not self._passes_left[unit]:
+                bucket.start_reducing()
 
 
 def _aligned(size: int) -> int:

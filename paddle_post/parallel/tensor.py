@@ -8,7 +8,7 @@ from paddle import Tensor
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
-from paddle_post.models.tensor_parallel import TensorParallel
+from paddle_post.models.splits import TensorParallel
 
 
 class FleetTensorParallel(TensorParallel):
@@ -24,6 +24,9 @@ class FleetTensorParallel(TensorParallel):
     def replicated(self, weight: Tensor) -> Tensor:
         # Summed over ranks before it accumulates, the gradient is right under every sharding stage.
         return weight if weight.stop_gradient else mp_ops._c_identity(weight, group=self.group)
+
+    def summed(self, term: Tensor) -> Tensor:
+        return mp_ops._c_identity(mp_ops._mp_allreduce(term, group=self.group), group=self.group)
 
     def all_columns(self, logits: Tensor) -> Tensor:
         parts: list[Tensor] = []

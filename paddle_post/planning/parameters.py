@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from paddle_post.common.quantization import Quantization
 from paddle_post.models.lora import Lora
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LayerSpec, LinearSpec, ModelSpec, NormSpec
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LayerSpec, LinearSpec, ModelSpec, NormSpec, Part, TensorSpec
 from paddle_post.parallel.layout import Layout
 
 
@@ -80,7 +80,7 @@ def model_units(spec: ModelSpec, storage: Storage) -> tuple[Unit, ...]:
     def table(name: str) -> Parameter:
         return storage.matrix(spec.vocab_size * spec.width, storage.trains(name), storage.table_bytes)
 
-    def of_parts(*parts: LinearSpec | NormSpec) -> Iterator[Parameter]:
+    def of_parts(*parts: Part) -> Iterator[Parameter]:
         for part in parts:
             yield from _of_linear(part, storage) if isinstance(part, LinearSpec) else [_small(part, storage)]
 
@@ -89,9 +89,13 @@ def model_units(spec: ModelSpec, storage: Storage) -> tuple[Unit, ...]:
     return Unit((table(EMBEDDING),)), *layers, Unit((*of_parts(spec.final_norm), head))
 
 
-def _small(part: NormSpec, storage: Storage) -> Parameter:
+def _small(part: NormSpec | TensorSpec, storage: Storage) -> Parameter:
     ((name, shape),) = part.tensor_shapes().items()
-    return Parameter(math.prod(shape), storage.trains(name), is_summed=storage.splits_tokens or bool(part.heads))
+    return Parameter(
+        math.prod(shape),
+        storage.trains(name),
+        is_summed=storage.splits_tokens or not isinstance(part, NormSpec) or bool(part.heads),
+    )
 
 
 def _of_linear(linear: LinearSpec, storage: Storage) -> Iterator[Parameter]:

@@ -18,9 +18,11 @@ from paddle_post.parallel.shard import Shard
 from paddle_post.run.own_files import set_aside
 from paddle_post.run.save_options import SaveOptions
 from paddle_post.run.writing import RankFiles, adapter_file, per_rank_files, unified_files
-from paddle_post.weights.adapter import PEFT_WEIGHTS, peft_names
+from paddle_post.weights.adapter import PEFT_WEIGHTS
 from paddle_post.weights.checkpoint_format import checkpoints, discard, is_checkpoint, seal, sync
 from paddle_post.weights.paddlenlp.export_files import DTYPES
+from paddle_post.weights.peft import to_peft
+from paddle_post.weights.tensor_files import FileForm
 
 Digests = dict[str, str]
 SmallFiles = Callable[[Path], None]  # writes all but the tensors; runs on the first rank
@@ -36,7 +38,8 @@ class _Save:
 class Saver:
     """Every rank calls each method, in the same order."""
 
-    def __init__(self, engine: Engine, settings: Settings, options: SaveOptions) -> None:
+    def __init__(self, engine: Engine, settings: Settings, options: SaveOptions, form: FileForm) -> None:
+        self._form = form
         self._weights, self._config, self._ranks = engine.parameters.owned, engine.config, engine.ranks
         self._output_dir = output_dir = settings.output_dir
         self._options, self._limit = options, settings.training.save_total_limit
@@ -92,9 +95,11 @@ class Saver:
     def _weight_files(self, unified: bool, dtype: str) -> RankFiles:
         ranks, weights = self._ranks, {"": self._weights}
         if self._config.lora:
-            names = partial(peft_names, tied=self._config.spec.tied)
-            return adapter_file(PEFT_WEIGHTS, self._weights, ranks, names, dtype)
-        return unified_files("model", weights, ranks, dtype) if unified else per_rank_files("model", weights, ranks)
+            as_stored = partial(to_peft, lora=self._config.lora, spec=self._config.spec)
+            return adapter_file(PEFT_WEIGHTS, self._weights, ranks, as_stored, dtype)
+        if unified:
+            return unified_files("model", weights, ranks, dtype, form=self._form)
+        return per_rank_files("model", weights, ranks, self._form)
 
     def _begin(self, small_files: SmallFiles) -> None:
         # A new name each time: another node may still have the old one cached, as the folder that it was renamed to.

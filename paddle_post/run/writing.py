@@ -5,15 +5,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from paddle_post.common.ranks import Ranks
-from paddle_post.models.placement import FlatRegion, Region
+from paddle_post.models.placement import FlatRegion, Region, Tensors
 from paddle_post.models.spec import Shapes
 from paddle_post.parallel.shard import Shard
 from paddle_post.weights.rank_files import block_name, rank_file_name, region_shape
-from paddle_post.weights.tensor_files import TensorWriter, byte_count, shard_names, split_by_size, write_index
+from paddle_post.weights.tensor_files import (
+    PLAIN_FORM,
+    FileForm,
+    TensorWriter,
+    byte_count,
+    shard_names,
+    split_by_size,
+    write_index,
+)
 
 
 @dataclass
@@ -26,10 +35,14 @@ class RankFiles:
     index: dict[str, str] = field(default_factory=dict)  # only on the rank that writes it
     total_bytes: int = 0
     dtype: str = "F32"
+    forms: dict[str, FileForm] = field(default_factory=dict)  # by file
 
     def write(self, folder: Path) -> dict[str, str]:
         """Returns each file's digest."""
-        writers = {file: TensorWriter(folder / file, shapes, self.dtype) for file, shapes in self.shapes.items()}
+        writers = {
+            file: TensorWriter(folder / file, shapes, self.dtype, form=self.forms.get(file, PLAIN_FORM))
+            for file, shapes in self.shapes.items()
+        }
         for file, name, values in self.tensors:
             writers[file].write(name, values)
         if self.index:
@@ -54,21 +67,37 @@ class _Regions:
         return block.view(self._copied[1])
 
 
-def per_rank_files(stem: str, shards_by_suffix: Mapping[str, Iterable[Shard]], ranks: Ranks) -> RankFiles:
+def per_rank_files(
+    stem: str, shards_by_suffix: Mapping[str, Iterable[Shard]], ranks: Ranks, form: FileForm = PLAIN_FORM
+) -> RankFiles:
     """`shards_by_suffix` maps a suffix of tensor names to what this rank holds of that kind."""
     blocks, file = _Regions(shards_by_suffix), rank_file_name(stem, ranks.rank)
     entries = {block_name(name, part[1].region): part for name, parts in blocks.by_name.items() for part in parts}
     shapes = {entry: region_shape(block.region) for entry, (_, block) in entries.items()}
-    return RankFiles({file: shapes}, ((file, entry, blocks.values(*part)) for entry, part in entries.items()))
+    return RankFiles(
+        {file: shapes},
+        ((file, entry, blocks.values(*part)) for entry, part in entries.items()),
+        forms={file: form.of_file(ranks.rank)},
+    )
+
+
+class _InMemory(NamedTuple):
+    shape: tuple[int, ...]
+    values: np.ndarray = np.zeros(0)
+
+    def read(self, region: Region = ()) -> np.ndarray:
+        return self.values[region]
 
 
 def adapter_file(
-    file: str, weights: Iterable[Shard], ranks: Ranks, stored_names: Callable[[str], list[str]], dtype: str
+    file: str, weights: Iterable[Shard], ranks: Ranks, as_stored: Callable[[Tensors], Tensors], dtype: str
 ) -> RankFiles:
     """One file, since peft reads no shards."""
     whole = unified_files("", {"": weights}, ranks, dtype, on_first_rank=True)
-    shapes = {new: shape for own in whole.shapes.values() for name, shape in own.items() for new in stored_names(name)}
-    tensors = ((file, new, values) for _, name, values in whole.tensors for new in stored_names(name))
+    stored = as_stored({name: _InMemory(shape) for own in whole.shapes.values() for name, shape in own.items()})
+    converted = (as_stored({name: _InMemory(values.shape, values)}) for _, name, values in whole.tensors)
+    tensors = ((file, name, tensor.read()) for own in converted for name, tensor in own.items())
+    shapes = {name: tensor.shape for name, tensor in stored.items()}
     return RankFiles({file: shapes} if ranks.leads else {}, tensors, dtype=dtype)
 
 
@@ -78,6 +107,7 @@ def unified_files(
     ranks: Ranks,
     dtype: str = "F32",
     on_first_rank: bool = False,
+    form: FileForm = PLAIN_FORM,
 ) -> RankFiles:
     """Whole tensors. Each is put together and written by one of the ranks that hold a part of it, or by the first."""
     blocks = _Regions(shards_by_suffix)
@@ -122,4 +152,6 @@ def unified_files(
                 yield homes[name], name, whole
 
     own_shapes = {file: {n: shapes[n] for n in names} for file, (rank, names) in files.items() if rank == ranks.rank}
-    return RankFiles(own_shapes, assembled(), stem, homes if ranks.leads and len(files) > 1 else {}, sum(loads), dtype)
+    index = form.index(homes) if ranks.leads and len(files) > 1 else {}
+    forms = {file: form.of_file(number) for number, file in enumerate(files)}
+    return RankFiles(own_shapes, assembled(), stem, index, sum(loads), dtype, forms)

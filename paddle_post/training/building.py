@@ -5,6 +5,7 @@ from paddle_post.common import machine
 from paddle_post.common.log import logger
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.dropout import Dropout
+from paddle_post.models.families import text_config
 from paddle_post.ops import devices
 from paddle_post.packing.forest import SQUARE_TOKENS
 from paddle_post.parallel.engine import Engine
@@ -12,6 +13,8 @@ from paddle_post.training.initial_model import InitialModel
 from paddle_post.training.job import Job
 from paddle_post.weights.quantizing import with_codes
 from paddle_post.weights.tensor_files import stored_in_bfloat16
+
+_NOISE_KEYS = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise")
 
 
 def build_engine(job: Job, model: InitialModel, frozen: bool = False) -> Engine:
@@ -32,6 +35,7 @@ def build_engine(job: Job, model: InitialModel, frozen: bool = False) -> Engine:
         precision=job.precision,
         head_precision=head_precision(job),
         frozen=frozen,
+        untrained=model.spec.untrained(settings.training.freeze_router),
         quantization=model.quantization,
         exact_in_bfloat16=stored_in_bfloat16(model.tensors),
         lora=model.lora,
@@ -63,7 +67,7 @@ def _announce(job: Job) -> None:
         )
     if options.use_flash_attention and not options.use_attn_mask_start_row_indices:
         logger.warning("use_attn_mask_start_row_indices false has no effect: the tiled kernel always reads start rows.")
-    if job.model.raw_config.get("attention_dropout"):
-        logger.info("The model's attention_dropout is turned off, so that shared tokens give exact results.")
+    for key in filter(text_config(job.model.raw_config).get, _NOISE_KEYS):
+        logger.info("The model's %s is turned off, so that shared tokens give exact results.", key)
     if training.offload_optim and not on_gpu and training.device != "cpu":  # else a hint said it
         logger.warning("offload_optim has no effect: on a CPU the optimizer is in host memory already.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paddle_post.common.errors import InputError
 from paddle_post.models.lora import LORA_A, LORA_B, Lora
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LinearSpec, ModelSpec, NormSpec
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LinearSpec, ModelSpec, Part
 from paddle_post.parallel.layout import Layout
 
 PINNED_FLAG = "FLAGS_fraction_of_cuda_pinned_memory_to_use"
@@ -25,8 +25,8 @@ def offloaded_bytes(spec: ModelSpec, lora: Lora | None, layout: Layout) -> list[
     def numbers(*names: str) -> int:
         return sum(math.prod(trained[name]) for name in names if name in trained)
 
-    def of_part(part: LinearSpec | NormSpec) -> float:
-        if isinstance(part, NormSpec):
+    def of_part(part: Part) -> float:
+        if not isinstance(part, LinearSpec):
             return numbers(part.name)
         whole = (LORA_A,) if part.split == "column" else (LORA_B, "bias")  # on every tensor rank
         return sum(

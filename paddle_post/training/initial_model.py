@@ -1,10 +1,8 @@
 """The model that a run starts from, and a separate reference model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from paddle_post.arguments import TASKS, Settings
 from paddle_post.common import hub
@@ -16,23 +14,26 @@ from paddle_post.common.named_model import BaseModel, NamedModel
 from paddle_post.common.quantization import Quantization
 from paddle_post.common.ranks import Ranks
 from paddle_post.data import ChatTokenizer, Datasets
-from paddle_post.data.datasets import Split, named_policy
+from paddle_post.data.datasets import named_policy
 from paddle_post.data.tokens.token_edits import edit_tokens
 from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
-from paddle_post.models.families import parse_spec, stored_description, trained_config
+from paddle_post.models.families import parse_spec, stored_description, text_config, trained_config
 from paddle_post.models.lora import Lora
 from paddle_post.models.placement import Tensors
 from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
 from paddle_post.training.lora_choice import choose_lora, warn_of_frozen_end_token
-from paddle_post.weights.adapter import ALGORITHM_KEY, BASE_CONFIG, peft_config, read_adapter
+from paddle_post.weights.adapter import ALGORITHM_KEY, BASE_CONFIG, read_adapter
+from paddle_post.weights.file_form import file_form
 from paddle_post.weights.model_folder import ModelFolder, open_model
 from paddle_post.weights.origin import ModelOrigin
+from paddle_post.weights.peft import peft_config
 from paddle_post.weights.quantizing import quantized
 from paddle_post.weights.reward_model import PadToken, choose_pad_token
 from paddle_post.weights.starting_weights import fresh_adapter, fresh_reward_head, random_weights, with_vocabulary
-from paddle_post.weights.tensor_files import shape_faults
+from paddle_post.weights.tensor_files import FileForm, shape_faults
 
 _KEY, _REFERENCE_KEY = "model_name_or_path", "ref_model_name_or_path"
+_ROUTER_KEYS = ("router_aux_loss_coef", "freeze_router")
 RANDOM = "random"  # stands for the digest of weights that are drawn only for timing
 
 
@@ -48,11 +49,15 @@ class InitialModel:
     pad_token: PadToken | None = None  # a reward model's
     new_head: bool = False  # the reward head is drawn from the seed
     quantization: Quantization | None = None  # in which its frozen projections are held
+    others: Tensors = field(default_factory=dict)  # stored beside it, and saved again as they are
 
     @property
     def published_dtype(self) -> str:
         named = self.raw_config.get("dtype") or self.raw_config.get("torch_dtype")
         return named if named in ("bfloat16", "float16") else "float32"
+
+    def file_form(self, untrained: frozenset[str]) -> FileForm:
+        return file_form(self.spec, self.others, {name: self.tensors[name] for name in sorted(untrained)})
 
     def write_configs(self, folder: Path, tokenizer: ChatTokenizer, dtype: str) -> None:
         """All of a Hugging Face model or a peft adapter but its weights."""
@@ -79,7 +84,7 @@ class InitialModel:
 
     def end_ids(self, tokenizer: ChatTokenizer) -> list[int]:
         """Every token that ends a reply of the trained model."""
-        known = self.generation_config.get("eos_token_id", self.raw_config.get("eos_token_id"))
+        known = self.generation_config.get("eos_token_id", text_config(self.raw_config).get("eos_token_id"))
         ends = [*(known if isinstance(known, list) else [known]), *tokenizer.stop_token_ids]
         return [end for end in dict.fromkeys(ends) if end is not None]
 
@@ -128,6 +133,9 @@ def describe_model(settings: Settings) -> ModelSpec:
         if adapter:
             adapter.refuse_variants("trained further", "give the merged model as model_name_or_path")
         choose_lora(settings.model, spec, None, new_tokens=False)
+    for key in _ROUTER_KEYS:
+        if getattr(settings.training, key) and not spec.routed:
+            raise InputError(f"{key} is set, and {_KEY} has no experts. Remove it.")
     return spec
 
 
@@ -193,6 +201,7 @@ def open_initial_model(settings: Settings, datasets: Datasets, ranks: Ranks) -> 
         pad_token,
         new_head,
         quantization if lora else None,
+        model.others if model else {},
     )
     if model and lora and settings.training.do_train:
         ends = source.end_ids(datasets.tokenizer)
@@ -242,22 +251,7 @@ def _fitted(spec: ModelSpec, added: list[int], settings: Settings, datasets: Dat
                 f"The data has token id {data.max_token_id}, but the embedding of {key} has {size} rows. "
                 "Use the tokenizer that belongs to the model, and add_tokens for new tokens."
             )
-        if spec.sliding_window and spec.sliding_window < settings.data.max_seq_len:
-            _refuse_longer(data, spec.sliding_window, settings.task, key)
     return replace(spec, vocab_size=size)
-
-
-def _refuse_longer(data: Split, window: int, task: str, key: str) -> None:
-    """A window is over positions, so only a conversation's length counts, and not its pack's."""
-    limit = window // 2 if TASKS[task].examples == "labelled" else window  # KTO joins a prompt to another's reply
-    for index in np.flatnonzero(data.column("lengths") >= limit).tolist():
-        length = max(len(path.input_ids) for reply in data[index].replies for path in reply)
-        if length > limit:
-            joined = ", and KTO may join it to another as long" if limit < window else ""
-            raise InputError(
-                f"Row {data[index].row} is a conversation of {length} tokens{joined}. {key} has a sliding_window "
-                f"of {window}, and longer ones are not supported. Set max_seq_len to {window} or less."
-            )
 
 
 def _check_vocabulary(origin: ModelOrigin, settings: Settings, datasets: Datasets) -> list[int]:

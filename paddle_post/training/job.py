@@ -142,7 +142,7 @@ def batching_for(
         buffer_size=data.buffer_size,
         greedy=data.greedy_intokens,
         seed=training.seed if data.shuffle else None,
-        preferred_pack_tokens=CPU_PACK_TOKENS if device == "cpu" else None,
+        preferred_pack_tokens=CPU_PACK_TOKENS * layout.context if device == "cpu" else None,
         pack_multiple=layout.replicas * layout.pipeline,
         costs=costs_of(spec),
     )

@@ -44,7 +44,8 @@ class TrainingLoop:
         self.settings, self.args, self.ranks = job.settings, job.settings.training, job.ranks
         self.trainer = Trainer(job, start, plan, self._stop_if_asked, is_watched=any(job.ranks.gather(bool(callbacks))))
         self.evaluator = Evaluator(job, self.trainer.engine, self.trainer.reference, self._stop_if_asked)
-        self.saver, self.saved_at = Saver(self.trainer.engine, job.settings, save_options), time.monotonic()
+        form = job.model.file_form(self.trainer.engine.config.untrained)
+        self.saver, self.saved_at = Saver(self.trainer.engine, job.settings, save_options, form), time.monotonic()
         self.best = BestCheckpoint(best_metric, job.settings, start, job.ranks) if best_metric else None
         self.run = Run(
             args=replace(self.args, **best_metric.as_keys()) if best_metric else replace(self.args),

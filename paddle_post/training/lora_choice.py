@@ -1,7 +1,7 @@
 """From the LoRA settings, and any adapter that the run continues, to what trains."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from paddle_post.arguments import ModelArgument
@@ -10,7 +10,7 @@ from paddle_post.common.log import logger
 from paddle_post.data import ChatTokenizer
 from paddle_post.models.lora import Lora, can_train_whole
 from paddle_post.models.placement import Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, ModelSpec
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LinearSpec, ModelSpec
 from paddle_post.weights.comparing import rows_near
 from paddle_post.weights.paddlenlp.layout import paddlenlp_modules
 
@@ -49,25 +49,43 @@ def warn_of_frozen_end_token(
 def _asked(options: ModelArgument, spec: ModelSpec) -> Lora:
     if options.lora_rank > spec.width:
         raise InputError(f"lora_rank is {options.lora_rank}, above the model's width. Use at most {spec.width}.")
-    projections = spec.projections()
+    adaptable = spec.adaptable()
     whole = {name.removesuffix(".weight"): name for name in spec.tensor_shapes() if can_train_whole(name)}
     if spec.tied:
         whole[HEAD.removesuffix(".weight")] = EMBEDDING
-    targets = [".*" if target == "all-linear" else target for target in options.lora_target_modules or [".*"]]
-    saved = _matching("lora_modules_to_save", options.lora_modules_to_save or [], whole, spec)
+    targets = [".*" if target == "all-linear" else target for target in options.lora_target_modules or ()]
+    modules = _matching(
+        "lora_target_modules", targets, {name: _names(name, spec, own) for name, own in adaptable.items()}
+    )
+    if options.lora_dropout and any(adaptable[module].experts for module in modules):
+        raise InputError("lora_dropout is set, and peft loads no adapter of experts that has dropout. Remove it.")
+    saved = _matching(
+        "lora_modules_to_save", options.lora_modules_to_save or [], {name: _names(name, spec) for name in whole}
+    )
     return Lora(
         rank=options.lora_rank,
         alpha=options.resolved_lora_alpha,
         dropout=options.lora_dropout,
         rank_stabilized=options.rslora or options.rslora_plus,
-        modules=_matching("lora_target_modules", targets, projections, spec),
+        modules=modules or frozenset(name for name, linear in adaptable.items() if not linear.experts),
         trained=frozenset(whole[module] for module in saved),
     )
 
 
-def _matching(key: str, patterns: Sequence[str], modules: Iterable[str], spec: ModelSpec) -> frozenset[str]:
+def _names(module: str, spec: ModelSpec, linear: LinearSpec | None = None) -> tuple[str, ...]:
+    """All that a user may call it. The adapter of a layer's experts also goes by their own modules' names."""
+    names = (module, *paddlenlp_modules(module, spec))
+    if linear is None or not linear.experts:
+        return names
+    return (
+        *names,
+        module.rpartition(".")[0],
+        *(own for own, _ in linear.modules[: len(linear.modules) // linear.experts]),
+    )
+
+
+def _matching(key: str, patterns: Sequence[str], names: Mapping[str, Sequence[str]]) -> frozenset[str]:
     """A pattern is the end of a module's name, as in peft, or a regular expression for all of it, as in PaddleNLP."""
-    names = {module: (module, *paddlenlp_modules(module, spec)) for module in modules}
     chosen: set[str] = set()
     for pattern in patterns:
         try:

@@ -18,6 +18,7 @@ from paddle_post.packing import Batch, StepPlan
 from paddle_post.parallel.engine import BatchOutput, Engine
 from paddle_post.run.metrics import Throughput, add_to, means
 from paddle_post.run.resuming import StartingPoint
+from paddle_post.training.balancing import LoadBalancing
 from paddle_post.training.building import build_engine, load_weights
 from paddle_post.training.job import Job
 from paddle_post.training.loss import BatchLoss
@@ -39,6 +40,8 @@ class Trainer:
         self.optimizer = AdamW(self.engine, job.settings, plan.total_steps if plan else 0, start.state)
         if start.checkpoint and start.restores_optimizer:
             job.ranks.each(partial(self.optimizer.load, start.checkpoint))
+        resumed = start.checkpoint if start.restores_optimizer else None
+        self._balancing = LoadBalancing(job.model.spec, job.settings.training.router_aux_loss_coef, resumed)
         self._not_finite_at_start = self._count_not_finite()  # a published model may have such rows for unused tokens
 
         self._batches: dict[int, Batch] = {}
@@ -54,9 +57,11 @@ class Trainer:
         began, batch = time.monotonic(), self._batch(step)
         with dropout.during(step) if dropout else nullcontext():
             loss = BatchLoss(self.job, batch, engine.forward, reference_scores, optimizer.loss_scale)
-            output = engine.forward_backward(batch, loss.terms, loss.of_packs(), partial(self._batch, step + 1))
+            slopes = self._balancing.slopes(batch, optimizer.loss_scale)
+            output = engine.forward_backward(batch, loss.terms, loss.of_packs(), partial(self._batch, step + 1), slopes)
         update = optimizer.step(step)
         sums = loss.sums(output)  # while a GPU updates
+        self._balancing.finish_step(output, sums)
         if not math.isfinite(sums["loss"]) or update.diverged:
             raise self._divergence(step, batch, output)
         if self.reference and reference_scores is None:
@@ -87,12 +92,14 @@ class Trainer:
     def write_state(self, folder: Path) -> None:
         """What a checkpoint holds of ours beside `run_state` and the tensors."""
         self.optimizer.scalars_after(self.step).write(folder)
+        self._balancing.write(folder)
         if self.reference:
             np.save(folder / REFERENCE_SCORES, self.reference.scores.entries())
 
     def load_checkpoint(self, folder: Path, engine: Engine) -> None:
-        """The weights that train."""
-        self.job.ranks.each(lambda: engine.parameters.load(self.job.model.trained_tensors(folder), trained_only=True))
+        """All weights, or with LoRA those that train."""
+        model = self.job.model
+        self.job.ranks.each(lambda: engine.parameters.load(model.trained_tensors(folder), model.lora is not None))
 
     def _load(self, check_stop: Callable[[], None]) -> Engine:
         """The reference is scored first, by weights that then give way to the policy's."""

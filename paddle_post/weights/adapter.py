@@ -1,6 +1,6 @@
 """A LoRA adapter, read from peft's files or PaddleNLP's and checked against its base model."""
 
-from collections.abc import Collection
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,15 @@ from paddle_post.common.named_model import BaseModel
 from paddle_post.common.quantization import INT8, NF4
 from paddle_post.models.lora import LORA_A, LORA_B, Lora, can_train_whole
 from paddle_post.models.placement import Readable, Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, ModelSpec
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LinearSpec, ModelSpec
 from paddle_post.weights.adapter_config import MERGE_ELSEWHERE, ONLY_MERGED, check_config, for_module
 from paddle_post.weights.comparing import has_own_head
 from paddle_post.weights.merged_weights import MergedWeight, WithMagnitudes
 from paddle_post.weights.paddlenlp.layout import from_paddlenlp
 from paddle_post.weights.paddlenlp.pickles import pickled_tensors, read_pickle
 from paddle_post.weights.paddlenlp.stored_weights import StoredWeights
+from paddle_post.weights.paddlenlp.views import Stacked
+from paddle_post.weights.peft import MAGNITUDES, PARTS, from_peft, shared_config, target_names
 from paddle_post.weights.tensor_files import read_shards, shape_faults
 
 PEFT_WEIGHTS = "adapter_model.safetensors"
@@ -27,9 +29,6 @@ ALGORITHM_KEY = "weight_quantize_algo"  # in that file, where the adapter was tr
 _PDPARAMS = "lora_model_state.pdparams"
 ADAPTER_WEIGHTS = (PEFT_WEIGHTS, "peft_model.safetensors", "peft_model.safetensors.index.json", _PDPARAMS)
 _PICKLED_BY_TORCH = "adapter_model.bin"
-_PEFT_PREFIX = "base_model.model."
-_MAGNITUDES = "lora_magnitude_vector"
-_PARTS = (LORA_A, LORA_B, _MAGNITUDES)  # of an adapted module
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,12 +55,25 @@ class Adapter:
 
     def merged(self, base: Tensors) -> Tensors:
         tensors = dict(self.beside(base))
-        for module in self.lora.modules:
-            name, a, b = f"{module}.weight", tensors.pop(f"{module}.{LORA_A}"), tensors.pop(f"{module}.{LORA_B}")
-            tensors[name] = MergedWeight(tensors[name], a, b, self.scalings[module])
-            if magnitudes := tensors.pop(f"{module}.{_MAGNITUDES}", None):
-                tensors[name] = WithMagnitudes(tensors[name], magnitudes)
-        return tensors
+        for module, linear in self.spec.adaptable().items():
+            if module in self.lora.modules:
+                tensors |= _merged_weights(linear, tensors, self.scalings[module])
+        return {name: tensors[name] for name in self.spec.tensor_shapes()}
+
+
+def _merged_weights(linear: LinearSpec, tensors: Tensors, scaling: float) -> dict[str, Readable]:
+    """Of one adapter's modules."""
+    runs: dict[str, list[tuple[Readable, range]]] = defaultdict(list)
+    for module, rows, adapter_rows, adapter in linear.projections():
+        a, b, name = tensors[f"{adapter}.{LORA_A}"], tensors[f"{adapter}.{LORA_B}"], f"{module}.weight"
+        first = adapter_rows.start * linear.experts // linear.outputs * b.shape[1]  # of this expert's rows of A
+        parts = ((tensors[name], rows), (a, range(first, first + b.shape[1])), (b, adapter_rows))
+        weight, own_a, own_b = (Stacked([part]) for part in parts)
+        merged: Readable = MergedWeight(weight, own_a, own_b, scaling)
+        if magnitudes := tensors.get(f"{adapter}.{MAGNITUDES}"):
+            merged = WithMagnitudes(merged, magnitudes)
+        runs[name].append((merged, range(len(rows))))
+    return {name: Stacked(own) for name, own in runs.items()}
 
 
 def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
@@ -73,7 +85,7 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
     check_config(raw, path)
     if path.name == PEFT_CONFIG:
         stored = _required(read_shards(folder, "adapter_model"), folder / PEFT_WEIGHTS)
-        tensors = _from_peft(stored)
+        tensors = from_peft(stored, base, raw)
     else:
         pickled = pickled_tensors(read_pickle(folder / _PDPARAMS)) if (folder / _PDPARAMS).exists() else None
         stored = _required(read_shards(folder, "peft_model") or pickled, folder / "peft_model.safetensors.index.json")
@@ -90,9 +102,11 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
         )
     if config.tied and HEAD in tensors:
         tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
-    modules = {name.rpartition(".")[0] for name in tensors if name.endswith(_PARTS)}
-    trained = {name for name in tensors if not name.endswith(_PARTS)}
-    if foreign := (modules - config.projections().keys()) | {name for name in trained if not can_train_whole(name)}:
+    modules = {name.rpartition(".")[0] for name in tensors if name.endswith(PARTS)}
+    trained = {name for name in tensors if not name.endswith(PARTS)}
+    if foreign := (modules - (adaptable := config.adaptable()).keys()) | {
+        name for name in trained if not can_train_whole(name)
+    }:
         raise InputError(
             f"{folder}: the adapter has {min(foreign)}. It may have LoRA matrices for the base model's projections, "
             f"and the whole of its embedding, head and norms. Check the base model. {MERGE_ELSEWHERE}"
@@ -116,9 +130,8 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
             rank=for_module(raw, "rank_pattern", module, lora.rank),
             alpha=for_module(raw, "alpha_pattern", module, lora.alpha),
         )
-        (outputs, _), (_, inputs) = shapes[f"{module}.{LORA_B}"], shapes[f"{module}.{LORA_A}"]
-        shapes |= {f"{module}.{LORA_A}": (own.rank, inputs), f"{module}.{LORA_B}": (outputs, own.rank)}
-        shapes |= {f"{module}.{_MAGNITUDES}": (outputs,)} if raw.get("use_dora") else {}
+        shapes |= own.shapes_for(module, adaptable[module])
+        shapes |= {f"{module}.{MAGNITUDES}": (adaptable[module].outputs,)} if raw.get("use_dora") else {}
         scalings[module] = own.scaling
     if faults := shape_faults(tensors, shapes):
         raise InputError(
@@ -166,57 +179,10 @@ def _required(tensors: Tensors | None, path: Path) -> Tensors:
     )
 
 
-def _from_peft(stored: Tensors) -> dict[str, Readable]:
-    """After a resize, peft adds two copies of a module that it trains whole: as it was, and as it is."""
-    tensors: dict[str, Readable] = {}
-    for peft_name, tensor in stored.items():
-        name = peft_name.removeprefix(_PEFT_PREFIX)
-        if ".modules_to_save." in name:
-            tensors.setdefault(name.replace(".modules_to_save.", "."), tensor)
-        elif ".original_module." not in name:
-            part = name.removesuffix(".weight")
-            tensors[part if part.endswith(_PARTS) else name] = tensor
-    return tensors
-
-
-def peft_names(name: str, tied: bool) -> list[str]:
-    """What peft's file calls one of an adapter's tensors. It holds a tied one twice."""
-    if name.endswith((LORA_A, LORA_B)):
-        return [f"{_PEFT_PREFIX}{name}.weight"]
-    return [_PEFT_PREFIX + each for each in ((EMBEDDING, HEAD) if tied and name == EMBEDDING else (name,))]
-
-
-def peft_config(lora: Lora, spec: ModelSpec, base: BaseModel) -> dict[str, Any]:
-    ties = spec.tied and EMBEDDING in lora.trained
-    saved = sorted(name.removesuffix(".weight") for name in lora.trained | ({HEAD} if ties else set()))
-    return {
-        "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if spec.reward_head else "CAUSAL_LM",
-        **_shared_config(lora, base),
-        "use_rslora": lora.rank_stabilized,
-        "target_modules": _short_names(lora.modules, spec),
-        "modules_to_save": saved or None,
-        **({"ensure_weight_tying": True} if ties else {}),
-    }
-
-
 def paddlenlp_config(lora: Lora, spec: ModelSpec, base: BaseModel) -> dict[str, Any]:
     trained = lora.trained | ({HEAD} if spec.tied and EMBEDDING in lora.trained else set())
-    return _shared_config(lora, base) | {
+    return shared_config(lora, base) | {
         "rslora": lora.rank_stabilized,
-        "target_modules": [rf".*\.{name}" for name in _short_names(lora.modules, spec)],
+        "target_modules": [rf".*\.{name}" for name in target_names(lora.modules, spec)],
         "trainable_modules": [name.replace("model.", f"{spec.model_type}.", 1) for name in sorted(trained)] or None,
     }
-
-
-def _shared_config(lora: Lora, base: BaseModel) -> dict[str, Any]:
-    settings = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout}
-    return {"base_model_name_or_path": base.name, **({"revision": base.revision} if base.revision else {}), **settings}
-
-
-def _short_names(modules: Collection[str], spec: ModelSpec) -> list[str]:
-    """The projections' own names when every layer has them; otherwise each with its layer."""
-    projections = sorted({module.rpartition(".")[2] for module in modules})
-    if len(modules) == len(projections) * len(spec.layers):
-        return projections
-    return [module.removeprefix("model.") for module in spec.projections() if module in modules]

@@ -12,7 +12,7 @@ ONLY_MERGED = ("use_dora", "rank_pattern", "alpha_pattern")  # we train none of 
 _VARIANTS = (
     *("pissa", "loraga", "lora_use_mixer", "use_mora", "do_qat", "enable_lora_list", "trainable_bias"),
     *("use_qalora", "layer_replication", "alora_invocation_tokens"),
-    *("lora_bias", "trainable_token_indices", "target_parameters", "use_bdlora", "arrow_config", "kasa_config"),
+    *("lora_bias", "trainable_token_indices", "use_bdlora", "arrow_config", "kasa_config"),
 )
 # peft's other starts also alter the base model.
 _ONLY_VALUES = {
@@ -30,6 +30,8 @@ def check_config(raw: dict[str, Any], path: Path) -> None:
         raise InputError(
             f"{path}: {refused[0]} is {raw[refused[0]]!r}, and only LoRA, rsLoRA and DoRA are read. {MERGE_ELSEWHERE}"
         )
+    if not isinstance(raw.get("target_parameters") or [], list):
+        raise InputError(f"{path}: target_parameters must be a list of names. Restore the file.")
     for key, pattern_key, types in (("r", "rank_pattern", (int,)), ("lora_alpha", "alpha_pattern", (int, float))):
         patterns = raw.get(pattern_key) or {}
         if not isinstance(patterns, dict):

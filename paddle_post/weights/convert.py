@@ -24,6 +24,7 @@ from paddle_post.weights.paddlenlp.config import ABILITIES, config_from_paddlenl
 from paddle_post.weights.paddlenlp.export_files import Export
 from paddle_post.weights.paddlenlp.stored_weights import find_weights
 from paddle_post.weights.paddlenlp.training_state import WITHOUT_STATE, StepScalars, TrainingState
+from paddle_post.weights.peft import peft_config, to_peft
 from paddle_post.weights.tensor_files import SHARD_BYTES, shape_faults
 
 _SCALAR_OPTIONS = ("adam_beta1", "adam_beta2", "next_learning_rate")
@@ -104,7 +105,8 @@ def _convert_model(folder: Path, export: Export, options: ConvertOptions) -> str
         _write_paddlenlp("model", weights, dtype, state, spec, export, options)
     else:
         write_json(export.folder / "config.json", raw | {"dtype": dtype, "torch_dtype": dtype})
-        digests = export.safetensors("model", weights, dtype)
+        tensors, form = model.export_form()
+        digests = export.safetensors("model", tensors, dtype, form)
         if state:
             _finish_checkpoint(folder, state, export, digests)
     return f"a {dtype} checkpoint at step {state.step}" if state else f"a {dtype} model"
@@ -121,7 +123,8 @@ def _state(
         return None
     state = training_state.read_training_state(folder, spec) if from_paddlenlp else _read_our_state(folder)
     for moment, tensors in state.moments.items():
-        if faults := shape_faults(tensors, shapes):  # as when some layers were frozen
+        trained = {name: shape for name, shape in shapes.items() if name in tensors or name not in spec.untrained(True)}
+        if faults := shape_faults(tensors, trained):  # as when some layers were frozen
             raise InputError(f"The {moment} tensors in {folder} do not match the model: {faults}. {WITHOUT_STATE}")
     return state
 
@@ -225,8 +228,8 @@ def _convert_adapter(config_path: Path, named: NamedModel, export: Export, optio
         _write_paddlenlp("peft_model", found.tensors, dtype, state, spec, export, options)
     else:
         write_json(export.folder / adapter.BASE_CONFIG, raw)
-        write_json(export.folder / hub.PEFT_CONFIG, adapter.peft_config(lora, spec, recorded))
-        tensors = {new: found.tensors[name] for name in found.tensors for new in adapter.peft_names(name, spec.tied)}
+        write_json(export.folder / hub.PEFT_CONFIG, peft_config(lora, spec, recorded))
+        tensors = to_peft(found.tensors, lora, spec)
         digests = export.safetensors("adapter_model", tensors, dtype)
         if state:
             _finish_checkpoint(folder, state, export, digests)

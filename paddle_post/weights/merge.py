@@ -47,7 +47,8 @@ def merge_lora(
             if pad := files.named_tokens().get("pad_token"):
                 config["pad_token_id"] = files.backend().token_to_id(pad)
         write_json(staging / "config.json", config)
-        Export(staging, False, shard_bytes or SHARD_BYTES).safetensors("model", model.tensors, dtype)
+        tensors, form = model.export_form()
+        Export(staging, False, shard_bytes or SHARD_BYTES).safetensors("model", tensors, dtype, form)
     logger.info("Merged into %s. Wrote a %s model to %s", _base_in_words(origin, algorithm), dtype, destination)
 
 

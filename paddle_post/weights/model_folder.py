@@ -1,6 +1,6 @@
 """A model's config and weights under Hugging Face's names, checked against each other."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,12 @@ from paddle_post.weights.adapter import ADAPTER_WEIGHTS, BASE_CONFIG, Adapter, r
 from paddle_post.weights.bitsandbytes import from_bitsandbytes
 from paddle_post.weights.checkpoint_format import MANIFEST, find_damage
 from paddle_post.weights.comparing import has_own_head
+from paddle_post.weights.file_form import file_form, from_file_form
 from paddle_post.weights.paddlenlp.config import config_from_paddlenlp
 from paddle_post.weights.paddlenlp.layout import from_paddlenlp, has_paddlenlp_names
 from paddle_post.weights.paddlenlp.stored_weights import WEIGHTS, StoredWeights, find_weights
 from paddle_post.weights.quantizing import quantized
-from paddle_post.weights.tensor_files import shape_faults
+from paddle_post.weights.tensor_files import FileForm, shape_faults
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,13 @@ class ModelFolder:
     adapter: Adapter | None = None
     base: "ModelFolder | None" = None
     quantization: Quantization | None = None  # `tensors` are rounded so; with an adapter, before it is merged
+    others: Tensors = field(default_factory=dict)  # stored beside it, such as another tower
+
+    def export_form(self) -> tuple[Tensors, FileForm]:
+        """The tensors to write in a chosen type, and the rest."""
+        untrained = {name: self.tensors[name] for name in sorted(self.spec.untrained(freeze_router=False))}
+        rest = {name: tensor for name, tensor in self.tensors.items() if name not in untrained}
+        return rest, file_form(self.spec, self.others, untrained)
 
     def beside_adapter(self) -> Tensors:
         """With the adapter's matrices apart from the base's."""
@@ -90,9 +98,12 @@ def open_model(
 
 
 def checked_model(folder: Path, raw: dict[str, Any], spec: ModelSpec, stored: StoredWeights) -> ModelFolder:
+    if any(name.startswith("ernie.") for name in stored.tensors):
+        raise InputError(f"{folder} has ERNIE's weights in Paddle's layout. Give the same model's -PT release.")
     is_paddlenlps = has_paddlenlp_names(stored.tensors)
     found = from_paddlenlp(stored.tensors, spec, folder) if is_paddlenlps else from_bitsandbytes(stored.tensors, folder)
     raw = {key: value for key, value in raw.items() if key != "quantization_config"}  # the tensors read as floats
+    found, others = from_file_form(found, spec)
     tensors = {name: tensor for name, tensor in found.items() if not name.endswith("rotary_emb.inv_freq")}
     if spec.tied and has_own_head(tensors):
         fault = f"{folder}: config.json ties the head to the embedding, but their weights differ."
@@ -108,14 +119,16 @@ def checked_model(folder: Path, raw: dict[str, Any], spec: ModelSpec, stored: St
         raise InputError(
             f"The weights in {folder} do not match its config.json: {faults}. Restore the folder or download it again."
         )
-    return ModelFolder(folder, raw, spec, {name: tensors[name] for name in shapes}, stored.files)
+    return ModelFolder(folder, raw, spec, {name: tensors[name] for name in shapes}, stored.files, others=others)
 
 
 def _with_adapter(base: ModelFolder, folder: Path) -> ModelFolder:
     adapter = read_adapter(folder, base.spec)
     raw = trained_config(adapter.spec, base.raw_config)
     files = [*base.weight_files, *adapter.stored.files, adapter.config_path]
-    return ModelFolder(folder, raw, adapter.spec, adapter.merged(base.tensors), files, adapter, base, base.quantization)
+    return ModelFolder(
+        folder, raw, adapter.spec, adapter.merged(base.tensors), files, adapter, base, base.quantization, base.others
+    )
 
 
 def refuse_adapter_as_base(folder: Path) -> None:

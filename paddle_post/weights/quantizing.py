@@ -88,7 +88,7 @@ class _Rounded(QuantizedTensor):
 
 def quantized(tensors: Tensors, spec: ModelSpec, algorithm: str) -> tuple[Tensors, Quantization]:
     """With the layers' projections rounded. A checkpoint in NF4 keeps its codes, and what it left whole stays so."""
-    names = {module: f"{module}.weight" for module in spec.projections()}
+    names = {module: f"{module}.weight" for module in spec.modules()}
     ready = {module for module, name in names.items() if algorithm == NF4 and _is_nf4(tensors[name])}
     if ready:
         return tensors, Quantization(algorithm, frozenset(names.keys() - ready))

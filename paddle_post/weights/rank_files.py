@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from paddle_post.common.errors import InputError
-from paddle_post.models.placement import Region
+from paddle_post.models.placement import Readable, Region
 from paddle_post.weights.tensor_files import StoredTensor, read_file
 
 
@@ -58,10 +58,14 @@ def rank_files(folder: Path, stem: str) -> list[Path]:
     return sorted(folder.glob(f"{stem}.rank-*.safetensors"))
 
 
-def read_rank_files(folder: Path, stem: str) -> dict[str, JoinedTensor] | None:
-    blocks = defaultdict(list)
+def read_rank_files(folder: Path, stem: str) -> dict[str, Readable] | None:
+    """A tensor that does not train is whole, under its own name."""
+    blocks, whole = defaultdict(list), dict[str, Readable]()
     for path in rank_files(folder, stem):
         for entry, block in read_file(path).items():
-            name, region = parse_block_name(entry)
-            blocks[name].append((region, block))
-    return {name: JoinedTensor(parts) for name, parts in blocks.items()} or None
+            if "@" in entry:
+                name, region = parse_block_name(entry)
+                blocks[name].append((region, block))
+            else:
+                whole[entry] = block
+    return whole | {name: JoinedTensor(parts) for name, parts in blocks.items()} or None

@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -129,33 +129,80 @@ def write_index(folder: Path, stem: str, homes: Mapping[str, str], total_bytes: 
     write_json(folder / f"{stem}.safetensors.index.json", index)
 
 
+@dataclass(frozen=True)
+class FileForm:
+    entries: Mapping[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # stored names and shapes
+    copied: Tensors = field(default_factory=dict)  # further tensors, each in the type that it is stored in
+
+    def stored_name(self, name: str) -> str:
+        return self.entries[name][0] if name in self.entries else name
+
+    def of_file(self, number: int) -> "FileForm":
+        """The first file has the copies."""
+        return replace(self, copied={}) if number else self
+
+    def index(self, homes: Mapping[str, str]) -> dict[str, str]:
+        first = min(homes.values())
+        return {self.stored_name(name): file for name, file in homes.items()} | dict.fromkeys(self.copied, first)
+
+
+PLAIN_FORM = FileForm()
+
+
 class TensorWriter:
     """Takes the tensors in the order of `shapes`. After the last, the file is on disk and `digest` is its SHA-256."""
 
-    def __init__(self, path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: str = "F32", kind: str = "pt") -> None:
+    def __init__(
+        self,
+        path: Path,
+        shapes: Mapping[str, tuple[int, ...]],
+        dtype: str = "F32",
+        kind: str = "pt",
+        form: FileForm = PLAIN_FORM,
+    ) -> None:
+        entries = {}
+        for name, shape in shapes.items():
+            stored_name, stored_shape = form.entries.get(name, (name, shape))
+            entries[stored_name] = (dtype, stored_shape, byte_count(shape, dtype))
+        for name, own in form.copied.items():
+            entries[name] = (
+                (own.dtype, own.shape, own.byte_count)
+                if isinstance(own, StoredTensor)
+                else ("F32", own.shape, byte_count(own.shape))
+            )
         header: dict[str, Any] = {"__metadata__": {"format": kind}}
         end = 0
-        for name, shape in shapes.items():
-            begin, end = end, end + byte_count(shape, dtype)
-            header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [begin, end]}
+        for name, (label, shape, size) in entries.items():
+            begin, end = end, end + size
+            header[name] = {"dtype": label, "shape": list(shape), "data_offsets": [begin, end]}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
-        self.path, self.digest = path, ""
+        self.path, self.digest, self._copied, self._bytes_left = path, "", form.copied, 8 + len(text) + end
         self._dtype, self._pending, self._hash = dtype, list(shapes.items())[::-1], hashlib.sha256()
         path.write_bytes(b"")
         self._append(len(text).to_bytes(8, "little") + text)
+        self._finish_if_whole()
 
     def write(self, name: str, values: np.ndarray) -> None:
         if self._pending.pop() != (name, values.shape):
             raise ValueError(f"{name} {values.shape} is not the tensor that {self.path} expects next")
         self._append(row_major_bytes(values, self._dtype))
+        self._finish_if_whole()
+
+    def _finish_if_whole(self) -> None:
+        for own in () if self._pending else self._copied.values():
+            self._append(
+                own.read_bytes(range(own.byte_count)).data
+                if isinstance(own, StoredTensor)
+                else row_major_bytes(own.read(), "F32")
+            )
 
     def _append(self, data: bytes | memoryview) -> None:
         self._hash.update(data)
         try:
             with self.path.open("ab") as file:
-                file.write(data)
-                if not self._pending:
+                self._bytes_left -= file.write(data)
+                if not self._bytes_left:
                     file.flush()
                     os.fsync(file.fileno())
                     self.digest = self._hash.hexdigest()

@@ -56,7 +56,7 @@ def test_hints_are_reported_once_and_change_nothing(write, load, messages):
         ("offset_alpha", 0, 0.1),
         ("sep_parallel_degree", 1, True),
         ("skip_data_intervals", [], [[1, 2]]),
-        ("context_parallel_degree", -1, 2),
+        ("sep_parallel_degree", -1, 2),
         ("optim", "adamw", "adamw_mini"),
     ],
 )

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from paddle_post.data.conversation import Message
 from paddle_post.evaluation.prompt_files import Question, read_questions
 from paddle_post.evaluation.replies import GenerationOptions, ReplyGenerator
-from paddle_post.inference import kv_cache, loading, prefill
+from paddle_post.inference import loading, prefill
 from paddle_post.inference.model import InferenceOptions, LanguageModel
 from paddle_post.inference.requests import Continuation
 from paddle_post.weights.model_folder import fetch_model
@@ -68,9 +68,8 @@ def test_the_reply_stands_alone_and_follows_the_generation_config(tiny, tmp_path
 
 @pytest.mark.parametrize(("batch_size", "system"), [(3, SYSTEM), (16, None)])
 def test_a_batch_equals_its_prompts_one_by_one(tiny, tmp_path, capsys, monkeypatch, batch_size, system):
-    """Replies end at different times, outgrow their room, and give their rows to prompts from later packs."""
+    """Replies end at different times, outgrow their pages, and give their rows to prompts from later packs."""
     monkeypatch.setitem(loading.PACK_TOKENS, "other", 60)
-    monkeypatch.setattr(kv_cache, "SPARE_TOKENS", 2)
     ends, rng = [258, *range(0, 250, 12)], random.Random(0)
     model = edited(untied(tiny), tmp_path / "model", generation_config={"eos_token_id": ends})
     texts = [" ".join(rng.choices(WORDS, k=rng.randint(1, 12))) for _ in range(11)]
@@ -153,7 +152,6 @@ def test_the_gpu_branch_writes_the_likeliest_tokens_and_names_its_attention(
 ):
     sizes, make = [], prefill.Prefiller
     monkeypatch.setattr(loading, "Prefiller", lambda decoder, tokens: sizes.append(tokens) or make(decoder, tokens))
-    monkeypatch.setattr(kv_cache, "SPARE_TOKENS", 3)
     flags = ["--prompt", "red", "--prompt", "a blue dog", "--system", SYSTEM, "--max_new_tokens", 6, "--dtype", dtype]
     with Gpu(capability=capability).installed() as gpu, short_start():
         _, err = command(capsys, "generate", untied(tiny), *flags, "--output", tmp_path / "out")
@@ -234,12 +232,11 @@ def test_samples_follow_from_the_seed_whatever_the_batch(tiny, tmp_path, capsys)
     assert samples() != samples() and samples("--temperature", 0) == samples("--top_k", 1)
 
 
-def test_a_sliding_window_bounds_the_reply_and_says_so(tiny, tmp_path, capsys):
-    model = edited(untied(tiny), tmp_path / "model", config={"model_type": "mistral", "sliding_window": 30})
+def test_the_context_bounds_the_reply_and_says_so(tiny, tmp_path, capsys):
+    model = edited(untied(tiny), tmp_path / "model", config={"max_position_embeddings": 30})
     out, err = command(capsys, "generate", model, "--prompt", "yes")
-    assert out == Oracle(model).text([user("yes")], 8) + "\n" and "sliding window of 30 tokens" in err
+    assert out == Oracle(model).text([user("yes")], 8) + "\n" and "context of 30 tokens" in err
     assert "fill" in command(capsys, "generate", model, "--prompt", "y" * 11, status=2)[1]
-    assert "at most 30" in command(capsys, "generate", model, "--prompt", "y", "--max_length", 31, status=2)[1]
 
 
 def test_prompts_come_from_text_tables_and_training_rows(tiny, tmp_path, capsys):

@@ -30,6 +30,8 @@ _real = {
     "add": Tensor.__add__,
     "gather": paddle.gather,
     "embedding": _C_ops.embedding,
+    "scatter_": Tensor.scatter_,
+    "concat": paddle.concat,
     "numpy": Tensor.numpy,
     "adamw_": _C_ops.adamw_,
     "cumsum": _C_ops.cumsum,
@@ -69,7 +71,7 @@ class Gpu:
     @contextmanager
     def installed(self):
         kernels = ["flashmask_attention", "flashmask_attention_v2", "fused_rms_norm_ext", "swiglu", "adamw_"]
-        kernels += ["fused_rotary_position_embedding", "fused_linear_param_grad_add", "squared_l2_norm"]
+        kernels += ["fused_rotary_position_embedding", "fused_linear_param_grad_add", "squared_l2_norm", "batched_gemm"]
         reads = ["numpy", "item", "tolist", "cpu", "__bool__", "__float__", "__int__", "__index__", "__array__"]
         sized_by_their_values = ["nonzero", "masked_select", "unique", "repeat_interleave_with_tensor_index"]
         changes = [
@@ -92,6 +94,8 @@ class Gpu:
             (_C_ops, "index_add", self._adding(_C_ops.index_add)),
             (_C_ops, "index_add_", self._adding(_C_ops.index_add_)),
             (Tensor, "__add__", lambda x, y: self.add(x, y)),
+            (Tensor, "scatter_", lambda x, index, updates: self.scatter_(x, index, updates)),
+            (paddle, "concat", self.concat),
             (Tensor, "cuda", lambda x, blocking=True: self.cuda(x, blocking)),
             (Tensor, "set_value", self._setting(Tensor.set_value)),
             (Tensor, "copy_", self._copying(Tensor.copy_)),
@@ -266,6 +270,19 @@ class Gpu:
             return _real["add"](wide(x), wide(y)).astype(x.dtype)
         return _real["add"](x, y)
 
+    def concat(self, parts, axis=0):
+        need(len({x.dtype for x in parts}) == 1, "one type")
+        if parts[0].dtype not in LOW:
+            return _real["concat"](parts, axis)
+        return _real["concat"](list(map(wide, parts)), axis).astype(parts[0].dtype)
+
+    def scatter_(self, x, index, updates):
+        need(x.dtype == updates.dtype, "one type")
+        need(len(np.unique(_real["numpy"](index))) == index.size, "distinct places, as its writes race")
+        self.calls["scatter_"] += 1
+        paddle.assign(_real["scatter_"](wide(x), index, wide(updates)).astype(x.dtype), x)
+        return x
+
     def swiglu(self, x, y):
         need(y is None and x.shape[-1] % 2 == 0, "the gate and the value side by side")
         return _real["swiglu"](wide(x), None).astype(x.dtype)
@@ -308,6 +325,13 @@ class Gpu:
         scores = _real["matmul"](wide(q).transpose([0, 2, 1, 3]), k, False, True) * scale - wide(masked) * 1e30
         weights = wide(paddle.nn.functional.softmax(scores).astype(q.dtype))
         return _real["matmul"](weights, v).transpose([0, 2, 1, 3]).contiguous().astype(q.dtype)
+
+    def batched_gemm(self, rows, stacked, counts, rows_transposed, stacked_transposed):
+        need(rows.dtype == stacked.dtype == paddle.bfloat16 and not rows_transposed, "bfloat16, and plain rows here")
+        need(len(counts) == stacked.shape[0] and sum(counts) == rows.shape[0], "a count for each matrix")
+        need(rows.is_contiguous() and stacked.is_contiguous(), "contiguous inputs")
+        each = _real["gather"](wide(stacked), _real["to_tensor"](np.repeat(np.arange(len(counts)), counts)))
+        return _real["matmul"](wide(rows).unsqueeze(1), each, False, stacked_transposed).squeeze(1).astype(rows.dtype)
 
     def fused_rms_norm_ext(self, x, scale, epsilon):
         need(x.dtype == scale.dtype != paddle.float16, "one type, and not float16")

@@ -38,7 +38,7 @@ def test_each_layout_divides_the_moments():
     halves = [(PARAMETERS - 4096) / 2, (PARAMETERS + 4096) / 2]
     tied = parse_spec(LLAMA_8B | {"tie_word_embeddings": True}, "")
     assert numbers(pipeline=2) == numbers(tied, pipeline=2) == halves and numbers(tied) == [PARAMETERS - TABLE]
-    lora = Lora(8, 16, 0, False, frozenset(SPEC.projections()), frozenset())
+    lora = Lora(8, 16, 0, False, frozenset(SPEC.modules()), frozenset())
     assert numbers(lora=lora) == [20_971_520]  # as peft counts it
 
 

@@ -13,6 +13,7 @@ from paddle.base.framework import _dygraph_guard
 from paddle_post.ops import gpu
 from paddle_post.ops.gpu import hardware
 from paddle_post.ops.gpu.linear import add_product
+from paddle_post.ops.reference import Rotation
 from tests.gpu.stand_ins import Gpu
 
 # The types that Paddle's CUDA sources register.
@@ -103,7 +104,7 @@ def test_norm(graph, dtype, shape):
 @LOW
 def test_rope(graph, dtype):
     x, cos, sin = data(dtype, 512, 3, 64), data("float32", 100, 32), data("float32", 100, 32)
-    result = gpu.pointwise.rope(x, cos, sin, data("int32", 512))
+    result = gpu.pointwise.rope(x, Rotation(cos, sin, data("int32", 512)))
     op = assert_like_its_input(graph, "fused_rotary_position_embedding", result, [x])
     assert [kind(table) for table in op.operands_source()[3:5]] == [([1, 512, 1, 64], x.dtype)] * 2
     assert not op.attrs()["use_neox_rotary_style"] and not op.attrs()["time_major"]

@@ -23,6 +23,8 @@ def rounded(weight, algorithm):
 def rounded_model(source, folder, algorithm):
     shutil.copytree(source, folder)
     tensors = load_file(folder / "model.safetensors")
-    own = {name: rounded(x, algorithm).astype(np.float32) for name, x in tensors.items() if "proj.weight" in name}
+    own = {
+        name: rounded(x, algorithm).astype(np.float32) for name, x in tensors.items() if "_proj" in name and x.ndim == 2
+    }
     save_file(tensors | own, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -5,74 +5,91 @@ import json
 import numpy as np
 import paddle
 import pytest
-from transformers import AutoConfig, PreTrainedTokenizerFast
+import torch
+from peft import PeftModel
+from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import file_digest, value_digest
-from paddle_post.common.ranks import ONE_PROCESS
-from paddle_post.models.blocks import Context
-from paddle_post.models.config import DecoderConfig
+from paddle_post.inference.model import InferenceOptions, LanguageModel
+from paddle_post.inference.requests import Prompt
+from paddle_post.inference.sampling import Sampling
+from paddle_post.models.families import FAMILIES as SUPPORTED
 from paddle_post.models.families import parse_spec
-from paddle_post.parallel.engine import Engine
-from paddle_post.parallel.layout import Layout
-from paddle_post.weights.model_folder import open_model
-from tests.models.helpers import dev_conversations, family_model, peer_scores, scores, sft, sft_loss
+from tests.evaluation.commands import command
+from tests.models.families import DPO, FAMILIES, YARN, assert_same_update, folder_of, train_by_torch
+from tests.models.helpers import sft
+from tests.tiny import metrics
 from tests.weights.helpers import assert_same, convert, load, logits, shards
 
-YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 64}
-# Each with its fields, and what PaddleNLP lacks for it.
-CASES = {
-    "qwen2": ("qwen2", {"tie_word_embeddings": True}, None),
-    "qwen3": ("qwen3", {"head_dim": 16, "rms_norm_eps": 0.01}, "no model of type qwen3"),
-    "mistral": ("mistral", {"sliding_window": 300}, None),
-    "biased_llama": ("llama", {"attention_bias": True, "mlp_bias": True}, "attention_bias"),
-    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 50.0, "factor": 3.0}}, None),
-    "yarn": ("qwen2", {"rope_parameters": YARN, "max_position_embeddings": 256}, "yarn"),
-}
+pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings", "ignore:Model with `tie_word")
+
 SIZES = {"vocab_size": 9, "hidden_size": 256, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 32}
+# What PaddleNLP lacks for those of its own types. It has none of the others.
+LACKS = {"biased_llama": "attention_bias", "yarn": "yarn", "linear": None, "qwen2": None, "mistral": None}
 
 
-@pytest.fixture(scope="module", params=CASES)
-def case(request, tiny, tmp_path_factory):
-    model_type, fields, lacks = CASES[request.param]
-    return family_model(tiny, tmp_path_factory.mktemp(request.param), model_type, **fields), lacks
+@pytest.fixture(scope="module", params=FAMILIES)
+def name(request):
+    return request.param
 
 
-def our_logits(folder, ids):
-    model = open_model(folder)
-    engine = Engine(DecoderConfig(spec=model.spec, max_positions=len(ids)), Layout(), ONE_PROCESS)
-    engine.parameters.load(model.tensors)
-
-    def attend(_, q, k, v):
-        k, v = (np.repeat(x.numpy(), q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-        odds = np.tril(np.exp(np.einsum("ihd,jhd->hij", q.numpy(), k, dtype=np.float64) / q.shape[2] ** 0.5))
-        return paddle.to_tensor(np.einsum("hij,jhd->ihd", odds / odds.sum(-1, keepdims=True), v).astype(np.float32))
-
-    with paddle.no_grad():
-        tokens, positions = (paddle.to_tensor(np.array(values, np.int32)) for values in (ids, range(len(ids))))
-        return engine.model.head.logits(engine.model(tokens, Context(positions, attend))).numpy()
+def test_every_family_has_a_case():
+    assert {model_type for model_type, _ in FAMILIES.values()} >= SUPPORTED.keys()
 
 
-def test_logits_are_transformers(case):
-    ids = np.random.default_rng(0).integers(0, 259, 100).tolist()
-    np.testing.assert_allclose(our_logits(case[0], ids), logits(load(case[0]), [ids])[0], atol=2e-5)
+def test_logits_and_greedy_replies_are_transformers(tiny, name):
+    """Prompts share a start, one comes twice, and replies run past the window and past longrope's original length."""
+    folder, ids = folder_of(name, tiny), np.random.default_rng(0).integers(0, 256, 100, dtype=np.int32)
+    ours, peer = LanguageModel(str(folder), InferenceOptions(batch_size=3)), load(folder)
+    for length in (50, 100):
+        (pack,) = ours.prefiller.packs([ours.prefiller.marked(ids[:length])])
+        with paddle.no_grad():
+            found = ours.prefiller.decoder.head.logits(pack.states).numpy()
+        np.testing.assert_allclose(found, logits(peer, [ids[:length].tolist()])[0], atol=3e-5)
+
+    starts = [ids[:55], np.r_[ids[:18], ids[70:72]], ids[:55], ids[:70]]
+    greedy = {"max_new_tokens": 9, "stop_ids": frozenset(), "sampling": Sampling(temperature=0)}
+    replies = {
+        n: own.ids for found in ours.complete([Prompt(ids=x, **greedy) for x in starts]) for n, own in found.items()
+    }
+    for number, start in enumerate(starts):
+        whole = peer.generate(torch.tensor(start[None]).long(), max_new_tokens=9, do_sample=False, eos_token_id=None)
+        assert replies[number] == whole[0, len(start) :].tolist()
 
 
-def test_gradients_are_transformers(case, tiny, tmp_path):
-    """With no momentum and no clipping, Adam's first moment is the gradient."""
-    settings = {"max_steps": 1, "save_steps": 1, "adam_beta1": 0.0, "max_grad_norm": 0.0}
-    output = sft(tiny, tmp_path / "out", model_name_or_path=case[0], **settings)
-    model, moments = load(case[0]), shards(output / "checkpoint-1", "optimizer")
-    sft_loss(tiny, model, 1).backward()
-    for name, weight in model.named_parameters():
-        error = np.linalg.norm(moments[f"{name}/moment1"] - weight.grad.numpy())
-        assert error <= 1e-4 * np.linalg.norm(weight.grad), name
-    assert type(load(output)) is type(model)
+def assert_same_steps(output, logged):
+    ours = list(zip(metrics(output).values(), metrics(output, "grad_norm").values(), strict=True))
+    np.testing.assert_allclose(ours, logged, rtol=1e-4)
 
 
-def test_it_comes_back_from_convert(case, tmp_path):
-    folder, lacks = case
+def test_it_trains_as_a_plain_torch_loop_does_and_loads_back(tiny, name, tmp_path):
+    folder = folder_of(name, tiny)
+    output, peer = tiny.train(tmp_path / "out", model_name_or_path=folder, **DPO), load(folder)
+    assert_same_steps(output, train_by_torch(tiny, peer))
+    assert_same_update(load(output).state_dict(), peer.state_dict(), load(folder).state_dict())
+    assert shards(output).keys() == shards(folder).keys()
+
+
+def test_its_adapter_trains_as_pefts_does_and_merges(tiny, name, tmp_path, capsys):
+    folder, lora = folder_of(name, tiny), {"lora": True, "lora_rank": 2, "lora_target_modules": ["all-linear"]}
+    start = tiny.train(
+        tmp_path / "start", model_name_or_path=folder, **DPO | lora | {"learning_rate": 0, "max_steps": 1}
+    )
+    output = tiny.train(tmp_path / "out", model_name_or_path=folder, **DPO | lora)
+    peer = PeftModel.from_pretrained(load(folder), start, is_trainable=True)
+    before = {key: weight.clone() for key, weight in peer.state_dict().items()}
+    assert_same_steps(output, train_by_torch(tiny, peer))
+    assert_same_update(PeftModel.from_pretrained(load(folder), output).state_dict(), peer.state_dict(), before)
+
+    command(capsys, "merge-lora", output, tmp_path / "merged")
+    merged = peer.merge_and_unload().state_dict()
+    assert_same_update(load(tmp_path / "merged").state_dict(), merged, load(folder).state_dict())
+
+
+def test_it_comes_back_from_convert(tiny, name, tmp_path):
+    folder, lacks = folder_of(name, tiny), LACKS.get(name, "has no model of type")
     if lacks:
         with pytest.raises(InputError, match=lacks):
             convert(folder, tmp_path / "away", "paddlenlp")
@@ -139,6 +156,14 @@ def test_absent_fields_and_windows_are_read_as_transformers_reads_them(model_typ
         ({"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (
+            {"model_type": "phi3", "rope_scaling": {"type": "su", "short_factor": [1]}},
+            "short_factor must be a list of 4",
+        ),
+        ({"model_type": "ernie4_5_moe", "use_bias": True}, "use_bias"),
+        ({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3}, "num_experts_per_tok"),
+        ({"model_type": "glm4_moe", "scoring_func": "softmax"}, "scoring_func"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "num_labels 2"),
         ({"hidden_size": "32"}, "hidden_size"),
@@ -148,21 +173,6 @@ def test_absent_fields_and_windows_are_read_as_transformers_reads_them(model_typ
 def test_other_mathematics_is_refused(change, named):
     with pytest.raises(InputError, match=named):
         parse_spec({"model_type": "llama", **SIZES, **change}, "config.json")
-
-
-def test_the_window_bounds_a_conversation_and_not_its_pack(tiny, tmp_path):
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(tiny.model())
-    longest = max(map(len, tokenizer.apply_chat_template(dev_conversations(tiny), return_dict=True)["input_ids"]))
-    wide = family_model(tiny, tmp_path / "wide", "mistral", sliding_window=longest)
-    found = scores(tiny, tmp_path / "scores", model_name_or_path=wide)
-    np.testing.assert_allclose(found, peer_scores(tiny, load(wide)), rtol=1e-5)
-    with pytest.raises(InputError, match="KTO may join"):
-        tiny.train(tmp_path / "out", "kto", model_name_or_path=wide, train_dataset_path=tiny.dev_path)
-
-    narrow = family_model(tiny, tmp_path / "narrow", "mistral", sliding_window=longest - 1)
-    with pytest.raises(InputError, match=f"of {longest} tokens.*max_seq_len to {longest - 1}"):
-        tiny.train(tmp_path / "out", model_name_or_path=narrow, train_dataset_path=tiny.dev_path)
-    assert not (tmp_path / "out").exists()
 
 
 def test_a_llama_keeps_the_digest_that_older_checkpoints_record(tiny, tmp_path):

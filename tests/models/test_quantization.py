@@ -94,7 +94,7 @@ def test_codes_and_scales_are_bitsandbytes(tiny, tmp_path, dtype):
     peer.save_pretrained(tmp_path / "model")
     model = open_model(tmp_path / "model", algorithm="nf4")
     held = with_codes(model.tensors, model.spec, model.quantization, 1)
-    for module in model.spec.projections():
+    for module in model.spec.modules():
         codes, state = bnb.quantize_4bit(peer.get_submodule(module).weight.data, quant_type="nf4")
         np.testing.assert_array_equal(held[f"{module}.codes"].read().ravel(), codes.ravel())
         np.testing.assert_array_equal(held[f"{module}.scales"].read().ravel(), state.absmax)

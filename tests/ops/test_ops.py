@@ -20,7 +20,8 @@ from transformers import (
 from paddle_post import ops
 from paddle_post.common import machine
 from paddle_post.common.quantization import NF4_LEVELS
-from paddle_post.ops import cpu, reference
+from paddle_post.doctor import op_cases
+from paddle_post.ops import cpu, parity, reference
 from paddle_post.ops.cpu import build, head, linear, native
 from paddle_post.ops.cpu.matmul import matmul, operand, rounded
 
@@ -111,10 +112,18 @@ def test_norm_rope_and_swiglu(rows, width):
     assert_matches(ops.swiglu, reference.swiglu, 40 * normal(rows, 2 * width))
     angles, positions = normal(9, width), paddle.to_tensor(np.arange(rows, dtype=np.int32) * 5 % 9)
 
-    def turning(function):
-        return lambda t: function(t, *(paddle.to_tensor(f(angles), t.dtype) for f in (np.cos, np.sin)), positions)
+    assert_matches(ops.geglu, reference.geglu, 4 * normal(rows, 2 * width))
+    tables = [paddle.to_tensor(f(angles)) for f in (np.cos, np.sin)]
+    for interleaved, still in [(False, 0), (False, 6), (True, 0), (True, 6)]:
+        rotation = ops.Rotation(*tables, positions, interleaved)
+        fast, plain = (partial(function, rotation=rotation) for function in (ops.rope, reference.rope))
+        assert_matches(fast, plain, normal(rows, 3, 2 * width + still))
 
-    assert_matches(turning(ops.rope), turning(reference.rope), normal(rows, 3, 2 * width))
+
+@pytest.mark.parametrize("name", ["experts", "attention over a cache", "attention over a cache, in a window"])
+@pytest.mark.parametrize("precision", [ops.FLOAT32, BFLOAT16])
+def test_the_doctors_case(name, precision):
+    assert op_cases.CASES[name](np.random.default_rng(0), precision) < parity.tolerance(precision)
 
 
 @pytest.mark.parametrize("rotates", [False, True])
@@ -122,11 +131,11 @@ def test_split_qkv(rotates):
     angles, positions = normal(9, 11), paddle.to_tensor(np.arange(70, dtype=np.int32) * 5 % 9)
 
     def rotation(x):
-        return (*(paddle.to_tensor(f(angles), x.dtype) for f in (np.cos, np.sin)), positions)
+        return ops.Rotation(*(paddle.to_tensor(f(angles), x.dtype) for f in (np.cos, np.sin)), positions)
 
     def by_hand(x):
         heads = x.reshape([70, 10, 22])
-        return paddle.concat([reference.rope(heads[:, :8], *rotation(x)), heads[:, 8:]], axis=1) if rotates else heads
+        return paddle.concat([reference.rope(heads[:, :8], rotation(x)), heads[:, 8:]], axis=1) if rotates else heads
 
     def fused(x):
         parts = ops.split_qkv(x, 6, 2, rotation(x) if rotates else None)
@@ -244,7 +253,7 @@ def test_a_linear_makes_norms_and_activations_again(monkeypatch):
         block(reference.rms_norm, plain_linear, reference.swiglu),
     )
     assert_matches(fast, plain, normal(20, 24), normal(24), normal(60, 24), normal(24, 30))
-    assert called.count("rms_norm_forward") == called.count("swiglu_forward") == (2 if native.library() else 0)
+    assert called.count("rms_norm_forward") == called.count("glu_forward") == (2 if native.library() else 0)
 
 
 def test_frozen_weights_get_no_gradient_and_no_product_for_one(monkeypatch):

@@ -125,7 +125,9 @@ def _one_pack(examples: list[Example], shares: bool = True) -> Batch:
         ends = np.cumsum(lengths, dtype=np.int32)
         nodes = np.split(np.arange(ends[-1], dtype=np.int32), ends[:-1])
         positions = np.concatenate([each - each[0] for each in nodes])
-        forest = Forest(np.concatenate(sequences), positions, np.repeat(ends, lengths), nodes, int(ends[-1]))
+        forest = Forest(
+            np.concatenate(sequences), positions, np.repeat(ends, lengths), nodes, int(ends[-1]), positions < 0
+        )
         own = replace(own, forest=forest, edges=Edges.of(replies, nodes))
     batch.micro_batches = [own]
     return batch

@@ -129,7 +129,7 @@ _SWITCHES = """
 _DEGREES = "sep_parallel_size context_parallel_size expert_model_parallel_size expert_tensor_model_parallel_size"
 _ZEROS = """
     hidden_dropout_prob num_nextn_predict_layers mtp_num_layers multi_token_pred_depth pp_need_data_degree
-    zcc_save_ema_coef router_aux_loss_coef router_z_loss_coef moe_z_loss_lambda moe_orthogonal_loss_lambda
+    zcc_save_ema_coef router_z_loss_coef moe_z_loss_lambda moe_orthogonal_loss_lambda
     moe_router_bias_update_rate moe_expert_capacity_factor moe_dropout_prob"""
 _UNSET = """
     decay_steps freeze_config new_special_tokens_path custom_register_path input_dir offline_dataset_path

@@ -1,7 +1,8 @@
 """The matmul of a linear layer, and the lookup of an embedding."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from paddle import Tensor
 from paddle.autograd import PyLayer
@@ -10,32 +11,43 @@ from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
 from paddle_post.ops.cpu.matmul import add_weight_gradient, matmul, operand
 from paddle_post.ops.devices import FLOAT32, Precision
-from paddle_post.ops.gradients import Lookup, gradient_of, weight_gradients
-from paddle_post.ops.reference import Weight
+from paddle_post.ops.gradients import Lookup, Recipe, gradient_of, weight_gradients
+from paddle_post.ops.reference import Counts, Weight, by_expert
 
 
-class Recipe(NamedTuple):
-    """The way to make an op's result again, as its `recipe`, so that a linear need not keep it for its backward pass.
-
-    Norms and the activation are a third of what a layer would keep, and take about as long to make as to fetch.
-    """
-
-    make: Callable[..., Tensor]
-    inputs: tuple[Tensor, ...]  # tiny, or kept by their own op anyway
-
-
-def linear(x: Tensor, weight: Weight, precision: Precision = FLOAT32) -> Tensor:
+def linear(x: Tensor, weight: Weight, precision: Precision = FLOAT32, counts: Counts = None) -> Tensor:
     """`x` is [tokens, inputs] and `weight` [outputs, inputs]."""
-    return _Linear.apply(x, weight, precision)
+    return _Linear.apply(x, weight, _Products(precision, counts))
 
 
-def adapted_linear(x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: Precision = FLOAT32) -> Tensor:
+def adapted_linear(
+    x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: Precision = FLOAT32, counts: Counts = None
+) -> Tensor:
     """By a frozen `weight`, plus `b` times `a`."""
-    return _AdaptedLinear.apply(x, weight, a, b, precision)
+    return _AdaptedLinear.apply(x, weight, a, b, _Products(precision, counts))
 
 
-def _product(x: Tensor, weight: Weight, layout: str, precision: Precision, onto: Tensor | None = None) -> Tensor:
-    return matmul(x, operand(weight, precision), layout, onto, onto is not None, precision, rounds=True)
+@dataclass(frozen=True)
+class _Products:
+    precision: Precision
+    counts: Counts
+
+    def operand(self, x: Tensor) -> Tensor:
+        return operand(x.contiguous(), self.precision)
+
+    def times(self, x: Tensor, weight: Weight, layout: str, onto: Tensor | None = None) -> Tensor:
+        weight, adds = operand(weight, self.precision), onto is not None
+        if self.counts is None:
+            return matmul(x, weight, layout, onto, adds, self.precision, rounds=True)
+        width = weight.shape[0] // len(self.counts) if layout == "NT" else weight.shape[1]
+        result = native.empty(x.shape[0], width) if onto is None else onto
+        for own, rows, into in by_expert(weight, self.counts, x, result):
+            matmul(rows, own, layout, into, adds, self.precision, rounds=True)
+        return result
+
+    def add_gradient(self, dy: Tensor, x: Tensor, total: Tensor) -> None:
+        for own, left, right in [(total, dy, x)] if self.counts is None else by_expert(total, self.counts, dy, x):
+            add_weight_gradient(own, left, right, self.precision)
 
 
 def _recipe_of(x: Tensor) -> Recipe:
@@ -44,43 +56,42 @@ def _recipe_of(x: Tensor) -> Recipe:
 
 class _Linear(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight, precision: Precision) -> Tensor:
-        ctx.weight, ctx.precision, ctx.needs_dx = weight, precision, not x.stop_gradient
+    def forward(ctx: Any, x: Tensor, weight: Weight, products: _Products) -> Tensor:
+        ctx.weight, ctx.products, ctx.needs_dx = weight, products, not x.stop_gradient
         if not weight.stop_gradient:
             ctx.make_x, sources = _recipe_of(x)
             ctx.save_for_backward(*sources)
-        return _product(operand(x, precision), weight, "NT", precision)
+        return products.times(products.operand(x), weight, "NT")
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        weight, precision, dy = ctx.weight, ctx.precision, operand(dy, ctx.precision)
+        weight, products, dy = ctx.weight, ctx.products, ctx.products.operand(dy)
 
         def add_to(total: Tensor) -> None:
-            add_weight_gradient(total, dy, operand(ctx.make_x(*ctx.saved_tensor()), precision), precision)
+            products.add_gradient(dy, products.operand(ctx.make_x(*ctx.saved_tensor())), total)
 
-        return _product(dy, weight, "NN", precision) if ctx.needs_dx else None, *weight_gradients(weight, add_to)
+        return products.times(dy, weight, "NN") if ctx.needs_dx else None, *weight_gradients(weight, add_to)
 
 
 class _AdaptedLinear(PyLayer):
     """The adapter's products are added as they are made, which spares Paddle's slow sums of whole activations."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: Precision) -> Tensor:
-        ctx.weight, ctx.precision, ctx.needs_dx = weight, precision, not x.stop_gradient
-        (ctx.make_x, sources), x = _recipe_of(x), operand(x, precision)
-        low = _product(x, a, "NT", precision)
+    def forward(ctx: Any, x: Tensor, weight: Weight, a: Tensor, b: Tensor, products: _Products) -> Tensor:
+        ctx.weight, ctx.products, ctx.needs_dx = weight, products, not x.stop_gradient
+        (ctx.make_x, sources), x = _recipe_of(x), products.operand(x)
+        low = products.times(x, a, "NT")
         ctx.save_for_backward(a, b, low, *sources)
-        return _product(low, b, "NT", precision, onto=_product(x, ctx.weight, "NT", precision))
+        return products.times(low, b, "NT", onto=products.times(x, weight, "NT"))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b, low, *sources), precision = ctx.saved_tensor(), ctx.precision
-        x, dy = operand(ctx.make_x(*sources), precision), operand(dy, precision)
-        dlow, dx = _product(dy, b, "NN", precision), None
-        if ctx.needs_dx:
-            dx = _product(dlow, a, "NN", precision, onto=_product(dy, ctx.weight, "NN", precision))
-        da = gradient_of(a, lambda total: add_weight_gradient(total, dlow, x, precision))
-        db = gradient_of(b, lambda total: add_weight_gradient(total, dy, low, precision))
+        (a, b, low, *sources), products = ctx.saved_tensor(), ctx.products
+        x, dy = products.operand(ctx.make_x(*sources)), products.operand(dy)
+        dlow = products.times(dy, b, "NN")
+        dx = products.times(dlow, a, "NN", onto=products.times(dy, ctx.weight, "NN")) if ctx.needs_dx else None
+        da = gradient_of(a, partial(products.add_gradient, dlow, x))
+        db = gradient_of(b, partial(products.add_gradient, dy, low))
         return dx, *weight_gradients(ctx.weight, lambda _frozen: None), da, db
 
 

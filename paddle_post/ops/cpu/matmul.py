@@ -62,7 +62,9 @@ def matmul(
         return into
     else:
         product = paddle.matmul(a, widened(b, a.dtype), a_turned, b_turned)
-    return product if into is None else into.add_(product) if add else paddle.assign(product, into)
+    if into is not None:
+        into.add_(product) if add else into.copy_(product, True)
+    return product if into is None else into
 
 
 @cache

@@ -1,6 +1,7 @@
-"""The root-mean-square norm over the last axis, and the feed-forward block's gated activation."""
+"""Ops that work a row at a time: the root-mean-square norm, gated activations, and the sums that experts need."""
 
 import math
+from functools import partial
 from typing import Any
 
 import paddle
@@ -9,8 +10,8 @@ from paddle.autograd import PyLayer
 
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
-from paddle_post.ops.cpu.linear import Recipe
 from paddle_post.ops.devices import FLOAT32, Precision
+from paddle_post.ops.gradients import Recipe
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -48,31 +49,63 @@ class _FusedNorm(PyLayer):
 
 
 def swiglu(x: Tensor, precision: Precision = FLOAT32) -> Tensor:
-    """Each row of `x` is the gate, then the up projection. They are half of all that a layer keeps."""
-    if not native.serves(x):
-        return reference.swiglu(x)
-    x, keeps_low = x.contiguous(), precision.name == "bfloat16" and paddle.is_grad_enabled()
+    """Each row of `x` is the gate, then the up projection."""
+    return _glu(x.contiguous(), precision, is_gelu=False) if native.serves(x) else reference.swiglu(x)
+
+
+def geglu(x: Tensor, precision: Precision = FLOAT32) -> Tensor:
+    return _glu(x.contiguous(), precision, is_gelu=True) if native.serves(x) else reference.geglu(x)
+
+
+def _glu(x: Tensor, precision: Precision, is_gelu: bool) -> Tensor:
+    """`x` is half of all that a layer keeps. In bfloat16 it has been rounded, so a copy in that type is exact."""
+    keeps_low = precision.name == "bfloat16" and paddle.is_grad_enabled()
     low_copy = native.empty(*x.shape, dtype=paddle.bfloat16) if keeps_low else None
-    y = _FusedSwiglu.apply(x, low_copy)
-    y.recipe = Recipe(_gated, (x if low_copy is None else low_copy,))
+    y = _FusedGlu.apply(x, low_copy, is_gelu)
+    y.recipe = Recipe(partial(_gated, is_gelu=is_gelu), (x if low_copy is None else low_copy,))
     return y
 
 
-def _gated(x: Tensor, low_copy: Tensor | None = None) -> Tensor:
+def _gated(x: Tensor, is_gelu: bool, low_copy: Tensor | None = None) -> Tensor:
     y = native.empty(x.shape[0], x.shape[1] // 2)
-    native.call("swiglu_forward", x, x.dtype == paddle.bfloat16, y, low_copy, *y.shape)
+    native.call("glu_forward", x, x.dtype == paddle.bfloat16, is_gelu, y, low_copy, *y.shape)
     return y
 
 
-class _FusedSwiglu(PyLayer):
+class _FusedGlu(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, low_copy: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, low_copy: Tensor | None, is_gelu: bool) -> Tensor:
+        ctx.is_gelu = is_gelu
         ctx.save_for_backward(x if low_copy is None else low_copy)
-        return _gated(x, low_copy)
+        return _gated(x, is_gelu, low_copy)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tensor | tuple[Tensor, None]:
         (x,) = ctx.saved_tensor()
         dx, is_low = native.empty(*x.shape), x.dtype == paddle.bfloat16
-        native.call("swiglu_backward", x, is_low, dy.contiguous(), dx, *dy.shape)
+        native.call("glu_backward", x, is_low, ctx.is_gelu, dy.contiguous(), dx, *dy.shape)
         return (dx, None) if is_low else dx
+
+
+def sum_rows(x: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
+    if not native.serves(x):
+        return reference.sum_rows(x, rows, weights)
+    y = native.empty(rows.shape[0], x.shape[1])
+    native.call(
+        "sum_rows",
+        x.contiguous(),
+        rows,
+        weights if weights is None else weights.contiguous(),
+        y,
+        *rows.shape,
+        x.shape[1],
+    )
+    return y
+
+
+def row_products(x: Tensor, rows: Tensor, others: Tensor) -> Tensor:
+    if not native.serves(x):
+        return reference.row_products(x, rows, others)
+    products = native.empty(*rows.shape)
+    native.call("row_products", x.contiguous(), rows, others.contiguous(), products, *rows.shape, x.shape[1])
+    return products

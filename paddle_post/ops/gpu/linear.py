@@ -10,17 +10,19 @@ from paddle_post.ops import reference
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gpu import determinism
 from paddle_post.ops.gradients import Lookup, weight_gradients
-from paddle_post.ops.reference import Weight
+from paddle_post.ops.reference import Counts, Weight, by_expert
 
 ALIGNMENT = 8  # of a 16-bit matrix's rows, for the tensor cores
 
 
-def linear(x: Tensor, weight: Weight, precision: Precision = FLOAT32) -> Tensor:
-    return _Linear.apply(x.astype(precision.name), weight)
+def linear(x: Tensor, weight: Weight, precision: Precision = FLOAT32, counts: Counts = None) -> Tensor:
+    return _Linear.apply(x.astype(precision.name), weight, counts)
 
 
-def adapted_linear(x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: Precision = FLOAT32) -> Tensor:
-    return linear(x, weight, precision) + linear(linear(x, a, precision), b, precision)
+def adapted_linear(
+    x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: Precision = FLOAT32, counts: Counts = None
+) -> Tensor:
+    return linear(x, weight, precision, counts) + linear(linear(x, a, precision, counts), b, precision, counts)
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
@@ -51,18 +53,33 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return total.add_(paddle.matmul(left.astype("float32"), right.astype("float32"), transpose_x=True))
 
 
-class _Linear(PyLayer):
-    """A quantized weight is widened in each pass, so that only one is ever whole."""
+def _product(x: Tensor, weight: Weight, transposed: bool, counts: Counts) -> Tensor:
+    """A quantized weight is widened for each product, so that only one is ever whole."""
+    x, weight = x.contiguous(), reference.widened(weight, x.dtype)
+    if counts is None:
+        return paddle.matmul(x, weight, transpose_y=transposed)
+    stacked = weight.reshape([len(counts), -1, weight.shape[1]])
+    if x.dtype == paddle.bfloat16 and not any(size % ALIGNMENT for size in stacked.shape[1:]):
+        return _C_ops.batched_gemm(x, stacked, list(counts), False, transposed)
+    return paddle.concat(
+        [paddle.matmul(rows, own, transpose_y=transposed) for own, rows in by_expert(weight, counts, x)]
+    )
 
+
+class _Linear(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight) -> Tensor:
-        ctx.weight, ctx.needs_dx = weight, not x.stop_gradient
+    def forward(ctx: Any, x: Tensor, weight: Weight, counts: Counts) -> Tensor:
+        ctx.weight, ctx.counts, ctx.needs_dx = weight, counts, not x.stop_gradient
         if not weight.stop_gradient:
             ctx.save_for_backward(x)
-        return reference.linear(x, weight)
+        return _product(x, weight, True, counts)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        weight = ctx.weight
-        dx = paddle.matmul(dy, reference.widened(weight, dy.dtype)) if ctx.needs_dx else None
-        return dx, *weight_gradients(weight, lambda total: add_product(total, dy, *ctx.saved_tensor()))
+        def add_to(total: Tensor) -> None:
+            sides = (dy.contiguous(), ctx.saved_tensor()[0].contiguous())
+            for own, left, right in [(total, *sides)] if ctx.counts is None else by_expert(total, ctx.counts, *sides):
+                add_product(own, left, right)
+
+        dx = _product(dy, ctx.weight, False, ctx.counts) if ctx.needs_dx else None
+        return dx, *weight_gradients(ctx.weight, add_to)

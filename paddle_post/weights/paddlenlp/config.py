@@ -76,6 +76,8 @@ def config_from_paddlenlp(raw: dict[str, Any], where: str) -> dict[str, Any]:
 def config_to_paddlenlp(raw: dict[str, Any], model: ModelSpec, where: str) -> dict[str, Any]:
     """Refuses what PaddleNLP would ignore in silence."""
     _refuse_inexpressible(model, where)
+    rope = model.attention.rope
+    assert rope is not None
     if model.sliding_window:
         logger.warning("PaddleNLP applies no sliding_window, so it differs beyond %d tokens.", model.sliding_window)
     config = {key: value for key, value in raw.items() if key not in _HUGGING_FACE_ONLY}
@@ -83,16 +85,16 @@ def config_to_paddlenlp(raw: dict[str, Any], model: ModelSpec, where: str) -> di
     config |= {
         "num_key_value_heads": model.attention.kv_heads,
         "rms_norm_eps": model.final_norm.epsilon,
-        "rope_theta": model.attention.rope.theta,
+        "rope_theta": rope.theta,
         "tie_word_embeddings": model.tied,
     }
-    if model.attention.rope.llama3:
+    if rope.llama3:
         config["rope_scaling"] = {
             "rope_type": "llama3",
-            **dict(zip(_LLAMA3_KEYS, model.attention.rope.llama3, strict=True)),
+            **dict(zip(_LLAMA3_KEYS, rope.llama3, strict=True)),
         }
-    if model.attention.rope.linear:
-        config |= {"rope_scaling_type": "linear", "rope_scaling_factor": model.attention.rope.linear}
+    if rope.linear:
+        config |= {"rope_scaling_type": "linear", "rope_scaling_factor": rope.linear}
     return config
 
 
@@ -101,11 +103,13 @@ def _refuse_inexpressible(model: ModelSpec, where: str) -> None:
         raise InputError(
             f"{where}: PaddleNLP 3.0.0b4 has no model of type {model.model_type}. Convert it with --to hf."
         )
-    abilities = ABILITIES[model.model_type]
+    abilities, rope = ABILITIES[model.model_type], model.attention.rope
+    assert rope is not None
     ropes = {
-        "linear": model.attention.rope.linear,
-        "llama3": model.attention.rope.llama3,
-        "yarn": model.attention.rope.yarn,
+        "linear": rope.linear,
+        "llama3": rope.llama3,
+        "yarn": rope.yarn,
+        "longrope": rope.longrope,
     }
     lacks = {
         f"head_dim is {model.attention.head_dim}, not hidden_size / num_attention_heads": (

@@ -12,7 +12,15 @@ from paddle_post.common.log import Progress
 from paddle_post.models.placement import Tensors
 from paddle_post.weights.paddlenlp.pickles import PickleWriter
 from paddle_post.weights.paddlenlp.stored_weights import PDPARAMS
-from paddle_post.weights.tensor_files import TensorWriter, byte_count, shard_names, split_by_size, write_index
+from paddle_post.weights.tensor_files import (
+    PLAIN_FORM,
+    FileForm,
+    TensorWriter,
+    byte_count,
+    shard_names,
+    split_by_size,
+    write_index,
+)
 
 DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 _FLOAT16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
@@ -24,7 +32,9 @@ class Export:
     paddlenlp: bool
     shard_bytes: float
 
-    def safetensors(self, stem: str, tensors: Tensors, dtype: str, **index_fields: Any) -> dict[str, str]:
+    def safetensors(
+        self, stem: str, tensors: Tensors, dtype: str, form: FileForm = PLAIN_FORM, **index_fields: Any
+    ) -> dict[str, str]:
         """Returns each shard's digest."""
         label = self._label(dtype)
         sizes = {name: byte_count(tensor.shape, label) for name, tensor in tensors.items()}
@@ -34,13 +44,15 @@ class Export:
         files = [f"{stem}-00001-of-00001.safetensors"] if lone else shard_names(stem, len(groups))
         digests = {}
         with Progress(f"Writing {stem}", len(tensors), "tensor") as progress:
-            for file, names in zip(files, groups, strict=True):
+            for number, (file, names) in enumerate(zip(files, groups, strict=True)):
                 shapes = {name: tensors[name].shape for name in names}
-                writer = TensorWriter(self.folder / file, shapes, label, "np" if self.paddlenlp else "pt")
+                writer = TensorWriter(
+                    self.folder / file, shapes, label, "np" if self.paddlenlp else "pt", form.of_file(number)
+                )
                 _copy(tensors, names, writer, dtype, progress)
                 digests[file] = writer.digest
         if self.paddlenlp or len(files) > 1:
-            write_index(self.folder, stem, _homes(files, groups), sum(sizes.values()), **index_fields)
+            write_index(self.folder, stem, form.index(_homes(files, groups)), sum(sizes.values()), **index_fields)
         return digests
 
     def pdparams(self, tensors: Tensors, dtype: str) -> None:

@@ -54,28 +54,58 @@ EXPORT void rms_norm_backward(const float* x, const float* weight, const float* 
     for (i64 i = 0; i < width; ++i) dweight[i] += block_sums[block * width + i];
 }
 
-// Rotates `heads` heads a row, or with no tables copies them. The rows of `x` and `y` start `x_width` and `y_width`
-// apart, so either may be a part of a wider matrix. A `direction` of -1 turns back, which is the gradient.
+// Turns the first `pairs` pairs of `heads` heads a row, and copies the rest. The rows of `x` and `y` start `x_width` and
+// `y_width` apart, so either may be a part of a wider matrix. A `direction` of -1 turns back, which is the gradient.
 EXPORT void rope(const float* x, i64 x_width, float* y, i64 y_width, const float* cos, const float* sin,
-                 const std::int32_t* positions, i64 rows, i64 heads, i64 dim, double direction) {
-  const i64 half = dim / 2;
+                 const std::int32_t* positions, i64 pairs, i64 interleaved, i64 rows, i64 heads, i64 dim,
+                 double direction) {
   const float sign = direction;
   parallel_blocks(rows, kRowBlock, [&](i64 begin, i64 end) {
-    for (i64 row = begin; row < end; ++row) {
-      const float* in = x + row * x_width;
-      float* out = y + row * y_width;
-      if (!cos) {
-        std::copy_n(in, heads * dim, out);
-        continue;
-      }
-      const i64 angle = positions[row] * half;
-      for (i64 at = 0; at < heads * dim; at += dim)
-        each_vector(half, VECTOR_BODY(i, n) {
-          const Vec c = load(cos + angle + i, n), s = load(sin + angle + i, n) * sign;
-          const Vec first = load(in + at + i, n), second = load(in + at + half + i, n);
-          store(out + at + i, first * c - second * s, n);
-          store(out + at + half + i, second * c + first * s, n);
+    for (i64 row = begin; row < end; ++row)
+      for (i64 at = 0; at < heads * dim; at += dim) {
+        const float* __restrict in = x + row * x_width + at;
+        float* __restrict out = y + row * y_width + at;
+        std::copy(in + 2 * pairs, in + dim, out + 2 * pairs);
+        if (!pairs) continue;
+        const float *c = cos + positions[row] * pairs, *s = sin + positions[row] * pairs;
+        if (interleaved) {
+          for (i64 i = 0; i < pairs; ++i) {
+            out[2 * i] = in[2 * i] * c[i] - in[2 * i + 1] * (s[i] * sign);
+            out[2 * i + 1] = in[2 * i + 1] * c[i] + in[2 * i] * (s[i] * sign);
+          }
+          continue;
+        }
+        each_vector(pairs, VECTOR_BODY(i, n) {
+          const Vec first = load(in + i, n), second = load(in + pairs + i, n), turn = load(s + i, n) * sign;
+          store(out + i, first * load(c + i, n) - second * turn, n);
+          store(out + pairs + i, second * load(c + i, n) + first * turn, n);
         });
+      }
+  });
+}
+
+// y[row] = the sum over j of weights[row][j] x[picked[row][j]]. Without weights they are 1.
+EXPORT void sum_rows(const float* x, const std::int32_t* picked, const float* weights, float* y, i64 rows, i64 each,
+                     i64 width) {
+  parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row)
+      each_vector(width, VECTOR_BODY(i, n) {
+        Vec sum{};
+        for (i64 j = row * each; j < (row + 1) * each; ++j)
+          sum += load(x + picked[j] * width + i, n) * (weights ? weights[j] : 1.f);
+        store(y + row * width + i, sum, n);
+      });
+  });
+}
+
+// products[row][j] = x[picked[row][j]] . others[row]
+EXPORT void row_products(const float* x, const std::int32_t* picked, const float* others, float* products, i64 rows,
+                         i64 each, i64 width) {
+  parallel_blocks(rows * each, kRowBlock, [=](i64 begin, i64 end) {
+    for (i64 j = begin; j < end; ++j) {
+      Vec sum{};
+      each_vector(width, VECTOR_BODY(i, n) { sum += load(x + picked[j] * width + i, n) * load(others + j / each * width + i, n); });
+      products[j] = sum_lanes(sum);
     }
   });
 }
@@ -100,31 +130,43 @@ static void typed(const void* x, bool is_bfloat16, Body body) {
   is_bfloat16 ? body(static_cast<const std::uint16_t*>(x)) : body(static_cast<const float*>(x));
 }
 
+// Both activations are x sigmoid(linear x + cubic x^3): SiLU, and GELU by its tanh formula.
+struct Activation {
+  float linear, cubic;
+  explicit Activation(bool is_gelu) : linear(is_gelu ? 1.5957691216f : 1), cubic(is_gelu ? 0.0713548163f : 0) {}
+  INLINE Vec sigmoid(Vec x) const { return 1.f / (1.f + exp_lanes(-x * (linear + cubic * x * x))); }
+  INLINE Vec inner_slope(Vec x) const { return linear + 3 * cubic * x * x; }
+};
+
 // A row of `x` is its gate, then its up projection, each `width` wide. `kept`, if given, gets `x` in bfloat16.
-EXPORT void swiglu_forward(const void* input, i64 is_bfloat16, float* y, std::uint16_t* kept, i64 rows, i64 width) {
+EXPORT void glu_forward(const void* input, i64 is_bfloat16, i64 is_gelu, float* y, std::uint16_t* kept, i64 rows,
+                        i64 width) {
+  const Activation activation(is_gelu);
   typed(input, is_bfloat16, [&](auto x) {
     parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
       for (i64 row = begin; row < end; ++row)
         each_vector(width, VECTOR_BODY(i, n) {
           const i64 at = 2 * row * width + i;
           const Vec gate = load(x + at, n), up = load(x + at + width, n);
-          store(y + row * width + i, gate * up / (1.f + exp_lanes(-gate)), n);
+          store(y + row * width + i, gate * up * activation.sigmoid(gate), n);
           if (kept) store(kept + at, gate, n), store(kept + at + width, up, n);
         });
     });
   });
 }
 
-EXPORT void swiglu_backward(const void* input, i64 is_bfloat16, const float* dy, float* dx, i64 rows, i64 width) {
+EXPORT void glu_backward(const void* input, i64 is_bfloat16, i64 is_gelu, const float* dy, float* dx, i64 rows,
+                         i64 width) {
+  const Activation activation(is_gelu);
   typed(input, is_bfloat16, [&](auto x) {
     parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
       for (i64 row = begin; row < end; ++row)
         each_vector(width, VECTOR_BODY(i, n) {
           const i64 at = 2 * row * width + i;
           const Vec gate = load(x + at, n), up = load(x + at + width, n);
-          const Vec sigmoid = 1.f / (1.f + exp_lanes(-gate));
+          const Vec sigmoid = activation.sigmoid(gate);
           const Vec grad = load(dy + row * width + i, n) * sigmoid;
-          store(dx + at, grad * up * (1.f + gate * (1.f - sigmoid)), n);
+          store(dx + at, grad * up * (1.f + gate * (1.f - sigmoid) * activation.inner_slope(gate)), n);
           store(dx + at + width, grad * gate, n);
         });
     });
@@ -140,8 +182,7 @@ EXPORT void head_fold(const float* logits, const std::int32_t* targets, float* m
       const float* in = logits + row * width;
       Vec tops = splat(maximum[row]), sums{};
       each_vector(width, VECTOR_BODY(i, n) { tops = larger(tops, load(in + i, n, -INFINITY)); });
-      float top = tops[0];
-      for (i64 i = 1; i < kLanes; ++i) top = std::max(top, tops[i]);
+      const float top = largest_lane(tops);
       each_vector(width, VECTOR_BODY(i, n) { sums += exp_lanes(load(in + i, n, -INFINITY) - top); });
       total[row] = total[row] * std::exp(maximum[row] - top) + sum_lanes(sums);
       maximum[row] = top;

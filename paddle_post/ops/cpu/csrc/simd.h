@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -42,11 +43,16 @@ INLINE void each_vector(i64 n, Body body) {
 
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
-INLINE float sum_lanes(Vec v) {
-  float sum = 0;
-  for (i64 i = 0; i < kLanes; ++i) sum += v[i];
-  return sum;
+// Joins a vector's halves, then its quarters and so on, which takes a few shuffles.
+template <i64 Half = kLanes / 2, class Join, std::size_t... I>
+INLINE float fold_lanes(Vec v, Join join, std::index_sequence<I...> lanes) {
+  v = join(v, Vec{v[I ^ Half]...});
+  if constexpr (Half > 1) return fold_lanes<Half / 2>(v, join, lanes);
+  return v[0];
 }
+
+INLINE float sum_lanes(Vec v) { return fold_lanes(v, [](Vec a, Vec b) { return a + b; }, std::make_index_sequence<kLanes>()); }
+INLINE float largest_lane(Vec v) { return fold_lanes(v, [](Vec a, Vec b) { return a > b ? a : b; }, std::make_index_sequence<kLanes>()); }
 
 // e^x = 2^n e^r with |r| <= ln(2)/2, by Taylor's series. NaN stays NaN. Below -70 it gives 0, which keeps the
 // products that follow clear of slow denormal numbers.

@@ -1,7 +1,9 @@
-"""Where tensor and sequence parallelism join a decoder's parts. This base class is a single rank, and joins nothing."""
+"""Where a decoder that is split over ranks is joined. These base classes are a single rank, and join nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from paddle import Tensor
 
 
@@ -36,6 +38,31 @@ class TensorParallel:
         """From the tokens that this rank carries between layers."""
         return hidden
 
+    def own_tokens(self, values: Tensor) -> Tensor:
+        """Of those that every token has, the ones whose tokens this rank carries between layers."""
+        return values.chunk(self.degree)[self.rank] if self.splits_tokens else values
+
+    def summed(self, term: Tensor) -> Tensor:
+        """Over the ranks, each of which goes on to use it in its own part of the work."""
+        return term
+
     def all_columns(self, logits: Tensor) -> Tensor:
         """Every rank's, side by side. It has no gradient."""
         return logits
+
+
+class ExpertParallel:
+    degree = 1
+    rank = 0
+
+    def share(self, experts: int) -> range:
+        each = experts // self.degree
+        return range(self.rank * each, (self.rank + 1) * each)
+
+    def idle_expert(self, experts: int) -> int | None:
+        """One that is sent a row in any case, so that a rank whose experts get no token runs the same ops as any."""
+        return self.share(experts).start if self.degree > 1 else None
+
+    def through(self, experts: Callable[[Tensor, list[int]], Tensor], rows: Tensor, counts: np.ndarray) -> Tensor:
+        """`rows` are sorted by expert, with `counts` for each of all. `experts` are this rank's."""
+        return experts(rows, counts.tolist())

@@ -1,0 +1,201 @@
+"""The families of models: from a config.json to a spec."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any
+
+from paddle_post.common.errors import InputError
+from paddle_post.models.families import dense, routed
+from paddle_post.models.families.layers import norm
+from paddle_post.models.hf_config import CLASSIFIER, HFConfig
+from paddle_post.models.spec import FINAL_NORM, LayerSpec, ModelSpec
+
+_MOST_LAYERS = 4096
+
+
+@dataclass(frozen=True)
+class Family:
+    class_prefix: str  # of transformers' classes
+    layer: Callable[[HFConfig, int, str], LayerSpec]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for absent fields, where they are not Llama's
+    ends: Callable[[HFConfig], dict[str, Any]] = lambda config: {}  # further fields of its `ModelSpec`
+
+
+def _granite_ends(config: HFConfig) -> dict[str, Any]:
+    scales = config.number("embedding_multiplier", 1.0), 1 / config.number("logits_scaling", 1.0)
+    return dict(zip(("embedding_scale", "logit_scale"), scales, strict=True))
+
+
+def _gemma_ends(config: HFConfig) -> dict[str, Any]:
+    return {"embedding_scale": config.count("hidden_size") ** 0.5}
+
+
+def _with_prediction_layers(config: HFConfig) -> dict[str, Any]:
+    """Checkpoints have layers that predict further tokens after their last, or under the name mtp."""
+    later = "|".join(str(config.count("num_hidden_layers") + more) for more in range(8))
+    return {"unused": rf"model\.(layers\.({later})\.|mtp)"}
+
+
+_WINDOW = {"sliding_window": None}  # a family without this field has no windows
+_EPSILON = {"rms_norm_eps": 1e-5}
+_TIED = {"tie_word_embeddings": True}
+_QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_ERNIE = _EPSILON | _TIED | {"rope_theta": 5e5}
+_GEMMA = _TIED | {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+}
+_GLM = {"partial_rotary_factor": 0.5}
+_DEEPSEEK_ROUTER = {"norm_topk_prob": True, "n_shared_experts": 1}
+_DEEPSEEK = _DEEPSEEK_ROUTER | {
+    "first_k_dense_replace": 3,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "q_lora_rank": 1536,
+    "rope_interleave": True,
+}
+_GLM4_MOE = _GLM | _EPSILON | _DEEPSEEK_ROUTER | {"first_k_dense_replace": 1, "routed_scaling_factor": 1.0}
+
+# By model_type.
+FAMILIES = {
+    "llama": Family("Llama", dense.llama),
+    "mistral": Family("Mistral", dense.mistral, {"num_key_value_heads": 8, "sliding_window": 4096}),
+    "qwen2": Family("Qwen2", dense.qwen2, _QWEN),
+    "qwen3": Family("Qwen3", dense.qwen3, _QWEN | {"head_dim": 128}),
+    "ernie4_5": Family("Ernie4_5", dense.ernie, _ERNIE | {"num_key_value_heads": 2, "head_dim": 128}),
+    "gemma3_text": Family("Gemma3Text", dense.gemma3, _GEMMA, _gemma_ends),
+    "granite": Family("Granite", dense.granite, ends=_granite_ends),
+    "olmo2": Family("Olmo2", dense.olmo2, _EPSILON),
+    "olmo3": Family("Olmo3", dense.olmo3, _EPSILON | {"sliding_window": 4096, "rope_theta": 5e5}),
+    "phi3": Family("Phi3", dense.phi3, _EPSILON | _WINDOW | {"original_max_position_embeddings": 4096}),
+    "glm4": Family(
+        "Glm4",
+        dense.glm4,
+        _GLM | {"num_key_value_heads": 2, "head_dim": 128, "rms_norm_eps": 1.5625e-7, "attention_bias": True},
+    ),
+    "smollm3": Family("SmolLM3", dense.smollm3, _TIED | _WINDOW | {"num_key_value_heads": 4, "rope_theta": 2e6}),
+    "mixtral": Family("Mixtral", routed.mixtral, _EPSILON | _WINDOW | {"num_key_value_heads": 8, "rope_theta": 1e6}),
+    "granitemoe": Family("GraniteMoe", routed.granite, ends=_granite_ends),
+    "qwen2_moe": Family("Qwen2Moe", routed.qwen2, _QWEN | {"num_key_value_heads": 16, "qkv_bias": True}),
+    "qwen3_moe": Family("Qwen3Moe", routed.qwen3, _QWEN | {"num_key_value_heads": 4}),
+    "ernie4_5_moe": Family(
+        "Ernie4_5_Moe",
+        routed.ernie,
+        _ERNIE | {"num_key_value_heads": 4, "moe_num_shared_experts": 2},
+        _with_prediction_layers,
+    ),
+    "glm4_moe": Family("Glm4Moe", routed.glm4, _GLM4_MOE | {"num_key_value_heads": 8}, _with_prediction_layers),
+    "deepseek_v3": Family("DeepseekV3", routed.deepseek_v3, _DEEPSEEK, _with_prediction_layers),
+}
+# Models with other towers, by model_type: the prefix of transformers' classes, and the family of their text_config.
+MULTIMODAL = {"gemma3": ("Gemma3", "gemma3_text")}
+_TOWERS: dict[str, Any] = {"prefix": "language_model.", "unused": r"(model\.)?(vision_tower|multi_modal_projector)\."}
+
+
+def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """The language model's part of a config.json, which is all of it unless the model has other towers."""
+    if not isinstance(model_type := raw.get("model_type"), str) or model_type not in MULTIMODAL:
+        return dict(raw)
+    own = raw["text_config"] if isinstance(raw.get("text_config"), dict) else {}
+    outer = ("architectures", "id2label", "num_labels", "tie_word_embeddings", "quantization_config", "eos_token_id")
+    return own | {key: raw[key] for key in outer if key in raw} | {"model_type": MULTIMODAL[model_type][1]}
+
+
+def parse_spec(raw: dict[str, Any], where: str) -> ModelSpec:
+    """From a config.json in Hugging Face's spelling."""
+    text = text_config(raw)
+    model_type = text.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        known = ", ".join([*FAMILIES, *MULTIMODAL])
+        raise InputError(f"{where}: model_type {model_type!r} is not supported. Choose a model of type {known}.")
+    family = FAMILIES[model_type]
+    config = HFConfig(text, family.defaults, where)
+    if "sliding_window" in config.values and "sliding_window" not in family.defaults:
+        raise config.unsupported("sliding_window")
+    if (layers := config.count("num_hidden_layers")) > _MOST_LAYERS:
+        raise config.unsupported("num_hidden_layers")
+    spec = ModelSpec(
+        model_type=model_type,
+        vocab_size=config.count("vocab_size"),
+        width=config.count("hidden_size"),
+        layers=tuple(family.layer(config, index, f"model.layers.{index}") for index in range(layers)),
+        final_norm=norm(config, FINAL_NORM.removesuffix(".weight")),
+        tied=config.flag("tie_word_embeddings"),
+        **family.ends(config) | (_TOWERS if raw["model_type"] in MULTIMODAL else {}),
+    )
+    return spec.with_reward_head() if config.is_reward_model else spec
+
+
+def trained_config(spec: ModelSpec, raw: dict[str, Any]) -> dict[str, Any]:
+    """`raw`, with what training may have changed: the vocabulary and the head."""
+    changes: dict[str, Any] = {"vocab_size": spec.vocab_size} | (
+        {} if spec.reward_head else {"tie_word_embeddings": spec.tied}
+    )
+    if spec.prefix:
+        changes["text_config"] = (raw.get("text_config") or {}) | changes
+        del changes["vocab_size"]
+    if not spec.reward_head:
+        return raw | changes
+    prefix = MULTIMODAL[raw["model_type"]][0] if spec.prefix else FAMILIES[spec.model_type].class_prefix
+    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "architectures": [prefix + CLASSIFIER]}
+    return {key: value for key, value in raw.items() if key != "num_labels"} | changes | labels
+
+
+def biased_modules(spec: ModelSpec) -> list[str]:
+    """Of the first layer, by their short names."""
+    linears = replace(spec, layers=spec.layers[:1]).linears()
+    return [module.rpartition(".")[2] for linear in linears if linear.bias for module, _ in linear.modules]
+
+
+def stored_description(spec: ModelSpec, with_defaults: bool = False) -> Any:
+    """What digests hash. Stored runs and caches hold those, so for a given model this may never change."""
+    if spec.model_type not in ("llama", "mistral", "qwen2", "qwen3") or spec.long_from:
+        return _without_defaults(spec)
+    attention, rope = spec.attention, spec.attention.rope
+    assert rope is not None
+    always = {
+        "vocab_size": spec.vocab_size,
+        "width": spec.width,
+        "layers": len(spec.layers),
+        "tied": spec.tied,
+        "heads": attention.heads,
+        "kv_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
+        "ffn_width": spec.layers[0].feed_forward.linears()[-1].inputs,
+        "norm_epsilon": spec.final_norm.epsilon,
+        "rope_theta": rope.theta,
+        "llama3_rope": rope.llama3,
+    }
+    with_their_defaults: dict[str, tuple[Any, Any]] = {
+        "linear_rope": (rope.linear, None),
+        "yarn_rope": (rope.yarn, None),
+        "rope_scale": (rope.scale, 1.0),
+        "model_type": (spec.model_type, "llama"),
+        "biased": (biased_modules(spec), []),
+        "qk_norm": (attention.q_norm is not None, False),
+        "sliding_window": (spec.sliding_window, None),
+        "reward_head": (spec.reward_head, False),
+    }
+    return always | {
+        name: own for name, (own, default) in with_their_defaults.items() if with_defaults or own != default
+    }
+
+
+def _without_defaults(value: Any) -> Any:
+    """So that a new field leaves stored digests as they are."""
+    if is_dataclass(value):
+        own = {each.name: getattr(value, each.name) for each in fields(value)}
+        return {
+            each.name: _without_defaults(own[each.name]) for each in fields(value) if own[each.name] != each.default
+        }
+    return list(map(_without_defaults, value)) if isinstance(value, tuple) else value

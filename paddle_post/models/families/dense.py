@@ -1,0 +1,107 @@
+"""The dense families. Each is a function from a config, a layer's index and its name to that layer."""
+
+from dataclasses import replace
+
+from paddle_post.models.families.layers import attention, fused, layer, mlp, norm, whole_rope
+from paddle_post.models.hf_config import HFConfig
+from paddle_post.models.spec import LayerSpec
+
+
+def llama(config: HFConfig, _index: int, name: str) -> LayerSpec:
+    bias = config.flag("attention_bias")
+    mixer = whole_rope(config, attention(config, name, qkv_bias=bias, out_bias=bias))
+    return layer(config, name, mixer, mlp(config, f"{name}.mlp", bias=config.flag("mlp_bias")))
+
+
+def mistral(config: HFConfig, index: int, name: str) -> LayerSpec:
+    return layer(config, name, whole_rope(config, attention(config, name), config.window(index, by_default=True)))
+
+
+def qwen2(config: HFConfig, index: int, name: str) -> LayerSpec:
+    return layer(config, name, whole_rope(config, attention(config, name, qkv_bias=True), _qwen_window(config, index)))
+
+
+def qwen3(config: HFConfig, index: int, name: str) -> LayerSpec:
+    bias = config.flag("attention_bias")
+    mixer = attention(config, name, qkv_bias=bias, out_bias=bias, head_norms=True)
+    return layer(config, name, whole_rope(config, mixer, _qwen_window(config, index)))
+
+
+def _qwen_window(config: HFConfig, index: int) -> int | None:
+    """Qwen's files name a window even when no layer uses it."""
+    return (
+        config.window(index, index >= config.index("max_window_layers")) if config.flag("use_sliding_window") else None
+    )
+
+
+def ernie(config: HFConfig, _index: int, name: str) -> LayerSpec:
+    bias = config.flag("use_bias")
+    mixer = whole_rope(config, attention(config, name, qkv_bias=bias, out_bias=bias), interleaved=True)
+    return layer(config, name, mixer, mlp(config, f"{name}.mlp", bias=bias))
+
+
+def granite(config: HFConfig, index: int, name: str) -> LayerSpec:
+    plain = llama(config, index, name)
+    mixer = replace(plain.attention, scale=config.number("attention_multiplier", 1.0))
+    return replace(plain, attention=mixer, branch_scale=config.number("residual_multiplier", 1.0))
+
+
+def smollm3(config: HFConfig, index: int, name: str) -> LayerSpec:
+    """Every fourth layer has no positions."""
+    plain, turns = llama(config, index, name), bool((index + 1) % config.count("no_rope_layer_interval", 4))
+    if "no_rope_layers" in config.values:  # which says where there is rope
+        turns = bool(config.numbers("no_rope_layers", config.count("num_hidden_layers"))[index])
+    window = config.window(index, by_default=not turns and config.flag("use_sliding_window"))
+    return replace(
+        plain, attention=replace(plain.attention, rope=plain.attention.rope if turns else None, window=window)
+    )
+
+
+def phi3(config: HFConfig, index: int, name: str) -> LayerSpec:
+    mixer, block = attention(config, name), mlp(config, f"{name}.mlp")
+    mixer = replace(mixer, qkv=fused(mixer.qkv, "qkv_proj"), rope=config.rope(), window=config.window(index, True))
+    return layer(config, name, mixer, replace(block, gate_up=fused(block.gate_up, "gate_up_proj")))
+
+
+def glm4(config: HFConfig, _index: int, name: str) -> LayerSpec:
+    mixer = replace(attention(config, name, qkv_bias=config.flag("attention_bias")), rope=config.rope(interleaved=True))
+    block = mlp(config, f"{name}.mlp")
+    return replace(
+        layer(config, name, mixer, replace(block, gate_up=fused(block.gate_up, "gate_up_proj"))),
+        attention_output_norm=norm(config, f"{name}.post_self_attn_layernorm"),
+        feed_forward_output_norm=norm(config, f"{name}.post_mlp_layernorm"),
+    )
+
+
+def gemma3(config: HFConfig, index: int, name: str) -> LayerSpec:
+    bias, slides = config.flag("attention_bias"), (index + 1) % config.count("sliding_window_pattern", 6) > 0
+    mixer = attention(config, name, qkv_bias=bias, out_bias=bias, head_norms=True)
+    mixer = whole_rope(config, mixer, config.window(index, slides), layer_type=config.layer_type(index, slides))
+    return LayerSpec(
+        attention_norm=norm(config, f"{name}.input_layernorm"),
+        attention=replace(mixer, scale=config.number("query_pre_attn_scalar") ** -0.5),
+        attention_output_norm=norm(config, f"{name}.post_attention_layernorm"),
+        feed_forward_norm=norm(config, f"{name}.pre_feedforward_layernorm"),
+        feed_forward=replace(mlp(config, f"{name}.mlp"), activation="gelu"),
+        feed_forward_output_norm=norm(config, f"{name}.post_feedforward_layernorm"),
+    )
+
+
+def olmo2(config: HFConfig, _index: int, name: str, window: int | None = None, kind: str | None = None) -> LayerSpec:
+    """It norms what each branch gives, and the queries and keys of all heads together."""
+    bias = config.flag("attention_bias")
+    mixer = attention(config, name, qkv_bias=bias, out_bias=bias, head_norms=True)
+    norms = (replace(own, size=own.heads * own.size, across_heads=True) for own in (mixer.q_norm, mixer.k_norm) if own)
+    return LayerSpec(
+        attention_norm=None,
+        attention=whole_rope(config, replace(mixer, q_norm=next(norms), k_norm=next(norms)), window, layer_type=kind),
+        attention_output_norm=norm(config, f"{name}.post_attention_layernorm"),
+        feed_forward_norm=None,
+        feed_forward=mlp(config, f"{name}.mlp"),
+        feed_forward_output_norm=norm(config, f"{name}.post_feedforward_layernorm"),
+    )
+
+
+def olmo3(config: HFConfig, index: int, name: str) -> LayerSpec:
+    slides = (index + 1) % 4 > 0
+    return olmo2(config, index, name, config.window(index, slides), config.layer_type(index, slides))

@@ -1,0 +1,67 @@
+"""Llama's layer and its parts, with the variations that other families make."""
+
+from dataclasses import replace
+from typing import Any
+
+from paddle_post.common.errors import InputError
+from paddle_post.models.hf_config import HFConfig
+from paddle_post.models.spec import AttentionSpec, BlockSpec, LayerSpec, LinearSpec, MLPSpec, NormSpec
+
+
+def modules(parent: str, **outputs: int) -> tuple[tuple[str, int], ...]:
+    return tuple((f"{parent}.{name}", size) for name, size in outputs.items())
+
+
+def fused(linear: LinearSpec, name: str) -> LinearSpec:
+    """Its projections as the rows of one module."""
+    return replace(linear, modules=tuple((f"{own.rpartition('.')[0]}.{name}", size) for own, size in linear.modules))
+
+
+def norm(config: HFConfig, name: str) -> NormSpec:
+    offset = 1.0 if config.values["model_type"].startswith("gemma") else 0.0
+    return NormSpec(f"{name}.weight", config.count("hidden_size"), config.norm_epsilon, offset=offset)
+
+
+def attention(
+    config: HFConfig, name: str, *, qkv_bias: bool = False, out_bias: bool = False, head_norms: bool = False
+) -> AttentionSpec:
+    """Without positions: give it a `rope`. `name` is the layer's."""
+    width, (heads, kv_heads, dim), name = config.count("hidden_size"), config.heads, f"{name}.self_attn"
+    qkv = modules(name, q_proj=heads * dim, k_proj=kv_heads * dim, v_proj=kv_heads * dim)
+    return AttentionSpec(
+        qkv=LinearSpec("column", width, qkv, qkv_bias),
+        q_norm=replace(norm(config, f"{name}.q_norm"), size=dim, heads=heads) if head_norms else None,
+        k_norm=replace(norm(config, f"{name}.k_norm"), size=dim, heads=kv_heads) if head_norms else None,
+        out=LinearSpec("row", heads * dim, modules(name, o_proj=width), out_bias),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=dim,
+        rope=None,
+    )
+
+
+def mlp(config: HFConfig, name: str, units: int | None = None, bias: bool = False) -> MLPSpec:
+    width, units = config.count("hidden_size"), units or config.count("intermediate_size")
+    return MLPSpec(
+        gate_up=LinearSpec("column", width, modules(name, gate_proj=units, up_proj=units), bias),
+        down=LinearSpec("row", units, modules(name, down_proj=width), bias),
+    )
+
+
+def layer(config: HFConfig, name: str, mixer: AttentionSpec, feed_forward: BlockSpec | None = None) -> LayerSpec:
+    return LayerSpec(
+        attention_norm=norm(config, f"{name}.input_layernorm"),
+        attention=mixer,
+        feed_forward_norm=norm(config, f"{name}.post_attention_layernorm"),
+        feed_forward=feed_forward or mlp(config, f"{name}.mlp"),
+    )
+
+
+def whole_rope(config: HFConfig, mixer: AttentionSpec, window: int | None = None, **options: Any) -> AttentionSpec:
+    """For a family in which all of a head turns."""
+    rope = config.rope(**options)
+    if rope.dim != mixer.head_dim:
+        raise InputError(
+            f"{config.where}: partial_rotary_factor is not supported in this family. Choose another model."
+        )
+    return replace(mixer, rope=rope, window=window)

@@ -1,0 +1,161 @@
+"""The families with experts. Tensors have the names of their published checkpoints."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from paddle_post.common.errors import InputError
+from paddle_post.models.families import dense
+from paddle_post.models.families.layers import attention, layer, mlp, modules, whole_rope
+from paddle_post.models.hf_config import HFConfig
+from paddle_post.models.spec import (
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    LinearSpec,
+    MLPSpec,
+    NormSpec,
+    TensorSpec,
+)
+
+_MOST_EXPERTS = 4096
+_COUNTS = ("n_routed_experts", "moe_num_experts", "num_local_experts", "num_experts")
+_USUAL = tuple(f"experts.{{}}.{name}_proj" for name in ("gate", "up", "down"))
+
+
+def _experts(
+    config: HFConfig, name: str, units_key: str, names: tuple[str, ...] = _USUAL, within: str = "", **fields: Any
+) -> ExpertsSpec:
+    """`names` are those of an expert's three modules. `within` is the block's name in transformers, if another."""
+    width, units, within = config.count("hidden_size"), config.count(units_key), within or name
+    count_key, chosen_key = config.first_given(*_COUNTS), config.first_given("moe_k", "num_experts_per_tok")
+    count, chosen = config.count(count_key), config.count(chosen_key)
+    if not chosen <= count <= _MOST_EXPERTS:
+        raise config.unsupported(chosen_key if chosen > count else count_key)
+    gate_up, down = (
+        tuple((f"{name}.{own.format(expert)}", outputs) for expert in range(count) for own in part)
+        for part, outputs in ((names[:2], units), (names[2:], width))
+    )
+    experts = MLPSpec(
+        gate_up=LinearSpec("column", width, gate_up, experts=count, fused_name=f"{within}.experts.gate_up_proj"),
+        down=LinearSpec("row", units, down, experts=count, fused_name=f"{within}.experts.down_proj"),
+    )
+    router = TensorSpec(f"{name}.gate.weight", (count, width), f"{within}.gate.weight")
+    return ExpertsSpec(router=router, experts=experts, chosen=chosen, **fields)
+
+
+def _least_total(config: HFConfig) -> float | None:
+    return ExpertsSpec.least_total if config.flag("norm_topk_prob") else None
+
+
+def mixtral(config: HFConfig, index: int, name: str) -> LayerSpec:
+    names = ("experts.{}.w1", "experts.{}.w3", "experts.{}.w2")
+    block = _experts(config, f"{name}.block_sparse_moe", "intermediate_size", names, f"{name}.mlp")
+    return replace(dense.mistral(config, index, name), feed_forward=block)
+
+
+def granite(config: HFConfig, index: int, name: str) -> LayerSpec:
+    own = f"{name}.block_sparse_moe"
+    block = _experts(config, own, "intermediate_size", ("input_linear", "input_linear", "output_linear"))
+    router = TensorSpec(f"{own}.router.layer.weight", block.router.shape, f"{own}.router.weight")
+    return replace(dense.granite(config, index, name), feed_forward=replace(block, router=router))
+
+
+def _qwen_experts(config: HFConfig, index: int, name: str, **fields: Any) -> ExpertsSpec | None:
+    if index in config.numbers("mlp_only_layers") or (index + 1) % config.count("decoder_sparse_step", 1):
+        return None
+    return _experts(config, f"{name}.mlp", "moe_intermediate_size", least_total=_least_total(config), **fields)
+
+
+def qwen2(config: HFConfig, index: int, name: str) -> LayerSpec:
+    slides = index % 2 == 0 and index < config.index("max_window_layers")
+    window = config.window(index, slides) if config.flag("use_sliding_window") else None
+    shared = mlp(config, f"{name}.mlp.shared_expert", config.count("shared_expert_intermediate_size"))
+    gate = TensorSpec(f"{name}.mlp.shared_expert_gate.weight", (1, config.count("hidden_size")))
+    mixer = whole_rope(config, attention(config, name, qkv_bias=config.flag("qkv_bias")), window)
+    return layer(config, name, mixer, _qwen_experts(config, index, name, shared=shared, shared_gate=gate))
+
+
+def qwen3(config: HFConfig, index: int, name: str) -> LayerSpec:
+    bias, window = (
+        config.flag("attention_bias"),
+        config.window(index, True) if config.flag("use_sliding_window") else None,
+    )
+    mixer = whole_rope(config, attention(config, name, qkv_bias=bias, out_bias=bias, head_norms=True), window)
+    return layer(config, name, mixer, _qwen_experts(config, index, name))
+
+
+def _shared(config: HFConfig, name: str, key: str) -> MLPSpec | None:
+    units = config.index(key) * config.count("moe_intermediate_size")
+    return mlp(config, f"{name}.mlp.shared_experts", units) if units > 0 else None
+
+
+def ernie(config: HFConfig, index: int, name: str) -> LayerSpec:
+    if config.flag("use_bias"):  # which would give the head one too
+        raise config.unsupported("use_bias")
+    plain, last = dense.ernie(config, index, name), config.index("moe_layer_end_index", -1)
+    is_within = config.index("moe_layer_start_index", 1) <= index and (last == -1 or index <= last)
+    if not is_within or (index + 1) % config.count("moe_layer_interval", 1):
+        return plain
+    shared, least = _shared(config, name, "moe_num_shared_experts"), config.number("moe_norm_min", 1e-12)
+    block = _experts(config, f"{name}.mlp", "moe_intermediate_size", shared=shared, least_total=least)
+    own = "moe_statics.e_score_correction_bias"
+    bias = TensorSpec(f"{name}.mlp.{own}", (1, block.count), f"{name}.mlp.gate.{own}")
+    return replace(plain, feed_forward=replace(block, correction_bias=bias))
+
+
+def _deepseek_experts(config: HFConfig, index: int, name: str) -> ExpertsSpec | None:
+    if index < config.index("first_k_dense_replace"):
+        return None
+    for key, only in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
+        if config.values.get(key, only) != only:
+            raise config.unsupported(key)
+    block = _experts(
+        config, f"{name}.mlp", "moe_intermediate_size", scoring="sigmoid", least_total=_least_total(config)
+    )
+    groups, chosen_groups = config.count("n_group", 1), config.count("topk_group", 1)
+    each = block.count // groups
+    if block.count % groups or chosen_groups > groups or each * chosen_groups < block.chosen or each < min(groups, 2):
+        raise InputError(f"{config.where}: n_group and topk_group do not suit the number of experts. Restore the file.")
+    return replace(
+        block,
+        correction_bias=TensorSpec(f"{name}.mlp.gate.e_score_correction_bias", (block.count,)),
+        shared=_shared(config, name, "n_shared_experts"),
+        scale=config.number("routed_scaling_factor"),
+        groups=groups,
+        chosen_groups=chosen_groups,
+    )
+
+
+def glm4(config: HFConfig, index: int, name: str) -> LayerSpec:
+    mixer = attention(config, name, qkv_bias=config.flag("attention_bias"), head_norms=config.flag("use_qk_norm"))
+    return layer(config, name, replace(mixer, rope=config.rope()), _deepseek_experts(config, index, name))
+
+
+def deepseek_v3(config: HFConfig, index: int, name: str) -> LayerSpec:
+    return layer(config, name, _latent_attention(config, f"{name}.self_attn"), _deepseek_experts(config, index, name))
+
+
+def _latent_attention(config: HFConfig, name: str) -> LatentAttentionSpec:
+    width, heads, bias = config.count("hidden_size"), config.count("num_attention_heads"), config.flag("attention_bias")
+    still, turning, value_dim = map(config.count, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    q_rank, kv_rank, dim = config.index("q_lora_rank"), config.count("kv_lora_rank"), still + turning
+    if value_dim > dim:
+        raise config.unsupported("v_head_dim")
+    sharpening = 1.0
+    if config.rope_setting("rope_type") != "default" and (weight := config.rope_setting("mscale_all_dim")):
+        sharpening += 0.1 * weight * math.log(max(config.rope_setting("factor") or 1, 1))
+    latents = {"q_a_proj": q_rank} if q_rank else {}
+    return LatentAttentionSpec(
+        qkv=LinearSpec("whole", width, modules(name, **latents, kv_a_proj_with_mqa=kv_rank + turning), bias),
+        q_norm=NormSpec(f"{name}.q_a_layernorm.weight", q_rank, 1e-6) if q_rank else None,
+        k_norm=NormSpec(f"{name}.kv_a_layernorm.weight", kv_rank, 1e-6),
+        q=LinearSpec("column", q_rank or width, ((f"{name}.{'q_b_proj' if q_rank else 'q_proj'}", heads * dim),)),
+        kv=LinearSpec("column", kv_rank, modules(name, kv_b_proj=heads * (still + value_dim))),
+        out=LinearSpec("row", heads * value_dim, modules(name, o_proj=width), bias),
+        heads=heads,
+        kv_heads=heads,
+        head_dim=dim,
+        rope=config.rope(dim=turning, interleaved=config.flag("rope_interleave")),
+        scale=dim**-0.5 * sharpening**2,
+    )

@@ -1,0 +1,100 @@
+"""Expert and context parallelism. Both trade rows between all ranks of a group, compute, and trade them back."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+from paddle_post import ops
+from paddle_post.models.context import Attend
+from paddle_post.models.experts import Dispatch
+from paddle_post.models.splits import ExpertParallel
+
+
+class AllToAll(PyLayer):
+    """`sent` and `received` count the rows for, and from, each rank in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+        ctx.way_back = (received, sent, group)
+        return _traded(rows, sent, received, group)
+
+    @staticmethod
+    def backward(ctx: Any, drows: Tensor) -> Tensor:
+        return _traded(drows, *ctx.way_back)
+
+
+def _traded(rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+    result = paddle.empty([sum(received), *rows.shape[1:]], rows.dtype)
+    dist.stream.alltoall_single(result, rows.contiguous(), received, sent, group, use_calc_stream=True)
+    return result
+
+
+class FleetExpertParallel(ExpertParallel):
+    def __init__(self, group: Any) -> None:
+        self.group, self.degree, self.rank = group, group.nranks, group.rank
+
+    def through(self, experts: Callable[[Tensor, list[int]], Tensor], rows: Tensor, counts: np.ndarray) -> Tensor:
+        ours, ones = counts.reshape(self.degree, -1), [1] * self.degree
+        theirs = _traded(ops.to_device(ours), ones, ones, self.group).numpy()  # [rank, expert of ours]
+        sent, received, own = ours.sum(axis=1).tolist(), theirs.sum(axis=1).tolist(), theirs.shape[1]
+        # Rows arrive sorted by rank, and only then by expert.
+        dispatch = Dispatch(np.repeat(np.tile(np.arange(own), self.degree), theirs.ravel())[:, None], own)
+        results = experts(dispatch.spread(AllToAll.apply(rows, sent, received, self.group)), dispatch.counts.tolist())
+        return AllToAll.apply(dispatch.collect(results), received, sent, self.group)
+
+
+class ContextParallel:
+    """A rank has a run of a pack's tokens. For attention it has all tokens of a few heads, so any mask works."""
+
+    def __init__(self, group: Any) -> None:
+        self.group, self.degree, self.rank = group, group.nranks if group else 1, group.rank if group else 0
+
+    def share(self, tokens: int) -> slice:
+        return slice(self.rank * tokens // self.degree, (self.rank + 1) * tokens // self.degree)
+
+    def attending(self, attend: Attend) -> Attend:
+        """From one that takes the whole pack to one that takes this rank's tokens."""
+
+        def over_ranks(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            (tokens, heads, dim), runs = q.shape, [q.shape[0]] * self.degree
+            own, group = heads // self.degree, heads // k.shape[1]
+            if (copies := group // math.gcd(group, own)) > 1:  # so that a rank's queries have whole groups
+                k, v = (paddle.concat([x.unsqueeze(2)] * copies, axis=2).flatten(1, 2) for x in (k, v))
+            by_rank = paddle.concat([x.reshape([tokens, self.degree, -1, dim]) for x in (q, k, v)], axis=2)
+            whole = AllToAll.apply(_swapped(by_rank).flatten(0, 1), runs, runs, self.group)
+            sizes = [own, *[k.shape[1] // self.degree] * 2]
+            mixed = attend(layer, *(x.contiguous() for x in whole.split(sizes, axis=1)))
+            returned = AllToAll.apply(mixed, runs, runs, self.group)
+            return _swapped(returned.reshape([self.degree, tokens, own, dim])).flatten(1, 2)
+
+        return over_ranks if self.group else attend
+
+    def joined(self, values: Tensor, own: slice, total: int) -> Tensor:
+        """Every rank's values end to end, where this one's first are `own`. Only those get a gradient here."""
+        return _Joined.apply(values, own, total, self.group) if self.group else values
+
+
+def _swapped(x: Tensor) -> Tensor:
+    return x.transpose([1, 0, 2, 3]).contiguous()
+
+
+class _Joined(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, own: slice, total: int, group: Any) -> Tensor:
+        # `values` may be padded, and is never empty. The padding goes to a last place, which nothing reads.
+        places = np.full(values.shape[0], total, np.int32)
+        places[: own.stop - own.start] = range(own.start, own.stop)
+        ctx.places = ops.to_device(places)
+        whole = paddle.index_add(paddle.zeros([total + 1], values.dtype), ctx.places, 0, values)
+        dist.all_reduce(whole, group=group)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, dwhole: Tensor) -> Tensor:
+        return paddle.gather(dwhole, ctx.places)

@@ -1,0 +1,61 @@
+"""The loss that evens out the experts' loads, and the metrics that show them."""
+
+from pathlib import Path
+
+import numpy as np
+
+from paddle_post.models.spec import ModelSpec
+from paddle_post.packing import Batch
+from paddle_post.packing.trie import computed_ids
+from paddle_post.parallel.engine import BatchOutput
+from paddle_post.run.metrics import DIVISOR
+
+_FILE = "expert_loads.npy"
+
+
+class LoadBalancing:
+    """The Switch Transformer's loss, for each layer: experts x the sum of each one's load times its mean chance.
+
+    The chances are the whole step's, and the loads those of the step before. So it is a sum over tokens, which packs
+    and ranks cannot change, and needs no further pass.
+    """
+
+    def __init__(self, spec: ModelSpec, coefficient: float, checkpoint: Path | None) -> None:
+        self._layers, self._coefficient = list(spec.routed), coefficient
+        self._loads = np.zeros((len(spec.layers), spec.experts))  # the share of tokens that chose each
+        for layer, block in spec.routed.items():
+            self._loads[layer] = block.chosen / block.count
+        if checkpoint and (checkpoint / _FILE).exists():
+            self._loads = np.load(checkpoint / _FILE)
+        self._tokens = 0
+
+    def slopes(self, batch: Batch, loss_scale: float) -> np.ndarray | None:
+        """Of this batch's loss, along each expert's summed chances. Call it before `finish_step`."""
+        if not self._layers:
+            return None
+        paths = (path for example in batch.examples(batch.part) for reply in example.replies for path in reply)
+        self._tokens = int(batch.readers.sum(np.array([sum(len(computed_ids(path)) for path in paths)]))[0])
+        return self._slopes() * (self._coefficient * loss_scale) if self._coefficient else None
+
+    def finish_step(self, output: BatchOutput, sums: dict[str, float]) -> None:
+        """Adds its loss and metrics to the step's `sums`."""
+        if not self._layers:
+            return
+        loads = output.expert_loads[self._layers]
+        metrics = {
+            "experts/max_load": (loads.max(axis=1) / loads.mean(axis=1)).mean(),
+            "experts/unused": (loads == 0).mean(),
+        }
+        if self._coefficient:
+            metrics["router_aux_loss"] = (self._slopes() * output.expert_chances).sum()
+            sums["loss"] += float(self._coefficient * metrics["router_aux_loss"] * sums["weight"])
+        for name, value in metrics.items():
+            sums |= {name: float(value), name + DIVISOR: 1.0}
+        self._loads = output.expert_loads / self._tokens
+
+    def write(self, folder: Path) -> None:
+        if self._layers:
+            np.save(folder / _FILE, self._loads)
+
+    def _slopes(self) -> np.ndarray:
+        return self._loads * (self._loads.shape[1] / len(self._layers) / self._tokens)
