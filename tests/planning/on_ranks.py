@@ -22,7 +22,7 @@ def allocated(kind="current"):
 def prepare():
     """In `events`, g starts a gather and w waits for one. f and b are a layer's attention, forward and backward."""
     gloo.install()
-    gloo._SENT_AT_ONCE = 1000  # so that a tiny model's gradients go in several pieces
+    gloo._SENT_AT_ONCE = 10_000  # so that a tiny model's gradients go in several pieces
     sent, events = Counter(), []
 
     def wrap(owner, name, note):

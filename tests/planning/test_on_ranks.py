@@ -14,7 +14,8 @@ from tests.tiny import metrics, weights, write_rows
 RANKS, LAYERS = 4, 4
 BF16 = {"bf16": True, "emulate_precision": True}
 QLORA = {"lora": True, "weight_quantize_algo": "nf4"}
-TENSOR, SEQUENCE = {"tensor_parallel_degree": 4}, {"tensor_parallel_degree": 4, "sequence_parallel": True}
+TENSOR = {"tensor_parallel_degree": 4, "global_batch_size": 2}
+SEQUENCE = TENSOR | {"sequence_parallel": True}
 CASES = {
     "data": {},
     "stage1": {"sharding": "stage1"},
@@ -29,8 +30,7 @@ CASES = {
     "sequence": SEQUENCE,
     "sequence-nf4-recompute": SEQUENCE | QLORA | {"recompute": True, "recompute_granularity": "full_attn"},
     "pipeline": {"pipeline_parallel_degree": 4},
-    "pipeline-sequence-bf16": {"pipeline_parallel_degree": 2, "tensor_parallel_degree": 2, "sequence_parallel": True}
-    | BF16,
+    "pipeline-sequence-bf16": SEQUENCE | BF16 | {"pipeline_parallel_degree": 2, "tensor_parallel_degree": 2},
 }
 ON_EVERY_RANK = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tests.planning.on_ranks import prepare; prepare()"
 
@@ -42,11 +42,11 @@ def model(tiny):
 
 @pytest.fixture(scope="module")
 def runs(tiny, model, tmp_path_factory):
-    """By case: its folder, its estimate, and each rank's record. Both steps have the same examples, two a replica."""
+    """By case: its folder, its estimate, and each rank's record. A replica has two packs or more, all of one length."""
     folder = tmp_path_factory.mktemp("ranks")
     rows = [{"prompt": f"{number} red" * 6, "chosen": "green" * 4, "rejected": "blue" * 5} for number in range(8)]
     common = {"model_name_or_path": model, "train_dataset_path": write_rows(folder / "rows.jsonl", rows)}
-    common |= {"device": "cpu", "max_seq_len": 128, "benchmark": True, "cache_dir": folder / "cache"}
+    common |= {"device": "cpu", "max_steps": 2, "max_seq_len": 128, "benchmark": True, "cache_dir": folder / "cache"}
     configs = [tiny.config(folder / name, **common, **changes) for name, changes in CASES.items()]
     outputs = launch_cases(RANKS, [("dpo", config) for config in configs], ON_EVERY_RANK)
     return {
