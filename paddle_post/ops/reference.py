@@ -64,8 +64,7 @@ def widened(weight: Weight, dtype: str | paddle.dtype) -> Tensor:
         return weight.astype(dtype)
     whole, (rows, columns) = paddle.empty(weight.shape, dtype), weight.shape
     for ends in pairwise([*range(0, rows, max(WIDENED_AT_ONCE // columns, 1)), rows]):
-        part = QuantizedMatrix(weight.codes._slice(*ends), weight.scales._slice(*ends))
-        whole._slice(*ends).copy_(_in_float32(part).astype(dtype), False)
+        whole._slice(*ends).copy_(_in_float32(weight._slice(*ends)).astype(dtype), False)
     return whole
 
 

@@ -165,6 +165,9 @@ def _notes(planner: Planner) -> list[str]:
         "This CPU has no fast matmul in that 16-bit type, so a run would use fp32, as the plan does.": (
             is_fp32 and (training.bf16 or training.fp16)
         ),
+        "The figures may be far off: the plan does not model routed experts or context_parallel_degree.": (
+            planner.spec.experts or training.context_parallel_degree > 1
+        ),
         "The reference model is not counted. It is scored and freed first, and matters only if it is the larger.": bool(
             getattr(model, "ref_model_name_or_path", None)
         ),

@@ -3,7 +3,6 @@
 import gc
 import json
 from collections import Counter
-from pathlib import Path
 from types import SimpleNamespace
 
 from paddle.base import core
@@ -40,8 +39,6 @@ def prepare():
         sent[group] += 2 * (group.size() - 1) / group.size() * gloo._byte_count(tensor)
 
     def gathered(task, group, own, *_):
-        if isinstance(own, list):  # of Python's objects
-            return task
         sent[group] += (group.size() - 1) * gloo._byte_count(own)
         events.append("g")
         return SimpleNamespace(wait=lambda: events.append("w") or task.wait())
@@ -66,11 +63,11 @@ def prepare():
         core.host_memory_stat_reset_peak_value("Allocated", 0)
         learn(trainer, step)
         groups, job = trainer.engine.groups, trainer.job
-        own = {name: getattr(groups, name) for name in ("tensor", "sharding", "data")}
+        own = {"tensor": groups.tensor, **groups.of_dense._asdict()}
         by_axis = {name: sent.pop(group.process_group, 0) if group else 0 for name, group in own.items()}
         by_axis["pipeline"] = sum(size for group, size in sent.items() if job.layout.pipeline > 1)
         before, path = trainer.allocated_before, job.settings.output_dir / f"rank{job.ranks.rank}.json"
         record = {"sent": by_axis, "held": allocated() - before, "peak": allocated("peak") - before}
-        Path(path).write_text(json.dumps(record | {"events": "".join(events)}))
+        path.write_text(json.dumps(record | {"events": "".join(events)}))
 
     Trainer.__init__, Trainer.train_step = built, learnt
