@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,14 @@ class TokenPath:
 Reply = tuple[TokenPath, ...]
 
 
+class PromptRow(NamedTuple):
+    """What reward functions are told of a prompt."""
+
+    prompt: str | list[dict[str, Any]]  # a text where the row has one, or else messages
+    columns: dict[str, Any]  # the row's others, under its own names
+    answer: str | None = None  # what a reply should come to
+
+
 @dataclass(frozen=True, eq=False)
 class Example:
     row: int  # the file's record, counted from 1
@@ -31,6 +39,7 @@ class Example:
     source: int = 0  # its place among the sources of a mixture
     source_name: str = ""  # and that source's name
     margin: float = 0.0  # the lead that a reward model should give the better reply of each pair
+    prompt: PromptRow | None = None  # of an example to be answered, whose one path is the prompt, with nothing scored
 
 
 def scored_count(reply: Reply) -> int:
