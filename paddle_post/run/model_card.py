@@ -12,8 +12,8 @@ from paddle_post.arguments import TASKS, Settings
 from paddle_post.arguments.keys import KEYS
 from paddle_post.common.files import atomic_file
 from paddle_post.common.log import logger
-from paddle_post.common.paddlenlp_hub import PREFIX
 from paddle_post.data.sources import train_sources
+from paddle_post.run.lineage import Lineage, is_on_hub, public_name
 
 _NAMES = ("README.md", "model_card.md")  # the second where the user has a README.md there
 _MARK = "<!-- Written by paddle-post. Remove this line, and no run will replace the file. -->"
@@ -23,7 +23,7 @@ _SHOWN_WHEN_SET = """
     warmup_ratio min_lr weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 long_samples
     train_on_inputs last_turn_only lora lora_rank lora_alpha lora_dropout lora_target_modules lora_modules_to_save
     rslora rslora_plus lora_plus_scale layerwise_lr_decay_bound mix_strategy num_samples_each_epoch"""
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_BASE_MODEL = re.compile(r"^base_model: (\S+)$", re.MULTILINE)
 
 
 def own_cards(folder: Path) -> list[Path]:
@@ -38,19 +38,21 @@ def write_model_card(
     lines: Sequence[Mapping[str, Any]],
     result: Mapping[str, float],
     total_steps: int,
+    base: str,
 ) -> None:
+    """`base` is the model under any adapter, as an adapter records it."""
     folder, step = settings.output_dir, int(result["model_step"])
     free = [*own_cards(folder), *(folder / name for name in _NAMES if not (folder / name).exists())]
     if not free:
         logger.warning("No model card is written, as %s holds your own %s.", folder, " and ".join(_NAMES))
         return
-    kind = "A LoRA adapter for" if settings.model.lora else "A model made from"
-    base = _code(_public_name(settings.model.model_name_or_path))
+    lineage = Lineage.of(settings.model, base)
+    ancestor = _ancestor(Path(base)) if lineage.is_local else None
     sections = [
-        f"---\n{yaml.safe_dump(_metadata(settings), sort_keys=False)}---\n{_MARK}",
+        f"---\n{yaml.safe_dump(_metadata(settings, lineage, ancestor), sort_keys=False)}---\n{_MARK}",
         f"# {_code(folder.resolve().name)}",
-        f"{kind} {base}, trained by {TASKS[settings.task].method} with paddle-post. "
-        + _which_weights(settings, result, max((line["step"] for line in lines), default=step), total_steps),
+        _what_it_is(settings, lineage, ancestor),
+        _which_weights(settings, result, max((line["step"] for line in lines), default=step), total_steps),
         *_data(settings, data_report),
         *_results(lines, step),
         *_settings(settings),
@@ -59,6 +61,25 @@ def write_model_card(
     ]
     with atomic_file(free[0]) as file:
         file.write("\n\n".join(map(str.rstrip, sections)).encode(errors="replace") + b"\n")
+
+
+def _ancestor(folder: Path) -> str | None:
+    """The hub model that an earlier run made this one from, by that run's card."""
+    found = (_BASE_MODEL.search(card.read_text(encoding="utf-8", errors="replace")) for card in own_cards(folder))
+    return next((match[1] for match in found if match), None)
+
+
+def _what_it_is(settings: Settings, lineage: Lineage, ancestor: str | None) -> str:
+    is_adapter, base = settings.model.lora, _code(lineage.base)
+    kind = ("A LoRA adapter for" if is_adapter else "A model made from") + " the local model" * lineage.is_local
+    sentences = [f"{kind} {base}, trained by {TASKS[settings.task].method} with paddle-post."]
+    if ancestor:
+        sentences.append(f"{base} was made from {_code(ancestor)}.")
+    if is_adapter and lineage.is_local:
+        sentences.append(f"The adapter needs the weights of {base}; `paddle-post merge-lora` joins the two.")
+    if lineage.first_adapter:
+        sentences.append(f"Training began from the adapter {_code(lineage.first_adapter)}, which the result includes.")
+    return " ".join(sentences)
 
 
 def _which_weights(settings: Settings, result: Mapping[str, float], last_step: int, total_steps: int) -> str:
@@ -73,21 +94,23 @@ def _which_weights(settings: Settings, result: Mapping[str, float], last_step: i
     return " ".join(sentences)
 
 
-def _metadata(settings: Settings) -> dict[str, Any]:
+def _metadata(settings: Settings, lineage: Lineage, ancestor: str | None) -> dict[str, Any]:
     """The keys that the Hugging Face Hub reads."""
     model, sources = settings.model, train_sources(settings.data, settings.task)
+    # The hub would offer an adapter for use on its base_model, so there an ancestor will not do.
+    base = (None if model.lora else ancestor) if lineage.is_local else lineage.base
     metadata = {
         "library_name": "peft" if model.lora else "transformers",
         "pipeline_tag": "text-classification" if TASKS[settings.task].reward_head else "text-generation",
-        "base_model": model.model_name_or_path if _is_hub_name(model.model_name_or_path) else None,
-        "datasets": sorted({source.path for source in sources if _is_hub_name(source.path)}),
+        "base_model": base if base and is_on_hub(base) else None,
+        "datasets": sorted({source.path for source in sources if is_on_hub(source.path)}),
         "tags": ["paddle-post", settings.task, *["lora"] * model.lora],
     }
     return {key: value for key, value in metadata.items() if value}
 
 
 def _data(settings: Settings, report: Mapping[str, Any]) -> list[str]:
-    sources = ", ".join(_code(_public_name(source.path)) for source in train_sources(settings.data, settings.task))
+    sources = ", ".join(_code(public_name(source.path)) for source in train_sources(settings.data, settings.task))
     rows = [
         [_code(split), *(f"{count:,}" for count in (own["rows_read"], own["rows_used"], sum(own["dropped"].values())))]
         for split, own in report.items()
@@ -117,15 +140,6 @@ def _settings(settings: Settings) -> list[str]:
     shown = {name: values[name] for name in names if name in values and not name.endswith("path")}
     rows = [[_code(name), _code(json.dumps(value, ensure_ascii=False))] for name, value in shown.items()]
     return ["## Settings", _table(["Key", "Value"], rows), "`args.json` has them all, and repeats the run."]
-
-
-def _is_hub_name(name: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(name)) and not Path(name).parent.exists()
-
-
-def _public_name(name: str) -> str:
-    """Cards get published, and local folders are nobody's business."""
-    return name if _is_hub_name(name.removeprefix(PREFIX)) else Path(name).expanduser().resolve().name
 
 
 def _number(value: float | None) -> str:

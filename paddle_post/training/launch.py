@@ -224,7 +224,8 @@ def _finish_folder(
     with _writing_to(folder):
         if plan and job.settings.saves_model:
             lines = MetricsFile(folder.metrics_path).lines()
-            write_model_card(job.settings, job.datasets.report(), lines, result, plan.total_steps)
+            base = str(job.model.base.name)
+            write_model_card(job.settings, job.datasets.report(), lines, result, plan.total_steps, base)
         folder.record(start.identity, job.settings, result)
 
 

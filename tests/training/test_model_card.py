@@ -24,7 +24,8 @@ def test_the_card_has_the_runs_figures_and_no_local_path(tiny, tmp_path):
 
 def test_hub_names_become_metadata(tmp_path):
     names = ["--model_name_or_path", "org/base", "--train_dataset_path", "org/pairs", "--lora"]
-    write_model_card(load_settings([*names, "--output_dir", str(tmp_path)], "rm"), {}, [], {"model_step": 3}, 3)
+    settings = load_settings([*names, "--output_dir", str(tmp_path)], "rm")
+    write_model_card(settings, {}, [], {"model_step": 3}, 3, "org/base")
     data = ModelCard.load(tmp_path / "README.md").data
     assert (data.base_model, data.datasets, data.library_name) == ("org/base", ["org/pairs"], "peft")
     assert data.pipeline_tag == "text-classification"
