@@ -14,6 +14,11 @@ def setting(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
+def side_setting(default: Any, help: str) -> Any:
+    """A task's own setting that changes nothing that is learnt, and so is no part of a run's identity."""
+    return field(default=default, metadata={"help": help, "is_side": True})
+
+
 def source_setting(default: Any, help: str) -> Any:
     """A setting that each source of a mixture can override."""
     return field(default=default, metadata={"help": help, "per_source": True})

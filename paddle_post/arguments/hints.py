@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.objective_checks import idle_objective_keys
+from paddle_post.arguments.online_checks import idle_online_keys
 from paddle_post.arguments.settings import Settings
 from paddle_post.arguments.tasks import TASKS
 from paddle_post.common.log import logger
@@ -66,9 +67,11 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     else:
         yield "freeze_router", "LoRA leaves the routers frozen anyway"
     yield from idle_objective_keys(settings)
+    yield from idle_online_keys(settings)
     if training.max_steps > 0:
         yield "num_train_epochs", "max_steps sets the length of the run"
-    if not (data.shuffle or data.autotuner_benchmark or settings.model.lora or TASKS[settings.task].reward_head):
+    draws = data.autotuner_benchmark or settings.model.lora or settings.is_online or TASKS[settings.task].reward_head
+    if not (data.shuffle or draws):
         yield "seed", "shuffle is false"
     if not training.recompute:
         yield "recompute_granularity", "recompute is false"

@@ -75,6 +75,10 @@ _NAMES_OF = {
     "beta": "pref_beta rl_beta orpo_alpha",
     "sft_loss_ratio": "pref_ftx rpo_alpha cpo_alpha",
     "ref_model_update_steps: It copies the policy whole.": "sync_ref_model ref_model_sync_steps",
+    "max_prompt_len": "max_prompt_length",
+    "global_batch_size: It counts prompts, and a step trains on all their replies.": """
+        generation_batch_size steps_per_generation""",
+    "rollout_func: Without it, the training model samples.": "use_vllm vllm_mode vllm_server_base_url",
     "desirable_weight": "kto_chosen_weight kto_desirable_weight",
     "undesirable_weight": "kto_rejected_weight kto_undesirable_weight",
 }

@@ -7,6 +7,9 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from paddle_post.arguments.groups import DataArgument, ModelArgument, Strategy, TrainingArguments
+from paddle_post.arguments.loss_types import needs_reference
+from paddle_post.arguments.objective_options import DPOOptions, KTOOptions
+from paddle_post.arguments.online_options import GRPOOptions, OnlineOptions
 from paddle_post.arguments.tasks import TASKS
 
 
@@ -66,3 +69,25 @@ class Settings:
     @property
     def evaluates(self) -> bool:
         return self.training.do_eval or self.training.eval_on_start or self.evaluation_strategy != "no"
+
+    @property
+    def is_online(self) -> bool:
+        """Whether the policy samples the replies that it trains on."""
+        return isinstance(self.training, OnlineOptions)
+
+    @property
+    def reply_room(self) -> int:
+        """The tokens of `max_seq_len` that a prompt must leave for sampled replies. Ranked ones share a pack."""
+        training = self.training
+        if not isinstance(training, OnlineOptions):
+            return 0
+        if not isinstance(training, DPOOptions):
+            return training.max_completion_length
+        return training.max_completion_length * (2 if training.list_loss == "best_worst" else training.num_generations)
+
+    @property
+    def has_reference(self) -> bool:
+        training = self.training
+        if isinstance(training, DPOOptions):
+            return needs_reference(training)
+        return training.grpo_beta > 0 if isinstance(training, GRPOOptions) else isinstance(training, KTOOptions)

@@ -1,6 +1,6 @@
 """The task table. A task is a row here, its argument classes, and its objective in `objectives/`."""
 
-# `setting` returns a dataclass field, not a shared default
+# ruff: noqa: RUF009  # `setting` returns a dataclass field, not a shared default
 
 from dataclasses import dataclass, fields
 from typing import Literal
@@ -10,10 +10,12 @@ from paddle_post.arguments.objective_options import (
     DPOOptions,
     KTOOptions,
     ListDataOptions,
+    ListLoss,
     ReferenceModelOptions,
     RMDataOptions,
     RMOptions,
 )
+from paddle_post.arguments.online_options import GRPOOptions, OnlineOptions, PromptDataOptions
 
 
 @dataclass(kw_only=True)
@@ -77,6 +79,38 @@ class RMTrainingArguments(RMOptions, TrainingArguments):
     learning_rate: float = setting(1e-5, "The peak learning rate.")
 
 
+@dataclass(kw_only=True)
+class GRPOModelArgument(ReferenceModelOptions, ModelArgument):
+    pass
+
+
+@dataclass(kw_only=True)
+class GRPODataArgument(PromptDataOptions, DataArgument):
+    pass
+
+
+@dataclass(kw_only=True)
+class GRPOTrainingArguments(GRPOOptions, TrainingArguments):
+    pass
+
+
+@dataclass(kw_only=True)
+class OnlineDPOModelArgument(ReferenceModelOptions, ModelArgument):
+    pass
+
+
+@dataclass(kw_only=True)
+class OnlineDPODataArgument(PromptDataOptions, DataArgument):
+    pass
+
+
+@dataclass(kw_only=True)
+class OnlineDPOTrainingArguments(OnlineOptions, DPOOptions, TrainingArguments):
+    list_loss: ListLoss = setting(
+        "best_worst", "How a group trains: its untied pairs averaged, best against worst, or as one ranking."
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
     summary: str  # for `--help`
@@ -84,7 +118,8 @@ class Task:
     model: type[ModelArgument]
     data: type[DataArgument]
     training: type[TrainingArguments]  # the keys that it adds define the loss, and so are part of a run's identity
-    examples: Literal["single", "labelled", "ranked"]  # a reply to imitate; one that is good or bad; or several
+    # A reply to imitate; one that is good or bad; several in order; or none, as the policy writes its own.
+    examples: Literal["single", "labelled", "ranked", "prompt"]
     objective: str  # its class, as `module:name`. It gives the loss and the metrics, and is imported with Paddle
     reward_head: bool = False
 
@@ -96,7 +131,8 @@ class Task:
     @property
     def loss_keys(self) -> tuple[str, ...]:
         common = {field.name for field in fields(TrainingArguments)}
-        return tuple(field.name for field in fields(self.training) if field.name not in common)
+        own = (field for field in fields(self.training) if field.name not in common)
+        return tuple(field.name for field in own if not field.metadata.get("is_side"))
 
 
 # Each name is a command, and a value of `stage`.
@@ -138,4 +174,24 @@ TASKS = {
         objective="paddle_post.objectives.reward:Reward",
         reward_head=True,
     ),
+    "grpo": Task(
+        summary="Sample replies to prompts, reward them, and train on each group with GRPO.",
+        method="group relative policy optimisation",
+        model=GRPOModelArgument,
+        data=GRPODataArgument,
+        training=GRPOTrainingArguments,
+        examples="prompt",
+        objective="paddle_post.objectives.grpo:GRPO",
+    ),
+    "online_dpo": Task(
+        summary="Sample replies to prompts, rank them by reward, and train with a preference loss.",
+        method="online preference optimisation",
+        model=OnlineDPOModelArgument,
+        data=OnlineDPODataArgument,
+        training=OnlineDPOTrainingArguments,
+        examples="prompt",
+        objective="paddle_post.objectives.online_preference:OnlinePreference",
+    ),
 }
+# Settings tell their task by their classes, so a task that borrowed another's would silently train that one's loss.
+assert len({task.training for task in TASKS.values()}) == len(TASKS), "Give each task a training class of its own"

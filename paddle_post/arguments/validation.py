@@ -8,6 +8,7 @@ from typing import Any
 from paddle_post.arguments.groups import RSLORA_PLUS, TRACKERS, DataArgument, ModelArgument
 from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.objective_checks import OBJECTIVE_RANGES, objective_contradictions
+from paddle_post.arguments.online_checks import ONLINE_RANGES, online_contradictions
 from paddle_post.arguments.settings import Settings
 from paddle_post.arguments.sources import check_sources
 from paddle_post.arguments.tasks import TASKS
@@ -68,6 +69,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         resume_from_checkpoint dataset_name_or_path chat_template path lora_path ref_model_name_or_path logging_dir""",
     ),
     *OBJECTIVE_RANGES,
+    *ONLINE_RANGES,
 ]
 
 _MINUS_ONE_MEANS_ONE = tuple(f"{axis}_parallel_degree" for axis in ("tensor", "pipeline", "context", "expert"))
@@ -138,6 +140,7 @@ def _contradictions(settings: Settings) -> Iterator[tuple[list[str], str]]:
     yield from _lora_contradictions(model)
     yield from _data_contradictions(data, settings.evaluates)
     yield from objective_contradictions(settings)
+    yield from online_contradictions(settings)
     if training.max_steps < 0 and training.num_train_epochs <= 0:
         yield ["num_train_epochs", "max_steps"], "num_train_epochs must be above 0, unless max_steps is set."
     # People lower max_seq_len alone, so the default prompt length is never held against them.

@@ -12,7 +12,6 @@ from paddle_post.models.rope import LongRope, RopeSpec
 CLASSIFIER = "ForSequenceClassification"  # how the name of a reward model's class ends
 
 _ONLY_VALUES = {
-    "hidden_act": "silu",
     "hidden_activation": "gelu_pytorch_tanh",
     "final_logit_softcapping": None,
     "attn_logit_softcapping": None,
@@ -40,7 +39,8 @@ class HFConfig:
     def __init__(self, raw: Mapping[str, Any], defaults: Mapping[str, Any], where: str) -> None:
         self.where, self._given, self._ropes = where, {**defaults, **raw}, dict[tuple[Any, ...], RopeSpec]()
         self.values = {key: value for key, value in self._given.items() if value is not None}
-        for key, only in _ONLY_VALUES.items():
+        self._activation = {"hidden_act": defaults.get("hidden_act", "silu")}  # a family's blocks compute its default
+        for key, only in (_ONLY_VALUES | self._activation).items():
             if self.values.get(key, only) != only:
                 raise self.unsupported(key)
         if "quantization_config" in self.values and not four_bit_type(raw):
@@ -73,7 +73,7 @@ class HFConfig:
     def rope(self, layer_type: str | None = None, dim: int | None = None, interleaved: bool = False) -> RopeSpec:
         """`layer_type` is for a family with a rope for each. `dim` is the most that may turn: by default, a head."""
         if (key := (layer_type, dim, interleaved)) not in self._ropes:
-            own = HFConfig(self._given | _rope_fields(self._given, layer_type, self.where), {}, self.where)
+            own = HFConfig(self._given | _rope_fields(self._given, layer_type, self.where), self._activation, self.where)
             self._ropes[key] = replace(_rope(own, dim or self.heads[2]), interleaved=interleaved)
         return self._ropes[key]
 

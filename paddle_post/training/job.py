@@ -7,8 +7,7 @@ from functools import cached_property
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from paddle_post.arguments import TASKS, DPOTrainingArguments, Settings
-from paddle_post.arguments.loss_types import needs_reference
+from paddle_post.arguments import TASKS, Settings
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.common.ranks import Ranks
@@ -50,8 +49,7 @@ class Job:
         if others := [rank for rank, prints in enumerate(seen) if prints != seen[0]]:
             raise InputError(f"Rank {others[0]} read other examples than rank 0. Give every node the same files.")
         model, reference = open_initial_model(settings, datasets, ranks), None
-        is_read = not isinstance(settings.training, DPOTrainingArguments) or needs_reference(settings.training)
-        if getattr(settings.model, "ref_model_name_or_path", None) and is_read:
+        if getattr(settings.model, "ref_model_name_or_path", None) and settings.has_reference:
             reference = open_reference(settings, datasets, ranks)
             try:
                 choose_layout(settings, reference.spec, ranks.count)

@@ -1,0 +1,20 @@
+"""The settings that say how a sampled reply is scored."""
+
+# ruff: noqa: RUF009  # `setting` returns a dataclass field, not a shared default
+
+from dataclasses import dataclass
+
+from paddle_post.arguments.groups import setting
+
+
+@dataclass(kw_only=True)
+class RewardOptions:
+    reward_funcs: list[str] | None = setting(
+        None, "What scores a reply: math, exact_match, agreement, pattern, length, a reward model, or file.py:function."
+    )
+    reward_weights: list[float] | None = setting(None, "A weight for each of reward_funcs. Default: 1 each.")
+    reward_pattern: str | None = setting(None, "The regular expression that the reward `pattern` looks for.")
+    reward_length: int | None = setting(
+        None, "The tokens that the reward `length` aims for. Without it, that reward is the count of tokens."
+    )
+    pass_threshold: float = setting(1.0, "The total reward at which a reply counts as right, for pass@k.")
