@@ -224,7 +224,7 @@ def _sampling(rng: np.random.Generator, _precision: ops.Precision) -> float:
     last = (best.cumsum(1) < top_p[:, None] * best.cumsum(1)[:, -1:]).sum(1, keepdims=True)
     totals = (weights * (weights >= np.take_along_axis(best, last, 1))).cumsum(1)
     settings = np.array([(0.7, 50, share, 0, draw) for share, draw in zip(top_p, draws, strict=True)])
-    tokens = ops.sample_tokens(ops.to_device(logits), settings)
+    tokens = ops.sample_tokens(ops.to_device(logits), settings)[:, 0]
     return float(np.mean(tokens.numpy() != (totals <= draws[:, None] * totals[:, -1:]).sum(1)))
 
 

@@ -90,7 +90,7 @@ class ReplyGenerator:
         """By prompt, as they finish."""
         for completions in self.model.complete(prompts):
             replies = {}
-            for number, (ids, stopped) in completions.items():
+            for number, (ids, stopped, *_) in completions.items():
                 cause = "length" if len(ids) == self._settings.max_new_tokens else "context"
                 text = cut_at(self.model.codec.decode(ids), self._stops)
                 replies[number] = GeneratedReply(text, ids, "stop" if stopped else cause)

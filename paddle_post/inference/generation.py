@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby, islice
 
 import numpy as np
@@ -13,6 +14,7 @@ from paddle_post.common.errors import RunError
 from paddle_post.inference.kv_cache import KeyValueCache, Segment
 from paddle_post.inference.prefill import NOT_FINITE, Prefiller
 from paddle_post.inference.requests import Completion, Prompt
+from paddle_post.models.heads import LanguageModelHead
 from paddle_post.packing.trie import common_length
 
 _SHORTEST_SHARED = 16  # tokens that all prompts start with; fewer are not worth a segment of their own
@@ -23,6 +25,7 @@ class _Row:
         self.number, self.prompt = number, prompt
         self.reply: list[int] = []
         self.result: Completion | None = None
+        self._entropy = 0.0
         self._rng = np.random.default_rng([*prompt.seed, *prompt.ids.tolist()])
 
     @property
@@ -34,15 +37,15 @@ class _Row:
         own = self.prompt.sampling
         return own.temperature, own.top_k, own.top_p, own.min_p, self._rng.random()
 
-    def advance(self, token: int) -> None:
-        prompt = self.prompt
+    def advance(self, token: int, entropy: float) -> None:
+        prompt, self._entropy = self.prompt, self._entropy + entropy
         if token < 0:
             raise RunError(NOT_FINITE)
         if token not in prompt.stop_ids:
             self.reply.append(token)
         stopped = token in prompt.stop_ids or prompt.ends_after(self.reply)
         if stopped or len(self.reply) == prompt.max_new_tokens:
-            self.result = Completion(self.reply, stopped)
+            self.result = Completion(self.reply, stopped, token if token in prompt.stop_ids else None, self._entropy)
 
 
 def complete(prefiller: Prefiller, prompts: Sequence[Prompt], batch_size: int) -> Iterator[dict[int, Completion]]:
@@ -54,8 +57,8 @@ def complete(prefiller: Prefiller, prompts: Sequence[Prompt], batch_size: int) -
 
 
 def _write(prefiller: Prefiller, rows: Sequence[_Row], batch_size: int) -> Iterator[dict[int, Completion]]:
-    config = prefiller.decoder.config
-    cache, long_from = KeyValueCache(config, prefiller.forward), config.spec.long_from or math.inf
+    model = prefiller.model
+    cache, long_from = KeyValueCache(model), model.config.spec.long_from or math.inf
     waiting, live = _prefilled(prefiller, cache, rows), dict[_Row, Segment]()
     while True:
         with paddle.no_grad():
@@ -66,11 +69,10 @@ def _write(prefiller: Prefiller, rows: Sequence[_Row], batch_size: int) -> Itera
                 states.append(state)
             if not live:
                 return
-            logits = _with_penalties(prefiller.decoder.head.logits(paddle.concat(states)), list(live))
-            drawn = ops.sample_tokens(logits, np.array([row.draw() for row in live])).tolist()
+            drawn = model.at_head(partial(_draw, paddle.concat(states), list(live)), [len(live), 2], "float64")
         finished: dict[int, Completion] = {}
-        for row, token in zip(list(live), drawn, strict=True):
-            row.advance(token)
+        for row, (token, entropy) in zip(list(live), drawn.tolist(), strict=True):
+            row.advance(int(token), entropy)
             if row.result is not None:
                 finished[row.number] = row.result
             if row.result is not None or row.length == long_from:
@@ -96,6 +98,10 @@ def _prefilled(
             segments = [cache.open(prompt) for _ in members]
             cache.release(prompt)
             yield from ((rows[number], segment, state) for number, segment in zip(members, segments, strict=True))
+
+
+def _draw(states: Tensor, rows: Sequence[_Row], head: LanguageModelHead) -> Tensor:
+    return ops.sample_tokens(_with_penalties(head.logits(states), rows), np.array([row.draw() for row in rows]))
 
 
 def _with_penalties(logits: Tensor, rows: Sequence[_Row]) -> Tensor:

@@ -1,6 +1,6 @@
 """The keys and values of the replies being written, in pages. What several rows start with is held, and read, once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -10,10 +10,10 @@ from paddle import Tensor
 
 from paddle_post import ops
 from paddle_post.inference.prefill import Prefilled
-from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import Context, table_rows
 from paddle_post.ops.paged import PAGE, Segments
 from paddle_post.packing.trie import Ints
+from paddle_post.parallel.decoding import Decoding
 
 _GROWTH = 1.5
 
@@ -38,11 +38,13 @@ class Segment:
 
 
 class KeyValueCache:
-    def __init__(self, config: DecoderConfig, forward: Callable[[Tensor, Context], Tensor]) -> None:
-        self._config, self._forward, attention = config, forward, config.spec.attention
+    def __init__(self, model: Decoding) -> None:
+        config = model.config
+        self._config, self._forward, attention = config, model.forward, config.spec.attention
         self._slot_shape = [attention.kv_heads // config.tensor_parallel.degree, attention.head_dim]
         self._dtype = ops.cache_dtype(config.precision)
-        self._pools: list[Tensor] = []  # each layer's keys, then its values
+        layers = (layer.attention.index for chunk in model.chunks for layer in chunk.layers)
+        self._pools: dict[int, list[Tensor]] = {layer: [] for layer in layers}  # its keys, then its values
         self._free: list[int] = []
         self.pages = 0
 
@@ -64,9 +66,9 @@ class KeyValueCache:
         segment = self.open(parent)
         if len(own := nodes[segment.first_position :]):
             slots, rows = ops.to_device(self._grow(segment, len(own)), "int32"), ops.to_device(own)
-            for at in range(0, len(self._pools), 2):
-                k, v = (paddle.gather(x, rows) for x in pack.keys_and_values[at : at + 2])
-                ops.cache_write(self._pools[at], self._pools[at + 1], slots, k, v)
+            for layer, (keys, values) in self._pools.items():
+                k, v = (paddle.gather(x, rows) for x in pack.keys_and_values[layer])
+                ops.cache_write(keys, values, slots, k, v)
         return segment
 
     def step(self, rows: Sequence[Segment], tokens: Sequence[int], is_long: Sequence[bool]) -> Tensor:
@@ -76,7 +78,7 @@ class KeyValueCache:
         segments = _segments(rows, positions)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self._pools[2 * layer : 2 * layer + 2]
+            keys, values = self._pools[layer]
             ops.cache_write(keys, values, slots, k, v)
             return ops.cache_attention(q, keys, values, segments, self._config.spec.layers[layer].attention.window)
 
@@ -93,11 +95,10 @@ class KeyValueCache:
         return [segment.pages[place // PAGE] * PAGE + place % PAGE for place in places]
 
     def _add_pages(self, count: int) -> None:
-        """A pool at a time, so that the old and the new cache never both stand whole."""
+        """A layer at a time, so that the old and the new cache never both stand whole."""
         more = paddle.zeros([count * PAGE, *self._slot_shape], self._dtype)
-        for number, pool in enumerate(self._pools):
-            self._pools[number] = paddle.concat([pool, more])
-        self._pools = self._pools or [more.clone() for _ in range(2 * len(self._config.spec.layers))]
+        for pools in self._pools.values():
+            pools[:] = [paddle.concat([pool, more]) for pool in pools] or [more.clone(), more.clone()]
         self._free, self.pages = [*range(self.pages + count - 1, self.pages - 1, -1), *self._free], self.pages + count
 
 

@@ -7,6 +7,7 @@ from paddle_post.inference.prefill import Prefiller
 from paddle_post.models.config import DecoderConfig
 from paddle_post.ops import devices, gpu
 from paddle_post.ops.gpu import hardware
+from paddle_post.parallel.decoding import Decoding
 from paddle_post.parallel.engine import Engine
 from paddle_post.parallel.layout import Layout
 from paddle_post.weights.model_folder import ModelFolder
@@ -48,4 +49,4 @@ def load_prefiller(stored: ModelFolder, max_positions: int, dtype: str, layout: 
     )
     engine = Engine(config, layout, ranks)
     engine.parameters.load(with_codes(tensors, stored.spec, stored.quantization, layout.tensor))
-    return Prefiller(engine.model, PACK_TOKENS[kernel])
+    return Prefiller(Decoding(engine.chunks, engine.groups, ranks), PACK_TOKENS[kernel])

@@ -8,8 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
-
 from paddle_post.common.digests import DigestMemory
 from paddle_post.common.errors import InputError, RunError, is_out_of_memory
 from paddle_post.common.files import file_digest, read_json_object, value_digest
@@ -17,7 +15,7 @@ from paddle_post.common.log import logger
 from paddle_post.common.named_model import NamedModel
 from paddle_post.common.ranks import ONE_PROCESS, launched_ranks
 from paddle_post.common.runtime import start_paddle
-from paddle_post.inference.requests import Completion, Continuation, Likelihood, Prompt
+from paddle_post.inference.requests import Completion, Continuation, Likelihood, Prompt, own_run
 from paddle_post.inference.sampling import CUTOFF_KEYS, Sampling, lacking_settings
 from paddle_post.inference.text import TextCodec
 from paddle_post.inference.thinking import Thinking
@@ -175,8 +173,7 @@ class LanguageModel:
                 yield from filter(None, answer(requests))
                 return
             _ = self.prefiller  # which the ranks build together, even one that has no request
-            order = sorted(range(len(requests)), key=lambda number: requests[number].ids.astype(">i4").tobytes())
-            own = np.array_split(order, replicas)[ranks.rank // self._layout.tensor].tolist()
+            own = own_run(requests, ranks.rank // self._layout.tensor, replicas)
             answers = answer([requests[number] for number in own])
 
             def one_round() -> list[dict[int, Answer]]:

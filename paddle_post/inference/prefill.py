@@ -1,6 +1,6 @@
 """Run many token sequences as one prefix tree, a pack at a time, so that no shared token is computed twice."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,9 @@ from paddle_post.common.errors import RunError
 from paddle_post.data import TokenPath
 from paddle_post.inference.requests import Continuation, Likelihood
 from paddle_post.models.context import Context, forest_attention, table_rows
-from paddle_post.models.decoder import Decoder
 from paddle_post.packing.forest import Edges, Forest, marked_long
 from paddle_post.packing.trie import Ints, common_length
+from paddle_post.parallel.decoding import Decoding
 
 NOT_FINITE = "The model's logits are not finite. Try --dtype float32, or an earlier checkpoint."
 
@@ -23,20 +23,16 @@ NOT_FINITE = "The model's logits are not finite. Try --dtype float32, or an earl
 class Prefilled:
     nodes: dict[int, Ints]  # for each of a pack's sequences, by number, the row of each token in the tensors below
     states: Tensor  # final ones
-    keys_and_values: list[Tensor]  # of each layer in turn, [tokens, heads, dim]
+    keys_and_values: dict[int, tuple[Tensor, Tensor]]  # of this rank's layers, [tokens, heads, dim]
 
 
 class Prefiller:
     """Sorted sequences walk their tree depth first, so all that a pack needs of earlier ones is the last path."""
 
-    def __init__(self, decoder: Decoder, pack_tokens: int, before_pass: Callable[[], object] = lambda: None) -> None:
-        self.decoder, self._pack_tokens, self._before_pass = decoder, pack_tokens, before_pass
+    def __init__(self, model: Decoding, pack_tokens: int) -> None:
+        self.model, self.decoder, self._pack_tokens = model, model.chunks[-1], pack_tokens
         self.computed_tokens = 0
         self._last: tuple[Ints, Ints, Prefilled] | None = None  # that path's ids and rows
-
-    def forward(self, tokens: Tensor, context: Context) -> Tensor:
-        self._before_pass()
-        return self.decoder(tokens, context)
 
     def marked(self, ids: Ints) -> Ints:
         return marked_long(ids, len(ids), self.decoder.config.spec.long_from)
@@ -77,19 +73,19 @@ class Prefiller:
             last_ids, last_nodes, last = self._last
             carried = min(common_length(last_ids, sequences[0]), forest.real_tokens - 1)
             carried_rows = ops.to_device(last_nodes[:carried])
-        whole, kept = forest_attention(self.decoder.config, forest), list[Tensor]()
+        whole, kept = forest_attention(self.decoder.config, forest), dict[int, tuple[Tensor, Tensor]]()
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if carried:
-                old_k, old_v = (paddle.gather(x, carried_rows) for x in last.keys_and_values[2 * layer : 2 * layer + 2])
+                old_k, old_v = (paddle.gather(x, carried_rows) for x in last.keys_and_values[layer])
                 q = paddle.concat([paddle.zeros([carried, *q.shape[1:]], q.dtype), q])
                 k, v = paddle.concat([old_k, k]), paddle.concat([old_v, v])
-            kept.extend((k, v))
+            kept[layer] = k, v
             mixed = whole(layer, q, k, v)
             return mixed[carried:].contiguous() if carried else mixed
 
         positions = table_rows(self.decoder.config, forest.positions[carried:], forest.is_long[carried:])
-        states = self.forward(ops.to_device(forest.tokens[carried:]), Context(positions, attend))
+        states = self.model.forward(ops.to_device(forest.tokens[carried:]), Context(positions, attend))
         if carried:
             states = paddle.concat([paddle.gather(last.states, carried_rows), states])
         pack = Prefilled(dict(zip(members, forest.nodes, strict=True)), states, kept)

@@ -1,8 +1,10 @@
 """What a model is asked in token ids, and what it answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from paddle_post.inference.sampling import Sampling
 from paddle_post.packing.trie import Ints
@@ -31,3 +33,15 @@ class Prompt:
 class Completion(NamedTuple):
     ids: list[int]  # without the stop token
     stopped: bool  # or else it ran into `max_new_tokens`
+    stop_id: int | None = None
+    entropy: float = 0.0  # summed over its draws, each of the whole vocabulary at its temperature
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        return self.ids if self.stop_id is None else [*self.ids, self.stop_id]
+
+
+def own_run(requests: Sequence[Continuation | Prompt], replica: int, replicas: int) -> list[int]:
+    """The requests that a replica answers: a run of them in sorted order, so that shared tokens stay together."""
+    order = sorted(range(len(requests)), key=lambda number: requests[number].ids.astype(">i4").tobytes())
+    return np.array_split(np.array(order, int), replicas)[replica].tolist()

@@ -33,7 +33,29 @@ class Chat(NamedTuple):
     quoted: Sequence[Span]  # where special-token text is a message's own, and stays text
 
 
-class TextCodec:
+class ReplyText:
+    def __init__(self, tokenizer: ChatTokenizer, thinking: Thinking) -> None:
+        self.tokenizer, self._vocabulary = tokenizer, tokenizer.vocabulary
+        control = np.flatnonzero(self._vocabulary.is_control).tolist()
+        texts = {self._vocabulary.decode([token]): token for token in control}
+        self.hidden_tokens = {text: token for text, token in texts.items() if not thinking.is_marker(text)}
+        self._hidden_ids = frozenset(self.hidden_tokens.values())
+
+    @property
+    def turn_end_texts(self) -> list[str]:
+        """What ends a reply where that is no single token."""
+        return [] if self.tokenizer.has_end_token else [self.tokenizer.turn_end.text.strip()]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without special tokens, but for thinking markers."""
+        return self._vocabulary.decode([token for token in ids if token not in self._hidden_ids])
+
+    def tail(self, ids: Sequence[int], stops: Sequence[str]) -> str:
+        """Enough of the end to hold any of `stops`. Decoding all of a long reply at each token would add up."""
+        return self.decode(ids[-2 - max((len(stop.encode()) for stop in stops), default=0) :])
+
+
+class TextCodec(ReplyText):
     def __init__(
         self, folder: Path, template: str | None, variables: dict[str, Any] | None, thinking: Thinking
     ) -> None:
@@ -42,19 +64,17 @@ class TextCodec:
         self._no_template: InputError | None = None
         try:
             asked = ModelArgument(chat_template=template, chat_template_kwargs=variables)
-            self.tokenizer = ChatTokenizer.load(folder, asked)
+            tokenizer = ChatTokenizer.load(folder, asked)
         except InputError as error:
             if template or variables:
                 raise
             self._no_template = error  # plain text needs none
-            self.tokenizer = ChatTokenizer.load(folder, ModelArgument(chat_template="plain"))
-        self._vocabulary = vocabulary = self.tokenizer.vocabulary
+            tokenizer = ChatTokenizer.load(folder, ModelArgument(chat_template="plain"))
+        super().__init__(tokenizer, thinking)
+        vocabulary = tokenizer.vocabulary
         self._bos_text, self._bos = named.get("bos_token"), vocabulary.ids_of(self.tokenizer.text_prefix)
         self.eos_ids = vocabulary.ids_of(self.tokenizer.eos_token or "")
         self.start_ids = vocabulary.ids_of(self._bos_text or "") or self.eos_ids  # the context of a first token
-        control = {vocabulary.decode([token]): token for token in np.flatnonzero(vocabulary.is_control).tolist()}
-        self.hidden_tokens = {text: token for text, token in control.items() if not thinking.is_marker(text)}
-        self._hidden_ids = frozenset(self.hidden_tokens.values())
 
     @property
     def has_template(self) -> bool:
@@ -63,11 +83,6 @@ class TextCodec:
     def require_template(self, otherwise: str) -> None:
         if self._no_template:
             raise InputError(f"{self._no_template} {otherwise}")
-
-    @property
-    def turn_end_texts(self) -> list[str]:
-        """What ends a reply where that is no single token."""
-        return [] if self.tokenizer.has_end_token else [self.tokenizer.turn_end.text.strip()]
 
     def render(self, turns: Turns, context: TemplateInputs = NO_CONTEXT) -> Chat:
         """Up to the assistant's reply. A last turn that is the assistant's is left open, to be continued."""
@@ -99,14 +114,6 @@ class TextCodec:
         has_bos = reads_special_tokens and self._bos_text and text.startswith(self._bos_text)
         ids = self.chat_ids(text, () if reads_special_tokens else [(0, len(text))])
         return np.concatenate([np.array(self._bos, np.int32), ids]) if with_bos and not has_bos else ids
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens, but for thinking markers."""
-        return self._vocabulary.decode([token for token in ids if token not in self._hidden_ids])
-
-    def tail(self, ids: Sequence[int], stops: Sequence[str]) -> str:
-        """Enough of the end to hold any of `stops`. Decoding all of a long reply at each token would add up."""
-        return self.decode(ids[-2 - max((len(stop.encode()) for stop in stops), default=0) :])
 
 
 def cut_at(text: str, stops: Sequence[str]) -> str:

@@ -31,6 +31,7 @@ class DecoderConfig:
     recompute: str | None = None  # its granularity
     precision: ops.Precision = ops.FLOAT32
     head_precision: ops.Precision = ops.FLOAT32
+    temperature: float = 1.0  # at which the head takes log-probs
     frozen: bool = False  # nothing trains
     untrained: frozenset[str] = frozenset()  # tensors that don't train where all others do
     quantization: Quantization | None = None  # of the layers' projections

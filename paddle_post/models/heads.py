@@ -46,7 +46,7 @@ class LanguageModelHead(nn.Layer):
 
     def forward(self, states: Tensor, targets: Tensor, with_hits: bool = False) -> tuple[Tensor, Tensor | None]:
         """Each target's log-prob after its row of `states`; and, without a gradient, 1 where it is the likeliest."""
-        ranks, states = self.config.tensor_parallel, self._scaled(states)
+        ranks, states = self.config.tensor_parallel, self._scaled(states, self.config.temperature)
         split = (ranks.share(self.config.spec.vocab_size), ranks.group, self.config.head_precision)
         if with_hits:
             return ops.token_logps_and_hits(states, self.weight, targets, *split)
@@ -56,8 +56,8 @@ class LanguageModelHead(nn.Layer):
         own = ops.logits(self._scaled(states.astype("float32")), self.weight, self.config.head_precision)
         return self.config.tensor_parallel.all_columns(own)[:, : self.config.spec.vocab_size]
 
-    def _scaled(self, states: Tensor) -> Tensor:
-        return states if (scale := self.config.spec.logit_scale) == 1 else states * scale
+    def _scaled(self, states: Tensor, temperature: float = 1.0) -> Tensor:
+        return states if (scale := self.config.spec.logit_scale / temperature) == 1 else states * scale
 
 
 class RewardHead(nn.Layer):

@@ -73,7 +73,8 @@ class HFConfig:
     def rope(self, layer_type: str | None = None, dim: int | None = None, interleaved: bool = False) -> RopeSpec:
         """`layer_type` is for a family with a rope for each. `dim` is the most that may turn: by default, a head."""
         if (key := (layer_type, dim, interleaved)) not in self._ropes:
-            own = HFConfig(self._given | _rope_fields(self._given, layer_type, self.where), self._activation, self.where)
+            fields = _rope_fields(self._given, layer_type, self.where)
+            own = HFConfig(self._given | fields, self._activation, self.where)
             self._ropes[key] = replace(_rope(own, dim or self.heads[2]), interleaved=interleaved)
         return self._ropes[key]
 

@@ -53,6 +53,7 @@ class Linear(nn.Layer):
         self.bias = config.parameter([outputs], *biases, is_split=spec.split == "column") if spec.bias else None
         adapted = [share for share in shares if config.lora and share.adapter in config.lora.modules]
         self.adapter = _LoraAdapter(config, spec, adapted, outputs) if adapted else None
+        self.is_adapted = bool(adapted)
         for parameter in self.parameters():
             parameter.is_expert = spec.experts > 0
 
@@ -69,7 +70,7 @@ class Linear(nn.Layer):
     def product(self, x: Tensor, positions: Tensor | None, counts: ops.Counts = None) -> Tensor:
         """By this rank's weights alone."""
         weight = self.config.tensor_parallel.on_residual(self.weight) if self.split == "whole" else self.weight
-        if self.adapter is None:
+        if self.adapter is None or not self.is_adapted:
             return ops.linear(x, weight, self.config.precision, counts)
         return self.adapter(x, weight, positions, counts)
 

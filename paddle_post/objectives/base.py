@@ -55,6 +55,7 @@ class Objective(ABC):
 
     needs_reference = False
     has_probes = False
+    temperature = 1.0  # of the log-probs
     couples = False  # the loss is no sum over examples, so `loss` is only ever given a whole step, in its own order
 
     def __init__(self, options: Any) -> None:

@@ -188,16 +188,19 @@ def token_logps(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 
 def sample_tokens(logits: Tensor, settings: np.ndarray, to_device: Callable[..., Tensor] = paddle.to_tensor) -> Tensor:
-    """A token for each row, or -1 where its logits are not finite.
+    """[rows, 2] in float64: a token, or -1 where the logits are not finite, and the entropy before any cut-off.
 
     A row of `settings` is its temperature (0 is greedy), top_k, top_p and min_p, and a uniform draw below 1. The draw
     picks a place along the kept tokens' summed chances, in the order of their ids.
     """
     rows, size = logits.shape
     top, tokens = logits.max(axis=1, keepdim=True), logits.argmax(axis=1, keepdim=True)
+    entropies = paddle.zeros([rows, 1], "float64")
     if settings[:, 0].any():
         temperature, top_k, top_p, floor, draw = to_device(settings, "float64").split(5, axis=1)
         weights = ((logits - top).astype("float64") / temperature.clip(1e-30)).exp()
+        total = weights.sum(axis=1, keepdim=True)
+        entropies = total.log() - (weights * weights.clip(1e-300).log()).sum(axis=1, keepdim=True) / total
         if settings[:, 1].any() or (settings[:, 2] < 1).any():
             best = weights.sort(axis=1, descending=True)
             is_within = paddle.logical_or(paddle.arange(size, dtype="float64") < top_k, top_k == 0)
@@ -209,7 +212,7 @@ def sample_tokens(logits: Tensor, settings: np.ndarray, to_device: Callable[...,
         totals = (weights * (weights >= floor).astype("float64")).cumsum(axis=1)
         tokens = paddle.where(temperature > 0, (totals <= draw * totals[:, -1:]).sum(axis=1, keepdim=True), tokens)
     is_sound = paddle.logical_and(top.isfinite(), ~logits.isnan().any(axis=1, keepdim=True))
-    return paddle.where(is_sound, tokens, paddle.full_like(tokens, -1)).reshape([rows])
+    return paddle.concat([paddle.where(is_sound, tokens, paddle.full_like(tokens, -1)).astype("float64"), entropies], 1)
 
 
 def sum_squares(x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The forward and backward passes of a batch, on any layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from math import lcm
 from typing import NamedTuple
@@ -12,20 +13,23 @@ from paddle import Tensor
 from paddle_post import ops
 from paddle_post.common.errors import InputError
 from paddle_post.common.ranks import Ranks
+from paddle_post.data.example import scored_count
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.decoder import Decoder
+from paddle_post.models.linear import Linear
 from paddle_post.models.spec import Work
 from paddle_post.objectives.base import PLAIN_SCORES, SCORE, TokenTerms
 from paddle_post.ops import devices
 from paddle_post.packing import Batch, MicroBatch, deal
 from paddle_post.packing.forest import GPU_MULTIPLE
 from paddle_post.parallel.all_to_all import ContextParallel, FleetExpertParallel
+from paddle_post.parallel.decoding import Decoding
 from paddle_post.parallel.groups import Groups
 from paddle_post.parallel.layout import Layout
 from paddle_post.parallel.pack_pass import PackLoss, PackPass
 from paddle_post.parallel.pipeline import Pipeline
 from paddle_post.parallel.sharding import ParameterStore
-from paddle_post.parallel.tensor import FleetSequenceParallel, FleetTensorParallel
+from paddle_post.parallel.tensor import FleetTensorParallel
 
 
 class BatchOutput(NamedTuple):
@@ -48,17 +52,15 @@ class Engine:
     def __init__(self, config: DecoderConfig, layout: Layout, ranks: Ranks) -> None:
         self.layout, self.ranks, self.groups = layout, ranks, Groups.of(layout)
         if self.groups.tensor:
-            kind = FleetSequenceParallel if layout.sequence_parallel else FleetTensorParallel
-            config = replace(config, tensor_parallel=kind(self.groups.tensor))
+            config = replace(config, tensor_parallel=FleetTensorParallel(self.groups.tensor, layout.sequence_parallel))
         if self.groups.expert:
             config = replace(config, expert_parallel=FleetExpertParallel(self.groups.expert))
         self._context_ranks = ContextParallel(self.groups.context)
         self.config, self._multiple = config, GPU_MULTIPLE if devices.uses_gpu_forms() else 1
         self._pipeline = Pipeline(config, self.groups) if layout.pipeline > 1 else None
         self.model = self._pipeline.model if self._pipeline else Decoder(config)
-        units = [
-            unit for chunk in (self._pipeline.chunks if self._pipeline else [self.model]) for unit in chunk.units()
-        ]
+        self.chunks: Sequence[Decoder] = self._pipeline.chunks if self._pipeline else [self.model]
+        units = [unit for chunk in self.chunks for unit in chunk.units()]
         self.parameters = ParameterStore(units, self.model.parameters(), self.groups, config.spec.tied)
 
     def forward_backward(
@@ -87,15 +89,40 @@ class Engine:
         meanwhile()
         return self._collect(batch, terms, passes)
 
-    @paddle.no_grad()
     def forward(self, batch: Batch, terms: TokenTerms = PLAIN_SCORES) -> BatchOutput:
-        passes = self._passes(batch, terms, None)
-        if self._pipeline:
-            self._pipeline.run(passes, backward=False)
-        else:
-            for own in passes:
-                own.finish(self.model.head, self.model(own.tokens, own.context))
-        return self._collect(batch, terms, passes)
+        return self._collect(batch, terms, self._run_forward(batch, terms))
+
+    def token_scores(self, batch: Batch) -> list[np.ndarray]:
+        """For each reply, a score for each of its scored tokens."""
+        ends = np.cumsum([scored_count(reply) for example in batch.examples() for reply in example.replies])
+        scores, passes = np.zeros(ends[-1]), self._run_forward(batch, PLAIN_SCORES)
+        places = np.split(np.arange(ends[-1]), ends[:-1])
+        for own in passes if self.groups.reports_scores else ():
+            if own.token_scores is not None:
+                scores[np.concatenate([places[reply] for reply in own.micro_batch.replies])] = own.token_scores.numpy()
+        return np.split(self.ranks.sum(scores), ends[:-1])
+
+    @contextmanager
+    def decoding(self) -> Iterator[Decoding]:
+        """A pass has a token a reply: too few to split among ranks, or to be worth gathering the weights for."""
+        ranks = self.config.tensor_parallel
+        splits_tokens, ranks.splits_tokens = ranks.splits_tokens, False
+        try:
+            with self.parameters.gathered():
+                yield Decoding(self.chunks, self.groups, self.ranks)
+        finally:
+            ranks.splits_tokens = splits_tokens
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        linears = [layer for layer in self.model.sublayers() if isinstance(layer, Linear) and layer.is_adapted]
+        for linear in linears:
+            linear.is_adapted = False
+        try:
+            yield
+        finally:
+            for linear in linears:
+                linear.is_adapted = True
 
     def finite_scores(self, batch: Batch) -> np.ndarray:
         """Of weights that came from the user's files."""
@@ -123,6 +150,16 @@ class Engine:
             if layout.pipeline > 1 and len(lengths) > 1:  # long sequences share less than the packer counted on
                 batch.micro_batches = padded_to(max(lengths))
         return batch.micro_batches
+
+    @paddle.no_grad()
+    def _run_forward(self, batch: Batch, terms: TokenTerms) -> list[PackPass]:
+        passes = self._passes(batch, terms, None)
+        if self._pipeline:
+            self._pipeline.run(passes, backward=False)
+        else:
+            for own in passes:
+                own.finish(self.model.head, self.model(own.tokens, own.context))
+        return passes
 
     def _passes(
         self, batch: Batch, terms: TokenTerms, loss: PackLoss | None, router_slopes: Tensor | None = None

@@ -30,6 +30,7 @@ class Groups:
     of_dense: Holders = Holders()  # noqa: RUF009
     of_experts: Holders = Holders()  # noqa: RUF009
     tensor: Any = None
+    pipeline: Any = None
     context: Any = None
     expert: Any = None
     tied: Any = None  # a pipeline's first and last stage, where this rank is one of them
@@ -76,7 +77,7 @@ def _start_fleet(layout: Layout) -> Groups:
         groups = _groups(layout, fleet.get_hybrid_communicate_group())
     fleet.utils.log_util.set_log_level(logging.WARNING)
     used = (*groups.of_dense, *groups.of_experts, groups.tensor, groups.context, groups.expert, groups.tied)
-    for group in filter(None, used):  # NCCL takes its memory at a group's first use
+    for group in filter(None, (*used, groups.pipeline)):  # NCCL takes its memory at a group's first use
         dist.all_reduce(paddle.zeros([1]), group=group)
     return groups
 
@@ -104,6 +105,7 @@ def _groups(layout: Layout, hybrid: Any) -> Groups:
         Holders(sharding, data),
         of_experts,
         tensor,
+        pipeline=hybrid.get_pipe_parallel_group() if layout.pipeline > 1 else None,
         context=own_row(ranks),
         expert=own_row(by_expert.swapaxes(2, 3)),
         tied=own_row(np.array(grid.get_comm_list("pipe"))[:, [0, -1]]) if layout.pipeline > 1 else None,

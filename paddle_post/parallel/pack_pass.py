@@ -48,6 +48,7 @@ class PackPass:
         self._targets = on_device(edges.targets[self._edges], multiple)
         self._uses, self._replies = on_device(edges.uses), on_device(edges.replies)
         self.sums: list[Tensor] = []  # of each term, once `finish` has run on this rank
+        self.token_scores: Tensor | None = None
 
     def finish(self, head: nn.Layer, states: Tensor) -> Tensor:
         """From the predictors' final states to the loss, which is 0 where there is none."""
@@ -58,7 +59,7 @@ class PackPass:
             self.micro_batch.examples, self._by_token(scores), hits if hits is None else self._by_token(hits)
         )
         sums = {name: self._by_reply(term(tokens)) for name, term in self._terms.items()}
-        self.sums = [values.detach() for values in sums.values()]
+        self.sums, self.token_scores = [values.detach() for values in sums.values()], tokens.scores.detach()
         return (self._loss(self.micro_batch, sums) if self._loss else scores.sum() * 0).astype("float32").reshape([1])
 
     def _by_token(self, of_edges: Tensor) -> Tensor:

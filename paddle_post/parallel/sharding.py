@@ -7,6 +7,7 @@ it also keeps only that run's gradient, and at stage 3 only that run's weights.
 import math
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -166,6 +167,7 @@ class ParameterStore:
         self._passes_left: dict[nn.Layer, int] = {}
         self._in_backward: nn.Layer | None = None
         self._last_reduced: list[Bucket] = []
+        self._stays_gathered = False
         for unit in units if groups.of_dense.sharding or (groups.of_dense.data and self._trained) else ():
             unit.register_forward_pre_hook(self._before_forward)
             unit.register_forward_post_hook(self._after_forward)
@@ -180,6 +182,19 @@ class ParameterStore:
         for shard in self.held():
             if shard.parameter.trainable or not trained_only:
                 shard.load(tensors)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """All weights are whole, at stage 3 too, so that replicas need not make the same number of passes."""
+        for bucket in self._buckets:
+            bucket.gather()
+        self._stays_gathered = True
+        try:
+            yield
+        finally:
+            self._stays_gathered = False
+            for bucket in self._buckets:
+                bucket.release()
 
     def expect_backward_passes(self, count: int) -> None:
         """Memory for gradients is first taken here, as a model that only scores needs none."""
@@ -251,7 +266,8 @@ class ParameterStore:
         has_backward = paddle.is_grad_enabled()
         if has_backward:
             output.register_hook(partial(self._before_backward, unit))
-        for bucket in () if has_backward and unit is self._units[-1] else self._buckets_of[unit]:
+        is_needed = self._stays_gathered or (has_backward and unit is self._units[-1])
+        for bucket in () if is_needed else self._buckets_of[unit]:
             bucket.release()
 
     def _before_backward(self, unit: nn.Layer, _gradient: Tensor) -> None:

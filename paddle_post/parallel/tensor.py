@@ -12,14 +12,22 @@ from paddle_post.models.splits import TensorParallel
 
 
 class FleetTensorParallel(TensorParallel):
-    def __init__(self, group: Any) -> None:
-        self.group, self.degree, self.rank = group, group.nranks, group.rank
+    def __init__(self, group: Any, splits_tokens: bool) -> None:
+        """With `splits_tokens`, each rank carries only its share of the tokens between the matmuls."""
+        self.group, self.degree, self.rank, self.splits_tokens = group, group.nranks, group.rank, splits_tokens
 
     def column_input(self, hidden: Tensor) -> Tensor:
+        if self.splits_tokens:
+            return sequence.AllGatherOp.apply(hidden)
         return mp_ops._c_identity(hidden, group=self.group)
 
     def row_output(self, partial: Tensor) -> Tensor:
+        if self.splits_tokens:
+            return sequence.ReduceScatterOp.apply(partial)
         return mp_ops._mp_allreduce(partial, group=self.group)
+
+    def all_tokens(self, hidden: Tensor) -> Tensor:
+        return sequence.GatherOp.apply(hidden) if self.splits_tokens else hidden
 
     def replicated(self, weight: Tensor) -> Tensor:
         # Summed over ranks before it accumulates, the gradient is right under every sharding stage.
@@ -32,18 +40,3 @@ class FleetTensorParallel(TensorParallel):
         parts: list[Tensor] = []
         dist.all_gather(parts, logits, self.group)
         return paddle.concat(parts, axis=1)
-
-
-class FleetSequenceParallel(FleetTensorParallel):
-    """Between the matmuls, each rank carries only its share of the tokens."""
-
-    splits_tokens = True
-
-    def column_input(self, hidden: Tensor) -> Tensor:
-        return sequence.AllGatherOp.apply(hidden)
-
-    def row_output(self, partial: Tensor) -> Tensor:
-        return sequence.ReduceScatterOp.apply(partial)
-
-    def all_tokens(self, hidden: Tensor) -> Tensor:
-        return sequence.GatherOp.apply(hidden)

@@ -22,6 +22,7 @@ from paddle_post.run.identity import RunIdentity, identity_in
 from paddle_post.run.inputs import Inputs
 from paddle_post.run.model_card import own_cards
 from paddle_post.run.own_files import OwnFiles, files_in, set_aside
+from paddle_post.run.step_log import ROLLOUTS, step_logs
 from paddle_post.run.trackers import WANDB_RUN
 from paddle_post.weights.checkpoint_format import METRICS, checkpoints, discard, is_checkpoint, model_files
 from paddle_post.weights.tensor_files import read_shards
@@ -68,7 +69,7 @@ class RunFolder:
 
     def refuse_foreign(self, paths: list[Path]) -> None:
         own, has_record = self._own_files(), bool(self._read_record()[0])
-        logs = [self.path / name for name in _LOGS * has_record]
+        logs = [*(self.path / name for name in _LOGS), *self._step_logs()] * has_record
         if foreign := [path for path in paths if path not in logs and not all(f in own for f in files_in([path]))]:
             raise InputError(
                 f"output_dir {self.path} holds {', '.join(sorted(path.name for path in foreign))}, which paddle-post "
@@ -86,7 +87,8 @@ class RunFolder:
     def run_paths(self, settings: Settings) -> list[Path]:
         """What is here of all that a run writes, but args.json."""
         saved = [*self.model_paths(), *checkpoints(self.path).values()] if settings.saves_model else []
-        return [*self._present(*_LOGS), *self.report_paths(), *saved]
+        rollouts = self._present(ROLLOUTS) if getattr(settings.training, "log_completions", False) else []
+        return [*self._present(*_LOGS), *sorted({*self._step_logs(), *rollouts}), *self.report_paths(), *saved]
 
     def model_damage(self) -> str | None:
         """What is wrong with the final model, if anything. A user may edit its small files."""
@@ -113,7 +115,7 @@ class RunFolder:
             )
         for path in filter(is_checkpoint, paths):
             discard(path)
-        logs = self._present(*_LOGS[1:] * has_record)
+        logs = [*self._present(*_LOGS[1:]), *self._step_logs()] * has_record
         own.remove(path for path in paths if path.name != _RUN and path not in (*logs, *own_cards(self.path)))
         for path in (*logs, *own_cards(self.path)):
             path.unlink()
@@ -124,7 +126,7 @@ class RunFolder:
                 discard(leftover)
         own = self._own_files()
         if not self._read_record()[0]:
-            set_aside(self.path, self._present(*_LOGS))
+            set_aside(self.path, [*self._present(*_LOGS), *self._step_logs()])
         if (args := self.path / _ARGS).exists() and args not in own and not self._present(_USERS_ARGS):
             args.rename(self.path / _USERS_ARGS)
             logger.warning("%s will hold the resolved settings. Yours is kept as %s.", args, _USERS_ARGS)
@@ -172,6 +174,9 @@ class RunFolder:
             splits = read_json_object(self.path / REPORT_FILES[0]).values()
             return bool(splits) and all(isinstance(split, dict) and "rows_used" in split for split in splits)
         return False
+
+    def _step_logs(self) -> list[Path]:
+        return [log.path for log in step_logs(self.path)]
 
     def _present(self, *names: str) -> list[Path]:
         return [self.path / name for name in names if os.path.lexists(self.path / name)]

@@ -34,6 +34,7 @@ def build_engine(job: Job, model: InitialModel, frozen: bool = False) -> Engine:
         recompute=options.recompute_granularity if settings.training.recompute else None,
         precision=job.precision,
         head_precision=head_precision(job),
+        temperature=job.objective.temperature,
         frozen=frozen,
         untrained=model.spec.untrained(settings.training.freeze_router),
         quantization=model.quantization,

@@ -23,6 +23,7 @@ from paddle_post.run.model_card import write_model_card
 from paddle_post.run.own_files import set_aside
 from paddle_post.run.resuming import StartingPoint, choose_start, named_checkpoint
 from paddle_post.run.save_options import save_options
+from paddle_post.run.step_log import step_logs
 from paddle_post.run.trackers import Trackers, make_logging_dir, tracker_names
 from paddle_post.training.best import BestMetric
 from paddle_post.training.callbacks import Callback
@@ -202,7 +203,10 @@ def _take_folder(folder: RunFolder, job: Job, start: StartingPoint) -> None:
         if saved_lines and saved_lines.exists() and saved_lines.resolve().parents[1] == folder.path.resolve():
             with atomic_file(folder.metrics_path) as file:  # ours may have gone back to an earlier checkpoint
                 file.write(saved_lines.read_bytes())
-        MetricsFile(folder.metrics_path).rewind(start.state.step if start.restores_optimizer else -1)
+        last_step = start.state.step if start.restores_optimizer else -1
+        MetricsFile(folder.metrics_path).rewind(last_step)
+        for log in step_logs(folder.path):
+            log.rewind(last_step)
 
 
 def _record_divergence(folder: RunFolder, job: Job, start: StartingPoint, error: Diverged) -> RunError:

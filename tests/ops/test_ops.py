@@ -366,11 +366,14 @@ def test_evenly_spaced_draws_give_transformers_chances(cutoffs):
     warpers = [TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(top_k or 1301), TopPLogitsWarper(top_p)]
     chances = LogitsProcessorList([*warpers, MinPLogitsWarper(min_p)])(None, torch.tensor(logits)).softmax(1)[0].numpy()
     settings = np.array([(*cutoffs, draw) for draw in np.linspace(0, 1 - 1e-16, count)])
-    drawn = np.bincount(ops.sample_tokens(paddle.to_tensor(logits.repeat(count, 0)), settings).numpy(), minlength=1301)
+    tokens, entropies = ops.sample_tokens(paddle.to_tensor(logits.repeat(count, 0)), settings).numpy().T
+    entropy = torch.distributions.Categorical(logits=torch.tensor(logits[0]).double() / temperature).entropy()
+    assert np.allclose(entropies, entropy.item(), atol=1e-5)
+    drawn = np.bincount(tokens.astype(int), minlength=1301)
     assert not drawn[chances == 0].any() and np.abs(drawn - count * chances).max() < 2
 
 
 def test_greedy_rows_take_the_first_likeliest_token_and_broken_rows_none():
     logits = np.float32([[0, 5, 5, -np.inf], [0, np.nan, 1, 1], [np.inf, 0, 0, 0], [-np.inf] * 4, [0, 1, 3, 2]])
     settings = np.array([(temperature, 0, 1, 0, 0.99) for temperature in (0, 1, 0, 1, 1e-300)])
-    assert ops.sample_tokens(paddle.to_tensor(logits), settings).tolist() == [1, -1, -1, -1, 2]
+    assert ops.sample_tokens(paddle.to_tensor(logits), settings)[:, 0].tolist() == [1, -1, -1, -1, 2]

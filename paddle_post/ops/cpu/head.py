@@ -62,9 +62,9 @@ def logits(hidden: Tensor, weight: Tensor, precision: Precision = FLOAT32) -> Te
 def sample_tokens(logits: Tensor, settings: np.ndarray) -> Tensor:
     if not native.serves(logits):
         return reference.sample_tokens(logits, settings)
-    tokens = native.empty(logits.shape[0], dtype=paddle.int64)
-    native.call("sample_tokens", logits.contiguous(), paddle.to_tensor(settings, "float64"), tokens, *logits.shape)
-    return tokens
+    drawn = native.empty(logits.shape[0], 2, dtype=paddle.float64)
+    native.call("sample_tokens", logits.contiguous(), paddle.to_tensor(settings, "float64"), drawn, *logits.shape)
+    return drawn
 
 
 @dataclass(frozen=True)

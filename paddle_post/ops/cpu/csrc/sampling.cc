@@ -37,7 +37,7 @@ float lowest_kept(const std::vector<float>& weights, i64 top_k, double top_p) {
   return best.back();
 }
 
-i64 draw(const float* logits, i64 size, const double* settings) {
+i64 draw(const float* logits, i64 size, const double* settings, double& entropy) {
   const double temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
   Vec tops = splat(-INFINITY);
   IntVec has_nan{};
@@ -53,7 +53,18 @@ i64 draw(const float* logits, i64 size, const double* settings) {
   static thread_local std::vector<float> weights;
   weights.resize(size);
   const float factor = std::min(1 / temperature, 1e30);
-  each_vector(size, VECTOR_BODY(i, n) { store(&weights[i], exp_lanes((load(logits + i, n) - top) * factor), n); });
+  double total = 0, weighted_logs = 0;
+  for (i64 first = 0; first < size; first += kRun) {
+    Vec sums{}, logs{};
+    each_vector(std::min(kRun, size - first), VECTOR_BODY(i, n) {
+      const Vec x = larger((load(logits + first + i, n, -INFINITY) - top) * factor, splat(-100));
+      const Vec weight = exp_lanes(x);
+      store(&weights[first + i], weight, n);
+      sums += weight, logs += weight * x;
+    });
+    total += sum_lanes(sums), weighted_logs += sum_lanes(logs);
+  }
+  entropy = std::log(total) - weighted_logs / total;
   const float floor = std::max({float(min_p), lowest_kept(weights, top_k, top_p), 1e-37f});
   std::vector<double> ends;  // of each run, along the sum of all kept weights
   for (i64 first = 0; first < size; first += kRun) {
@@ -76,6 +87,9 @@ i64 draw(const float* logits, i64 size, const double* settings) {
 }  // namespace
 
 // `settings` has five numbers a row, as reference.sample_tokens lists them.
-EXPORT void sample_tokens(const float* logits, const double* settings, i64* tokens, i64 rows, i64 size) {
-  parallel_for(rows, [=](i64 row) { tokens[row] = draw(logits + row * size, size, settings + 5 * row); });
+EXPORT void sample_tokens(const float* logits, const double* settings, double* drawn, i64 rows, i64 size) {
+  parallel_for(rows, [=](i64 row) {
+    drawn[2 * row + 1] = 0;
+    drawn[2 * row] = draw(logits + row * size, size, settings + 5 * row, drawn[2 * row + 1]);
+  });
 }

@@ -1,0 +1,57 @@
+"""Passes over new tokens, which write replies. They have no gradient and no schedule, on any layout."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+
+from paddle_post import ops
+from paddle_post.common.ranks import Ranks
+from paddle_post.models.context import Context
+from paddle_post.models.decoder import Decoder
+from paddle_post.models.heads import LanguageModelHead
+from paddle_post.parallel.groups import Groups
+
+
+class Decoding:
+    """The tensor ranks and stages of a replica make the same calls. Its stages take turns, and all get each result."""
+
+    def __init__(self, chunks: Sequence[Decoder], groups: Groups, ranks: Ranks) -> None:
+        self.chunks, self.config, self._groups, self._ranks = chunks, chunks[0].config, groups, ranks
+
+    def forward(self, tokens: Tensor, context: Context) -> Tensor:
+        """The final states."""
+        self._any_has_work(True)
+        return self._through_stages(tokens, context)
+
+    def at_head(self, work: Callable[[LanguageModelHead], Tensor], shape: list[int], dtype: str) -> Tensor:
+        last = self._groups.layout.pipeline - 1
+        return self._from_stage(last, lambda: work(self.chunks[-1].head), shape, dtype)
+
+    @paddle.no_grad()
+    def serve_others(self) -> None:
+        """Call it when this replica has finished. Others may still send tokens to its experts."""
+        token = ops.to_device([0], "int32")
+        while self._any_has_work(False):
+            self._through_stages(token, Context(token, lambda _layer, q, _k, _v: q))
+
+    def _any_has_work(self, own: bool) -> bool:
+        return self._groups.expert is not None and bool(self._ranks.sum(np.array([float(own)]))[0])
+
+    def _through_stages(self, x: Tensor, context: Context) -> Tensor:
+        layout, shape = self._groups.layout, [x.shape[0], self.config.spec.width]
+        for turn in range(layout.pipeline * layout.virtual):
+            chunk = self.chunks[turn // layout.pipeline]
+            work = partial(Decoder.forward, chunk, x, context)  # a pipeline's chunk has another for its schedule
+            x = self._from_stage(turn % layout.pipeline, work, shape, "float32")
+        return x
+
+    def _from_stage(self, stage: int, work: Callable[[], Tensor], shape: list[int], dtype: str) -> Tensor:
+        if (group := self._groups.pipeline) is None:
+            return work()
+        result = work().astype(dtype).contiguous() if stage == self._groups.stage else paddle.empty(shape, dtype)
+        dist.broadcast(result, group.ranks[stage], group)
+        return result

@@ -1,0 +1,60 @@
+"""Files of sampled replies, a JSON line each, in the order of their steps."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from paddle_post.common.errors import RunError
+from paddle_post.run.own_files import set_aside
+
+ROLLOUTS, REPLIES = "rollouts.jsonl", "replies.jsonl"
+_KEYS = {"step", "row", "completion"}  # that every line has
+_LONGEST_LINE = 1 << 26
+
+
+class StepLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def is_ours(self) -> bool:
+        """Known by its first line, as users had files of these names before runs wrote any."""
+        with suppress(OSError, ValueError, RecursionError), self.path.open("rb") as file:
+            first = json.loads(file.readline(_LONGEST_LINE))
+            return isinstance(first, dict) and first.keys() >= _KEYS and not self.path.is_symlink()
+        return False
+
+    def append(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        try:
+            if os.path.lexists(self.path) and not self.is_ours:
+                set_aside(self.path.parent, [self.path])
+            if text := "".join(json.dumps(line) + "\n" for line in lines):
+                with self.path.open("a") as file:
+                    file.write(text)
+        except OSError as error:
+            raise RunError(f"Cannot write {self.path}: {error.strerror}. Make room, and run again.") from None
+
+    def lines(self) -> Iterator[dict[str, Any]]:
+        return (line for line, _ in self._lines_and_ends())
+
+    def rewind(self, step: int) -> None:
+        """Forget all that came after `step`."""
+        if self.is_ours:
+            kept = takewhile(lambda found: found[0]["step"] <= step, self._lines_and_ends())
+            size = max((end for _, end in kept), default=0)
+            os.truncate(self.path, size) if size else self.path.unlink()
+
+    def _lines_and_ends(self) -> Iterator[tuple[dict[str, Any], int]]:
+        if self.is_ours:
+            with self.path.open("rb") as file, suppress(ValueError):  # a kill can tear the last line
+                while (text := file.readline()).endswith(b"\n"):
+                    yield json.loads(text), file.tell()
+
+
+def step_logs(folder: Path) -> list[StepLog]:
+    """Those that a run wrote there."""
+    return [log for name in (ROLLOUTS, REPLIES) if (log := StepLog(folder / name)).is_ours]
