@@ -11,7 +11,7 @@ from paddle_post.common.files import refuse_foreign_output
 
 # Of the lines that each command writes.
 _SCORE_KEYS = {"row", "logps", "rewards", "tokens", "replies"}
-_INSPECT_KEYS = {"row", "paths", "source", "ranks", "weight", "margin", "label"}
+_INSPECT_KEYS = {"row", "paths", "source", "ranks", "weight", "margin", "label", "prompt", "columns", "answer"}
 
 
 def run(command: str, argv: list[str], description: str) -> None:
@@ -33,6 +33,11 @@ def run(command: str, argv: list[str], description: str) -> None:
     options, rest = parser.parse_known_args(argv[1:] if task else argv)
     if task is None:
         raise InputError(f"`paddle-post {command}` needs a task first, one of: {', '.join(TASKS)}.")
+    if command == "score" and TASKS[task].examples == "prompt":
+        raise InputError(
+            f"`score` needs replies, and {task} reads only prompts. `paddle-post sample` writes rewarded replies to "
+            "them, and `score dpo` gives the log-probs of that file."
+        )
     settings = load_settings(rest, task)
     config_files = list(map(Path, filter(os.path.isfile, rest)))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from paddle_post.data.example import TokenPath
+from paddle_post.data.example import PromptRow, TokenPath
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -48,6 +48,14 @@ class Candidate(NamedTuple):
     rows: tuple[int, ...] = ()  # the records that it is made of, where a format joins several
 
 
+class RowColumns(NamedTuple):
+    """What the row of a prompt holds for the rewards."""
+
+    others: dict[str, Any]
+    answer: str | None
+    prompt_is_text: bool
+
+
 @dataclass(slots=True)
 class Sample:
     """What a format makes of a row: conversations best first, or else plain text or ready tokens."""
@@ -62,6 +70,8 @@ class Sample:
     uncounted_tokens: int = 0  # about how many were taken from the middle of huge texts, before tokenising
     notes: set[str] = field(default_factory=set)  # for the report
     left_out: list[tuple[Candidate, str]] = field(default_factory=list)  # with the reason
+    columns: RowColumns | None = None  # of a prompt to be answered
+    prompt: PromptRow | None = None  # the same with its text, once that is cleaned
 
 
 def single(turns: Turns) -> Sample:

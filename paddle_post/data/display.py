@@ -26,9 +26,11 @@ def example_record(example: Example, source: str = "") -> dict[str, Any]:
         for path in reply
     ]
     details = {"source": source, "ranks": list(example.ranks), "weight": example.weight if example.weight < 1 else None}
-    label = {} if example.label is None else {"label": example.label}
+    kind: dict[str, Any] = {} if example.label is None else {"label": example.label}
     details["margin"] = example.margin
-    return {"row": example.row, "paths": paths, **{key: value for key, value in details.items() if value}, **label}
+    if row := example.prompt:
+        kind = {"prompt": row.prompt, "columns": row.columns, "answer": row.answer}
+    return {"row": example.row, "paths": paths, **{key: value for key, value in details.items() if value}, **kind}
 
 
 def render_lengths(report: dict[str, Any], max_seq_len: int) -> str:
@@ -49,6 +51,12 @@ def render_lengths(report: dict[str, Any], max_seq_len: int) -> str:
 def render_example(example: Example, tokenizer: ChatTokenizer, colour: bool, source: str = "") -> str:
     """The paths decoded from their ids, best first, with scored tokens between ⟦ and ⟧."""
     place = f"{source}, row {example.row}" if source else f"row {example.row}"
+    if row := example.prompt:
+        ((path,),) = example.replies
+        answer = "none" if row.answer is None else repr(row.answer)
+        rewarded = f"--- answer: {answer}; other columns: {', '.join(map(repr, row.columns)) or 'none'}"
+        text = _marked_text(path, tokenizer, colour).removesuffix("\n")
+        return f"=== {place}: a prompt of {len(path.input_ids)} tokens\n{text}\n{rewarded}"
     weight = f" (part of a list, weight {example.weight:.3g})" if example.weight < 1 else ""
     lines = [f"=== {place}{weight}: {example_length(example.replies)} tokens, scored ones in {_OPEN} {_CLOSE}"]
     for name, reply in zip(_reply_names(example), example.replies, strict=True):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False)
 class TokenPath:
-    """One rendered conversation. The first token is never scored, and at least one other is."""
+    """One rendered conversation. The first token is never scored, and but for a prompt at least one other is."""
 
     input_ids: NDArray[np.int32]
     scored: NDArray[np.bool_]
@@ -27,6 +27,8 @@ class PromptRow(NamedTuple):
     prompt: str | list[dict[str, Any]]  # a text where the row has one, or else messages
     columns: dict[str, Any]  # the row's others, under its own names
     answer: str | None = None  # what a reply should come to
+    # Where `prompt` is not all that the model sees: the whole of it as `prompt`, `tools` and `chat_template_kwargs`.
+    request: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, eq=False)

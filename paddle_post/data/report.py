@@ -36,6 +36,7 @@ REASONS = INVALID_REASONS | {
     "over_max_replies": "beyond max_replies (which is 2 under list_loss: best_worst)",
     "no_comparison": "not part of a prompt with two ranked replies",
     "no_reply": "a prompt that has no reply",
+    "opened_reply": "a prompt ends with an assistant turn, and replies are sampled from their start",
     "unranked": "a reply without a rank",
     "deleted": "deleted, or below a deleted message",
     "other_language": "not in `languages`, or below such a message",
@@ -148,26 +149,42 @@ def length_advice(report: dict[str, Any]) -> str:
     )
 
 
-def _drop_message(report: dict[str, Any], reason: str, where: str) -> str:
-    advice = f" {length_advice(report)}, and long_samples: truncate cuts the rest." if reason == "too_long" else ""
-    return f"{where}: {REASONS[reason]}.{advice}"
+def prompt_advice(source: Source) -> str:
+    """A sentence to follow `length_advice`, or nothing."""
+    if not source.has_prompts:
+        return ""
+    return (
+        f" That counts {source.reply_room} tokens for the reply. A prompt may have {source.prompt_limit}, the lesser "
+        "of what is left and max_prompt_len."
+    )
 
 
-def drop_messages(report: dict[str, Any]) -> list[str]:
+def _drop_message(source: Source, report: dict[str, Any], reason: str, where: str) -> str:
+    if reason != "too_long":
+        return f"{where}: {REASONS[reason]}."
+    cause = "too long" if source.has_prompts else REASONS[reason]
+    return (
+        f"{where}: {cause}. {length_advice(report)}, and long_samples: truncate cuts the rest.{prompt_advice(source)}"
+    )
+
+
+def drop_messages(source: Source, report: dict[str, Any]) -> list[str]:
     """One for each entry of `dropped`."""
-    return [_drop_message(report, why, f"Dropped {_where(report, why, n)}") for why, n in report["dropped"].items()]
+    return [
+        _drop_message(source, report, why, f"Dropped {_where(report, why, n)}") for why, n in report["dropped"].items()
+    ]
 
 
 def log_report(source: Source, report: dict[str, Any]) -> None:
     unused = f"; fields not used: {', '.join(report['unused_fields'])}" if report["unused_fields"] else ""
     examples = f" as {rows_text(report['examples'], 'example')}" if report["examples"] != report["rows_used"] else ""
+    scored = "" if source.has_prompts else f", {report['scored_tokens']:,} scored"
     logger.info(
         "%s",
         f"{source.path}: using {report['rows_used']:,} of {rows_text(report['rows_read'])} "
-        f"({', '.join(report['formats'])}){examples}, {report['tokens']:,} tokens, {report['scored_tokens']:,} "
-        f"scored{unused}",
+        f"({', '.join(report['formats'])}){examples}, {report['tokens']:,} tokens{scored}{unused}",
     )
-    for reason, message in zip(report["dropped"], drop_messages(report), strict=True):
+    for reason, message in zip(report["dropped"], drop_messages(source, report), strict=True):
         (logger.info if reason in ASKED_FOR else logger.warning)("%s: %s", source.path, message)
     for warning in _warnings(source, report):
         logger.warning("%s: %s", source.path, warning)
@@ -175,12 +192,12 @@ def log_report(source: Source, report: dict[str, Any]) -> None:
 
 def _warnings(source: Source, report: dict[str, Any]) -> list[str]:
     warnings = [
-        _drop_message(report, reason, f"Left out {_where(report, f'parts/{reason}', count, 'part')}")
+        _drop_message(source, report, reason, f"Left out {_where(report, f'parts/{reason}', count, 'part')}")
         for reason, count in report["parts_dropped"].items()
     ]
     for note, meaning in _NOTES.items():
         if report[note] and meaning:
-            advice = f" {length_advice(report)}." if note == "truncated" else ""
+            advice = f" {length_advice(report)}.{prompt_advice(source)}" if note == "truncated" else ""
             warnings.append(f"{_where(report, note, report[note])}: {meaning}.{advice}")
     warnings += [
         f"{_where(report, n, report[n], 'file')}: {meaning}." for n, meaning in FILE_NOTES.items() if report[n]

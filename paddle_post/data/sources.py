@@ -20,10 +20,20 @@ class Source:
     is_dev: bool = False
     shares_folder: bool = False  # with the training data, so only a part that is named as dev will do
     custom: CustomFormat | None = None  # rewrites each row before its format is found
+    reply_room: int = 0  # the tokens that a prompt must leave free within max_seq_len
 
     @property
     def example_kind(self) -> str:
         return TASKS[self.task].examples
+
+    @property
+    def has_prompts(self) -> bool:
+        """To be answered, in place of replies to be learnt from."""
+        return self.example_kind == "prompt"
+
+    @property
+    def prompt_limit(self) -> int:
+        return min(self.options.max_prompt_len, self.options.max_seq_len - self.reply_room)
 
     @property
     def split_key(self) -> str:

@@ -103,7 +103,7 @@ def read_json(reopen: Callable[[], TextIO], path: Path, expected: Expected) -> I
         if is_all and is_lines and opening == "[":
             is_lines = len(first) < _CHUNK and expected.is_one_row(_SKIPPER.decode(first))
     if is_lines:
-        return _read_lines(reopen(), path)
+        return read_lines(reopen(), path)
     return _read_values(_Scanner(reopen(), path), path, in_array=opening == "[")
 
 
@@ -114,7 +114,7 @@ def _frame_rows(text: str, path: Path, expected: Expected) -> list[Any] | None:
         return None
 
 
-def _read_lines(text: TextIO, path: Path) -> Iterator[Item]:
+def read_lines(text: TextIO, path: Path, is_json: bool = True) -> Iterator[Item]:
     most, blanks = limits.ROW_CHARACTERS, Blanks(path)
     for number, line in enumerate(iter(lambda: text.readline(most + 1), ""), 1):
         size = len(line)
@@ -128,9 +128,10 @@ def _read_lines(text: TextIO, path: Path) -> Iterator[Item]:
                     )
             yield number, too_large(), False, size
             continue
+        whole = line.removesuffix("\n")
         if line := line.strip():
             blanks.saw_row(len(line))
-            yield number, line, True, len(line)
+            yield number, line if is_json else whole, is_json, len(line)
         if size > len(line) + 1 or not line:
             blanks.saw_blank(number, not line, size - len(line))
 

@@ -1,4 +1,4 @@
-"""From files to numbered records. Content decides what a file is, never its name."""
+"""From files to numbered records. Content decides what a file is; only a text a line needs the name .txt."""
 
 import gzip
 import io
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from paddle_post.common.errors import InputError
-from paddle_post.data.containers.json_text import read_json
+from paddle_post.data.containers.json_text import read_json, read_lines
 from paddle_post.data.containers.records import ENCODING_REMEDY, Expected, Item, NoRow, Record, is_undecoded
 from paddle_post.data.containers.tables import find_header, read_table
 
@@ -32,6 +32,10 @@ def check_encoding(name: str | None) -> None:
         io.TextIOWrapper(io.BytesIO(), name or "utf-8")
     except (LookupError, ValueError):
         raise InputError(f"dataset_encoding: {name!r} is not known. Give a name such as gbk or cp1252.") from None
+
+
+def is_named_text(path: Path) -> bool:
+    return path.name.lower().endswith((".txt", ".txt.gz", ".txt.zst"))
 
 
 class RecordReader:
@@ -91,10 +95,12 @@ class RecordReader:
             return io.TextIOWrapper(self._bytes(path, stack), encoding, "surrogateescape")
 
         start = reopen().read(1 << 12).lstrip()
+        if self._expected.has_text_lines and is_named_text(path) and not start.startswith('{"'):
+            return chain(self._idle("quoting"), read_lines(reopen(), path, is_json=False))
         is_named_table = bool({".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes})
         if start and (is_named_table or not start.startswith(("{", "["))):
             if header := find_header(reopen(), self._expected.fields):
-                return read_table(reopen, path, header, self._expected.quoting)
+                return read_table(reopen, path, header, self._expected)
             if is_named_table and not start.startswith(("{", "[")):
                 raise InputError(
                     f"{path} has no header with known columns; its first line is {start.splitlines()[0][:100]!r}. "

@@ -33,6 +33,8 @@ class Expected(NamedTuple):
     single_fields: frozenset[str]  # in a row, these are never a list of texts or of lists
     encoding: str | None
     quoting: bool | None
+    has_text_lines: bool = False  # a .txt file has a text a line
+    keeps_case: bool = False  # of the names of a table's columns
 
 
 class NoRow(NamedTuple):

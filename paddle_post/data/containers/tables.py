@@ -10,7 +10,7 @@ from typing import NamedTuple, TextIO
 
 from paddle_post.common.errors import InputError
 from paddle_post.data import limits
-from paddle_post.data.containers.records import Blanks, Cell, Item, NoRow, too_large
+from paddle_post.data.containers.records import Blanks, Cell, Expected, Item, NoRow, too_large
 from paddle_post.data.conversation import InvalidRow
 
 _SEPARATORS = ",\t;|"
@@ -48,14 +48,14 @@ def find_header(text: TextIO, fields: frozenset[str]) -> Header | None:
     return min(found, key=lambda entry: entry[:3])[3] if found else None
 
 
-def read_table(reopen: Callable[[], TextIO], path: Path, header: Header, quoting: bool | None) -> Iterator[Item]:
+def read_table(reopen: Callable[[], TextIO], path: Path, header: Header, expected: Expected) -> Iterator[Item]:
     def rows_from(line: int, quoting: bool) -> _Rows:
         text = reopen()
         for _ in range(1, line):
             text.readline(2 * limits.ROW_CHARACTERS)
         return _rows(text, path, header._replace(lines_above=line - 1), quoting)
 
-    text = reopen()
+    text, quoting = reopen(), expected.quoting
     for number in range(1, header.lines_above + 1):
         if text.readline(_HEADER_CHARACTERS).strip(f'{_SEPARATORS}" \n'):
             yield number, NoRow("above_header"), False, 0
@@ -65,6 +65,8 @@ def read_table(reopen: Callable[[], TextIO], path: Path, header: Header, quoting
     names = [title.strip().lower() for title in titles]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path}, line {line}: the header has two columns named {repeated[0]!r}. Rename one.")
+    if expected.keeps_case:
+        names = [title.strip() for title in titles]
     width = _width(titles)
     while row := next(rows, None):
         line, cells = row

@@ -105,7 +105,7 @@ class FieldMapping:
             self._add_context(mapped, unpacked(look_up(row, parent)), parent)
         for key, path in self._paths.items():
             if key in _MAIN_FIELDS:
-                mapped[_MAIN_FIELDS[key]] = _found(row, path, key)
+                mapped[_MAIN_FIELDS[key]] = found_at(row, path, key)
             elif (value := look_up(row, path)) is not MISSING:
                 mapped[_SIDE_FIELDS[key]] = value
                 self.unseen.discard(key)
@@ -120,7 +120,7 @@ class FieldMapping:
                 mapped["scores"] = [self._score(*found) for found in self._order_values(row, replies, self._order_key)]
         elif self._order_key:
             path = getattr(self._options, self._order_key)
-            mapped[MAPPED_SCORE] = self._score(path, _found(row, path, self._order_key))
+            mapped[MAPPED_SCORE] = self._score(path, found_at(row, path, self._order_key))
         return _with_request_opened(mapped)
 
     def refuse_unused(self, names: Collection[str]) -> None:
@@ -139,7 +139,7 @@ class FieldMapping:
                 _add_field(mapped, name, value, parent)
 
     def _replies(self, row: Row, paths: list[str]) -> list[Any]:
-        values = [_found(row, path, "field_replies") for path in paths]
+        values = [found_at(row, path, "field_replies") for path in paths]
         if len(values) == 1:
             return as_list(values[0], repr(paths[0]))
         return list(map(from_cell, values)) if self._options.field_content else values
@@ -151,8 +151,8 @@ class FieldMapping:
         if all(value is not MISSING for value in inner):
             return [(path, value) for value in inner]
         if "," in path:
-            return [(name.strip(), _found(row, name, key)) for name in path.split(",")]
-        if not isinstance(values := unpacked(_found(row, path, key)), list):
+            return [(name.strip(), found_at(row, name, key)) for name in path.split(",")]
+        if not isinstance(values := unpacked(found_at(row, path, key)), list):
             raise InvalidRow(
                 f"{path!r}, which {key} names, is {shown(values)}. Give a JSON list with a number for each reply, or "
                 "name a column that says which won with field_winner"
@@ -185,7 +185,7 @@ def _add_field(row: Row, name: str, value: Any, parent: str) -> None:
         raise InvalidRow(f"the row has one {name!r}, and {parent!r} has another. Keep one of them")
 
 
-def _found(row: Row, path: str, key: str) -> Any:
+def found_at(row: Row, path: str, key: str) -> Any:
     value = look_up(row, path)
     if value is MISSING or value is None:
         fields = as_text(", ".join(name[:40] for name in list(row)[:12]), "a field's name")

@@ -68,19 +68,25 @@ class SampleReader:
 
     def row_of(self, record: Record, filtered: bool = True) -> Row:
         """The record's fields under the formats' names. Raises `UselessRow` where the filter leaves it out."""
-        value: Any = parse_row(record.value) if record.is_json else record.value
+        return self._given_and_mapped(parse_row(record.value) if record.is_json else record.value, filtered)[1]
+
+    def _given_and_mapped(self, value: Any, filtered: bool) -> tuple[Row, Row]:
+        """The row under its own names, with what a custom format adds; and under the formats' names."""
         if isinstance(value, RowError):
             raise value
         if isinstance(value, list):
             value = raw_webgpt_row(value) if is_raw_webgpt(value) else {"messages": value}
         row = as_object(value, "the row")
+        given = value if isinstance(value, dict) else row
         if filtered and self._filter and not self._filter.keeps(row):
             raise UselessRow("filtered")
         if custom := self._source.custom:
-            row = as_object(custom.apply(value if isinstance(value, dict) else row), "the rewritten row")
+            rewritten = custom.apply(given)
+            row = as_object(rewritten, "the rewritten row")
+            given = {name: item for name, item in given.items() if str(name).strip().lower() not in row} | rewritten
         if ignored := self.reading.ignored_fields:
             row = {key: item for key, item in row.items() if key not in ignored}
-        return self._mapping.apply(row)
+        return given, self._mapping.apply(row)
 
     def format_of(self, row: Row) -> Format:
         return self._named or self._detector.format_of(row)
@@ -90,9 +96,7 @@ class SampleReader:
         number, row = next(iter(rows.items()))
         format = self.format_of(row)
         self.formats[format.name] += len(rows)
-        split = row.get("split") if format.has_split_column and self._guards_split else None
-        if split and (str(split).strip().lower() == "train") == self._source.is_dev:
-            raise UselessRow("other_split")
+        self._check_split(row, format)
         if format.read:
             samples = [format.read(row, self.reading)]
             samples[0].row = number
@@ -107,6 +111,11 @@ class SampleReader:
                 sample.margin = as_number(row["margin"], "'margin'")
         self.complete(samples, row, read)
         return [shaped for sample in samples for shaped in _for_task(sample, self._source.task, format)]
+
+    def _check_split(self, row: Row, format: Format) -> None:
+        split = row.get("split") if format.has_split_column and self._guards_split else None
+        if split and (str(split).strip().lower() == "train") == self._source.is_dev:
+            raise UselessRow("other_split")
 
     def complete(self, samples: Sequence[Sample], row: Row, read: Collection[str]) -> None:
         """With the row's fields that the format has not `read`."""

@@ -23,9 +23,9 @@ from paddle_post.data.formats.turns import alternating, as_messages
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 _HISTORY_KEYS = ("history", "chat_history", "conversation_history")
 _TOOL_KEYS = ("tools", "functions")
-_LABEL_KEYS = ("label", "kto_tag")
+LABEL_KEYS = ("label", "kto_tag")
 CONTEXT_FIELDS = (*_SYSTEM_KEYS, *_HISTORY_KEYS, *_TOOL_KEYS, "chat_template_kwargs")
-SHARED_FIELDS = frozenset((*CONTEXT_FIELDS, *_LABEL_KEYS, "reasoning_content"))
+SHARED_FIELDS = frozenset((*CONTEXT_FIELDS, *LABEL_KEYS, "reasoning_content"))
 
 
 def apply_shared_fields(sample: Sample, row: Row, read: Collection[str], reading: Reading, is_mapped: bool) -> set[str]:
@@ -47,7 +47,7 @@ def apply_shared_fields(sample: Sample, row: Row, read: Collection[str], reading
     if "chat_template_kwargs" in present:
         variables = {**(variables or {}), **_as_variables(row["chat_template_kwargs"])} or None
     sample.context = TemplateInputs(tools, variables)
-    key = first_key(present, _LABEL_KEYS)
+    key = first_key(present, LABEL_KEYS)
     return {key} if key and not (reading.trains and _apply_label(sample, row, key, reading, is_mapped)) else set()
 
 

@@ -14,8 +14,8 @@ from paddle_post.common.log import Progress, logger
 from paddle_post.data import limits
 from paddle_post.data.containers.locate import SourceFiles
 from paddle_post.data.containers.reader import RecordReader
-from paddle_post.data.formats.samples import SampleReader
-from paddle_post.data.report import INVALID_REASONS, drop_messages, length_advice, report_of, rows_text
+from paddle_post.data.formats.prompts import reader_for
+from paddle_post.data.report import INVALID_REASONS, drop_messages, length_advice, prompt_advice, report_of, rows_text
 from paddle_post.data.sources import Source
 from paddle_post.data.store.batches import RowChunk, batches_of, sample_of, units_of
 from paddle_post.data.store.processing import ChunkProcessor, RowCounter
@@ -29,7 +29,7 @@ from paddle_post.data.tokens.tokenizer import ChatTokenizer
 class DatasetPreprocessor:
     def __init__(self, source: Source, located: SourceFiles, plain_progress: bool) -> None:
         self._source, self._located, self._plain_progress = source, located, plain_progress
-        self._samples = SampleReader(source, located.split_by_column)
+        self._samples = reader_for(source, located.split_by_column)
 
     def build(self, writer: StoreWriter, tokenizer: ChatTokenizer, date: datetime.date) -> None:
         source, choice, is_cut_short = self._source, self._sample(), False
@@ -100,7 +100,8 @@ def _raise_for(tally: Tally, source: Source, files: Sequence[Path], is_cut_short
         count = tally.dropped["too_long"] + tally.parts_dropped["too_long"]
         raise InputError(
             f"{described(too_long)}, and max_seq_len is {options.max_seq_len} ({rows_text(count)} too long in all). "
-            f"{length_advice(report)}. Raise max_seq_len, or set long_samples to drop or truncate."
+            f"{length_advice(report)}.{prompt_advice(source)} Raise max_seq_len, or set long_samples to drop or "
+            "truncate."
         )
     if not tally.rows_read:
         raise InputError(f"{source.path} has no rows. Give a file with one JSON object a line, an array or a table.")
@@ -110,7 +111,7 @@ def _raise_for(tally: Tally, source: Source, files: Sequence[Path], is_cut_short
             "setting, or remove it for this source."
         )
     if not tally.totals["rows_used"]:
-        parts = [f"{source.path} has no usable row.", *drop_messages(report)]
+        parts = [f"{source.path} has no usable row.", *drop_messages(source, report)]
         if report["lengths"] and "too_long" not in report["dropped"]:
             parts.append(f"{length_advice(report)}.")
         raise InputError(" ".join([*parts, f"{described(invalid)}." if invalid else ""]).strip())

@@ -1,12 +1,14 @@
 """The store's layout: flat arrays, a file each."""
 
 import hashlib
+import json
 from typing import Any
 
 import numpy as np
 
 from paddle_post.data.conversation import Sample
-from paddle_post.data.example import untied_pairs
+from paddle_post.data.example import PromptRow, untied_pairs
+from paddle_post.data.sources import Source
 from paddle_post.data.tokens.length import Fitted
 
 STORE_VERSION = 2  # of the layout. A store of another version does not open
@@ -40,16 +42,23 @@ COLUMNS = {
 }
 # Added within this version. A store without them has zeros there.
 LATER_COLUMNS = ("margins",)
-LEVEL_BELOW = {"path_ends": "ids", "reply_ends": "path_ends", "example_ends": "reply_ends"}
+# A store of prompts has these too: each example's `PromptRow` as JSON, and where it ends.
+PROMPT_COLUMNS = COLUMNS | {"details": "u1", "detail_ends": "<i8"}
+LEVEL_BELOW = {"path_ends": "ids", "reply_ends": "path_ends", "example_ends": "reply_ends", "detail_ends": "details"}
+
+
+def columns_of(source: Source) -> dict[str, str]:
+    return PROMPT_COLUMNS if source.has_prompts else COLUMNS
 
 
 class ColumnBuilder:
     """The arrays of one batch. Its `_ends` count from the batch's own start."""
 
-    def __init__(self) -> None:
-        self._values: dict[str, list[Any]] = {name: [] for name in COLUMNS}
+    def __init__(self, columns: dict[str, str]) -> None:
+        self._columns = columns
+        self._values: dict[str, list[Any]] = {name: [] for name in columns}
         self._examples: list[tuple[Any, ...]] = []
-        self._tokens = 0
+        self._tokens = self._detail_bytes = 0
 
     def add(self, fitted: Fitted, sample: Sample, records: int) -> None:
         example, values = fitted.example, self._values
@@ -57,6 +66,11 @@ class ColumnBuilder:
         if example.margin:
             digest.update(repr(example.margin).encode())
         values["margins"].append(example.margin)
+        if example.prompt:
+            digest.update(details := _as_json(example.prompt))
+            self._detail_bytes += len(details)
+            values["details"].append(details)
+            values["detail_ends"].append(self._detail_bytes)
         counts = []
         for reply in example.replies:
             counts.append(0)
@@ -83,10 +97,15 @@ class ColumnBuilder:
         values = self._values | dict(zip(names, zip(*self._examples, strict=True), strict=False))
         return {
             name: np.frombuffer(b"".join(values[name]), kind)
-            if name in ("ids", "scored", "digests", "prompts")
+            if name in ("ids", "scored", "digests", "prompts", "details")
             else np.array(values[name], kind)
-            for name, kind in COLUMNS.items()
+            for name, kind in self._columns.items()
         }
+
+
+def _as_json(row: PromptRow) -> bytes:
+    """Parquet's dates and decimals become text, and its bytes null."""
+    return json.dumps(row, default=lambda value: None if isinstance(value, bytes) else str(value)).encode()
 
 
 def _first_question(sample: Sample) -> bytes:

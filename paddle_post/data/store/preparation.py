@@ -16,12 +16,12 @@ from paddle_post.data.containers.locate import SourceFiles, locate
 from paddle_post.data.containers.reader import RecordReader
 from paddle_post.data.conversation import RowError
 from paddle_post.data.custom_formats import custom_format
+from paddle_post.data.formats.prompts import reader_for
 from paddle_post.data.formats.registry import named_format
-from paddle_post.data.formats.samples import SampleReader
 from paddle_post.data.report import log_report
 from paddle_post.data.sources import Source
 from paddle_post.data.store.build import DatasetPreprocessor
-from paddle_post.data.store.columns import READING_VERSION, STORE_VERSION
+from paddle_post.data.store.columns import READING_VERSION, STORE_VERSION, columns_of
 from paddle_post.data.store.prepared import PreparedData, is_store, open_store
 from paddle_post.data.store.writer import StoreWriter
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
@@ -46,7 +46,7 @@ def prepare(
         folder, names = cache_dir / "data" / value_digest(key), list(map(str, located.files))
 
         def build() -> PreparedData:
-            writer = StoreWriter(folder)
+            writer = StoreWriter(folder, columns_of(source))
             try:
                 DatasetPreprocessor(source, located, plain_progress).build(writer, tokenizer, date)
                 if _content(located, source, digests) != content:
@@ -83,7 +83,7 @@ def _made_with(source: Source, tokenizer: ChatTokenizer) -> dict[str, Any]:
         "max_seq_len": options.max_seq_len,
         "max_prompt_len": options.max_prompt_len if options.long_samples == "truncate" else None,
         "long_samples": options.long_samples,
-    }
+    } | ({"prompt_limit": source.prompt_limit} if source.has_prompts else {})
 
 
 def _content(located: SourceFiles, source: Source, digests: DigestMemory) -> list[int | str]:
@@ -108,6 +108,8 @@ def _open_given_store(folder: Path, source: Source, wanted: dict[str, Any], dige
             faults.append(f"with another {name}")
     if (longest := prepared.tally.totals["longest"]) > wanted["max_seq_len"]:
         faults.append(f"with examples of up to {longest} tokens, which is over max_seq_len")
+    elif source.has_prompts and longest > source.prompt_limit:
+        faults.append(f"with prompts of up to {longest} tokens, where {source.prompt_limit} fit now")
     if faults:
         raise InputError(f"{source.key}: the store {folder} was prepared {' and '.join(faults)}. {again}")
     return prepared
@@ -124,7 +126,7 @@ def _acquire(folder: Path, source: Source) -> AcquireReturnProxy:
 
 def _rewritten_digest(source: Source, located: SourceFiles) -> str:
     """Of the rows that a custom format gives. Its code would not do, as it may call other code or read files."""
-    reader, digest = SampleReader(source, located.split_by_column), hashlib.sha256()
+    reader, digest = reader_for(source, located.split_by_column), hashlib.sha256()
     for record, _ in RecordReader(located.files, reader.expected()):
         try:
             outcome = ascii(reader.row_of(record)) if record.row else ""

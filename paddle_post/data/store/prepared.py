@@ -11,9 +11,17 @@ import numpy as np
 
 from paddle_post.common.digests import DigestMemory, checksum
 from paddle_post.common.files import value_digest
-from paddle_post.data.example import Example, TokenPath, permutation
+from paddle_post.data.example import Example, PromptRow, TokenPath, permutation
 from paddle_post.data.report import report_of
-from paddle_post.data.store.columns import COLUMNS, LATER_COLUMNS, MANIFEST, SKIPPED, STORE_KIND, STORE_VERSION
+from paddle_post.data.store.columns import (
+    COLUMNS,
+    LATER_COLUMNS,
+    MANIFEST,
+    PROMPT_COLUMNS,
+    SKIPPED,
+    STORE_KIND,
+    STORE_VERSION,
+)
 from paddle_post.data.tally import Tally
 
 
@@ -27,7 +35,9 @@ class PreparedData:
         self.max_token_id: int = manifest["max_token_id"]
         self.tally = Tally.from_json(manifest["tally"])
         # As plain arrays: slicing a memmap is several times slower.
-        self._arrays = {name: np.asarray(np.memmap(folder / name, COLUMNS[name], "r")) for name in _held(manifest)}
+        self._arrays = {
+            name: np.asarray(np.memmap(folder / name, PROMPT_COLUMNS[name], "r")) for name in _held(manifest)
+        }
 
     @cached_property
     def report(self) -> dict[str, Any]:
@@ -48,6 +58,7 @@ class PreparedData:
             weight=arrays["weights"].item(index),
             label=None if label < 0 else bool(label),
             margin=arrays["margins"].item(index) if "margins" in arrays else 0.0,
+            prompt=self._prompt(index) if "details" in arrays else None,
         )
 
     def __iter__(self) -> Iterator[Example]:
@@ -70,6 +81,10 @@ class PreparedData:
         ends = self._arrays[name]
         return range(ends.item(index - 1) if index else 0, ends.item(index))
 
+    def _prompt(self, index: int) -> PromptRow:
+        held = self._items("detail_ends", index)
+        return PromptRow(*json.loads(self._arrays["details"][held.start : held.stop].tobytes()))
+
     def _path(self, index: int) -> TokenPath:
         tokens = self._items("path_ends", index)
         own = slice(tokens.start, tokens.stop)
@@ -77,7 +92,8 @@ class PreparedData:
 
 
 def _held(manifest: dict[str, Any]) -> list[str]:
-    return [name for name in COLUMNS if name in manifest["checksums"] or name not in LATER_COLUMNS]
+    required = COLUMNS.keys() - LATER_COLUMNS
+    return [name for name in PROMPT_COLUMNS if name in manifest["checksums"] or name in required]
 
 
 def is_store(folder: Path) -> bool:

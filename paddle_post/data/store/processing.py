@@ -12,13 +12,14 @@ import numpy as np
 from paddle_post.data.containers.records import Record
 from paddle_post.data.conversation import InvalidRow, RowError, Sample, UselessRow
 from paddle_post.data.example import Reply
-from paddle_post.data.formats.samples import SampleReader
+from paddle_post.data.formats.prompts import reader_for
 from paddle_post.data.sources import Source
 from paddle_post.data.store.batches import RowChunk, Unit
-from paddle_post.data.store.columns import ColumnBuilder
+from paddle_post.data.store.columns import ColumnBuilder, columns_of
 from paddle_post.data.tally import ASKED_FOR, Tally
 from paddle_post.data.tokens.encoding import Draft, SampleEncoder
 from paddle_post.data.tokens.length import Fitted, LengthFitter
+from paddle_post.data.tokens.prompts import PromptEncoder, PromptFitter
 from paddle_post.data.tokens.sandbox import RunawayTemplate
 from paddle_post.data.tokens.shortening import HUGE_CHARACTERS
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
@@ -39,7 +40,7 @@ class _Work:
 
 class RowCounter:
     def __init__(self, source: Source, split_by_column: bool) -> None:
-        self._reader = SampleReader(source, split_by_column)
+        self._reader = reader_for(source, split_by_column)
 
     def count(self, batch: RowChunk) -> list[int]:
         """How many rows of each unit the filter keeps."""
@@ -54,14 +55,17 @@ class RowCounter:
 
 class ChunkProcessor:
     def __init__(self, source: Source, split_by_column: bool, tokenizer: ChatTokenizer, date: datetime.date) -> None:
-        self._reader = SampleReader(source, split_by_column)
-        self._encoder = SampleEncoder(tokenizer, source.options, date)
-        self._fitter = LengthFitter(self._encoder, source.options)
+        self._reader = reader_for(source, split_by_column)
+        self._column_kinds = columns_of(source)
+        self._encoder = encoder = (PromptEncoder if source.has_prompts else SampleEncoder)(
+            tokenizer, source.options, date
+        )
+        self._fitter = PromptFitter(encoder, source) if source.has_prompts else LengthFitter(encoder, source.options)
 
     def process(self, batch: RowChunk) -> ProcessedChunk:
         if batch.characters > HUGE_CHARACTERS:
             gc.collect()  # the errors of dropped rows hold their texts in cycles, and a worker seldom collects
-        self._tally, self._columns, self._skipped = Tally(), ColumnBuilder(), list[str]()
+        self._tally, self._columns, self._skipped = Tally(), ColumnBuilder(self._column_kinds), list[str]()
         works = []
         for unit in batch.units:
             try:

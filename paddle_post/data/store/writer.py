@@ -18,17 +18,17 @@ from paddle_post.data.tally import Tally, count_repeats
 
 _JOURNAL = "journal.json"
 _SECONDS_BETWEEN_ENTRIES = 2.0
-_FILES = (*COLUMNS, SKIPPED)
 
 
 class StoreWriter:
     """The caller holds the lock on `folder`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, columns: dict[str, str] = COLUMNS) -> None:
+        self._columns, self._files = columns, (*columns, SKIPPED)
         self._folder, self._partial = folder, folder.with_name(f".{folder.name}.partial")
         self.batches = self._max_token_id = 0
         self.tally = Tally()
-        self._sizes, self._checksums = dict.fromkeys(_FILES, 0), dict.fromkeys(_FILES, 0)
+        self._sizes, self._checksums = dict.fromkeys(self._files, 0), dict.fromkeys(self._files, 0)
         if not self._resume():
             self.discard()
             self._partial.mkdir()
@@ -39,9 +39,9 @@ class StoreWriter:
             journal = json.loads((self._partial / _JOURNAL).read_bytes())
             if journal.pop("digest") != value_digest(journal):
                 return False
-            for name in _FILES:
+            for name in self._files:
                 os.truncate(self._partial / name, journal["sizes"][name])
-            if all(checksum(self._partial / name) == journal["checksums"][name] for name in _FILES):
+            if all(checksum(self._partial / name) == journal["checksums"][name] for name in self._files):
                 self.tally, self._sizes, self._checksums = (
                     Tally.from_json(journal["tally"]),
                     journal["sizes"],
@@ -52,7 +52,7 @@ class StoreWriter:
         return False
 
     def append(self, arrays: dict[str, np.ndarray], skipped: bytes, tally: Tally) -> None:
-        counts = {name: self._sizes[name] // np.dtype(kind).itemsize for name, kind in COLUMNS.items()}
+        counts = {name: self._sizes[name] // np.dtype(kind).itemsize for name, kind in self._columns.items()}
         for name, values in arrays.items():
             self._write(name, (values + counts[LEVEL_BELOW[name]] if name in LEVEL_BELOW else values).tobytes())
         self._write(SKIPPED, skipped)

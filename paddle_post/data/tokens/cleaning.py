@@ -68,6 +68,14 @@ class SampleCleaner:
             sample.notes.add("replies_repeat_prompt")
         sample.candidates = kept
 
+    def clean_prompt(self, sample: Sample) -> None:
+        """For a sample whose one candidate awaits its reply."""
+        (candidate,) = sample.candidates
+        turns = self._clean_turns(candidate.turns, sample.notes).turns
+        if not any(turn.role == "user" and turn.content.strip() for turn in turns):
+            raise InvalidRow("the prompt is empty. Give it text")
+        sample.candidates = [candidate._replace(turns=tuple(map(_as_context, turns)))]
+
     def _fault(self, turns: Turns, is_unclosed: bool) -> str:
         replies = [turn for turn in turns if turn.role == "assistant" and turn.trained]
         if not replies:

@@ -12,6 +12,7 @@ from paddle_post.arguments import DataArgument
 from paddle_post.data.conversation import InvalidRow, Sample
 from paddle_post.data.example import Reply, TokenPath
 from paddle_post.data.tokens.cleaning import SampleCleaner
+from paddle_post.data.tokens.layout import Rendered, Span
 from paddle_post.data.tokens.rendering import Renderer, TextPath
 from paddle_post.data.tokens.shortening import HUGE_CHARACTERS, Shortener
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
@@ -57,6 +58,9 @@ class SampleEncoder:
     def render(self, sample: Sample) -> Draft:
         conversations = [one.turns for one in sample.candidates]
         return Draft(sample, self.renderer.replies(conversations, sample.context, sample.notes))
+
+    def message_spans(self, rendered: Rendered) -> Sequence[Span]:
+        return self.renderer.layout_for(rendered.context).message_spans(rendered, set())
 
     def encode(self, drafts: Sequence[Draft]) -> list[tuple[Reply, ...]]:
         paths = [(path, draft.sample) for draft in drafts for reply in draft.replies for path in reply]

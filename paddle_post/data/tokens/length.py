@@ -131,7 +131,8 @@ def _shared_length(first: TokenPath, second: TokenPath) -> int:
 def prompt_length(replies: Sequence[Reply]) -> int:
     """The tokens that all paths share before any is scored."""
     first, *others = paths = [path for reply in replies for path in reply]
-    return min([int(path.scored.argmax()) for path in paths] + [_shared_length(first, path) for path in others])
+    unscored = [int(path.scored.argmax()) or len(path.scored) for path in paths]  # a first token is never scored
+    return min(unscored + [_shared_length(first, path) for path in others])
 
 
 def _reply_length(reply: Reply) -> int:
@@ -153,9 +154,13 @@ def _truncate(
     if max_prompt_len >= max_seq_len:  # max_seq_len was lowered alone; keep the proportion of the defaults
         max_prompt_len = max_seq_len // 2
     if sample.candidates and prompt_length(replies) > max_prompt_len:
-        draft = _without_oldest_turns(sample, encoder, max_prompt_len)
-        replies = _cut_prompt_text(draft, encoder, max_prompt_len)
+        replies = cut_prompt(sample, encoder, max_prompt_len)
     return _cut_replies(replies, max_seq_len)
+
+
+def cut_prompt(sample: Sample, encoder: SampleEncoder, limit: int) -> tuple[Reply, ...]:
+    """The replies have no path where the template's own text fills the limit."""
+    return _cut_prompt_text(_without_oldest_turns(sample, encoder, limit), encoder, limit)
 
 
 def _without_oldest_turns(sample: Sample, encoder: SampleEncoder, limit: int) -> Draft:
@@ -190,7 +195,7 @@ def _cut_prompt_text(draft: Draft, encoder: SampleEncoder, limit: int) -> tuple[
     length, first = prompt_length(replies), draft.replies[0][0]
     if length <= limit or first.rendered is None:
         return replies
-    spans = encoder.renderer.layout_for(draft.sample.context).message_spans(first.rendered, set())
+    spans = encoder.message_spans(first.rendered)
     (tokens,) = encoder.with_offsets([first])
     starts, ends = tokens.starts[:length], tokens.ends[:length]
     contents = [np.flatnonzero((starts >= start) & (ends <= end)) for start, end in spans]

@@ -14,6 +14,8 @@ from paddle_post.data.tokens.prerendered import Prerendered
 from paddle_post.data.tokens.template import TemplateRefusal
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
+_SYSTEM_PROBE = "Zq7SystemNx4Kw"
+
 
 @dataclass(slots=True)
 class TextPath:
@@ -99,11 +101,17 @@ class Renderer:
                     path.scored = [(point, end), *later]
         return replies
 
-    def prompt(self, turns: Turns, context: TemplateInputs) -> TextPath:
+    def prompt(self, turns: Turns, context: TemplateInputs, notes: set[str] | None = None) -> TextPath:
         """The text that opens the assistant's reply to `turns`. Nothing in it is scored."""
         layout = self.layout_for(context)
-        turns, context = layout.dialect.adapt(self.prerendered.prompt(turns, context), context, set())
+        notes = set() if notes is None else notes
+        turns, context = layout.dialect.adapt(self.prerendered.prompt(turns, context), context, notes)
         text = layout.dialect.render(turns, context, prompt=True)
+        if turns[0].role == "system" and turns[0].content.strip() not in text:
+            # Some templates only take a switch such as /no_think out of it.
+            probed = layout.dialect.render((Message("system", _SYSTEM_PROBE), *turns[1:]), context, prompt=True)
+            if _SYSTEM_PROBE not in probed:
+                raise TemplateRefusal("leaves out the system message", "Move its text into the first user turn")
         return self._path(layout, Rendered(turns, context, text, None), prompt=True)
 
     def _extent(self, layout: TemplateLayout, whole: Rendered, spans: Sequence[Span], index: int) -> Span:

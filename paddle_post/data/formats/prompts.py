@@ -1,0 +1,179 @@
+"""Rows as prompts to be answered: a prompt alone, or what the replies of any other format share."""
+
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from paddle_post.data.containers.json_text import parse_row
+from paddle_post.data.containers.records import Expected, Record
+from paddle_post.data.conversation import Candidate, InvalidRow, RowColumns, Sample, Turns, fork_of, single
+from paddle_post.data.formats.fields import Row, as_object, as_text, as_texts, first_key, is_blank, truth_of
+from paddle_post.data.formats.format import Format
+from paddle_post.data.formats.hh_rlhf import awaits_reply, transcript_turns
+from paddle_post.data.formats.instructions import ALPACA
+from paddle_post.data.formats.mapping import MISSING, found_at, look_up
+from paddle_post.data.formats.paddlenlp import PADDLENLP
+from paddle_post.data.formats.raw import PRETOKENIZED, TEXT
+from paddle_post.data.formats.samples import SampleReader
+from paddle_post.data.formats.shared_fields import LABEL_KEYS
+from paddle_post.data.formats.turns import as_turns
+from paddle_post.data.sources import Source
+
+_ALONE_KEYS = ("prompt", "question", "problem", "instruction", "input", "query", "src")  # of a row that has no reply
+_PROMPT_KEYS = ("prompt", "messages", "conversations", "conversation", *_ALONE_KEYS[1:])
+_ANSWER_KEYS = ("answer", "solution", "ground_truth", "target", "reward_model.ground_truth")
+_REPLY_KEYS = ("completion", "response", "output")
+# Reward functions get these from the sampler.
+_RESERVED_COLUMNS = ("prompt", "prompts", "completion", "completions", "completion_ids")
+
+
+class _MappedRow(dict[str, Any]):
+    given: Row  # under its own names
+
+
+class PromptReader(SampleReader):
+    def __init__(self, source: Source, split_by_column: bool, keeps_transcripts: bool = False) -> None:
+        super().__init__(source, split_by_column)
+        # Trees are read as for SFT, ranked or not. Labels and ties are of no use.
+        self.reading.example_kind, self.reading.trains = "single", False
+        self._keeps_transcripts = keeps_transcripts
+        self._field_answer: str | None = getattr(source.options, "field_answer", None)
+
+    def expected(self) -> Expected:
+        expected = super().expected()
+        fields = {*_ALONE_KEYS, *_ANSWER_KEYS, (self._field_answer or "answer").strip().lower()}
+        # A custom format's function gets a table's columns in lower case, whatever the task.
+        return expected._replace(
+            fields=expected.fields | fields, has_text_lines=True, keeps_case=not self._source.custom
+        )
+
+    def row_of(self, record: Record, filtered: bool = True) -> Row:
+        value: Any = parse_row(record.value) if record.is_json else record.value
+        given, row = self._given_and_mapped({"prompt": value} if isinstance(value, str) else value, filtered)
+        mapped = _MappedRow((key, item) for key, item in row.items() if item is not None)
+        mapped.given = given
+        return mapped
+
+    def samples(self, rows: dict[int, Row]) -> Sequence[Sample]:
+        row = next(iter(rows.values()))
+        format = self._format_or_none(row)
+        self.formats[format.name if format else "prompt"] += len(rows)
+        if format:
+            self._check_split(row, format)
+        samples, read = self._read(rows, format)
+        key = first_key(row, tuple(key for key in _PROMPT_KEYS if key in read))
+        for sample in samples:
+            own = rows[sample.row]
+            assert isinstance(own, _MappedRow)
+            best = sample.candidates[0].turns
+            turns = _keep_prompt(sample)
+            if format is None and len(turns) < len(best):
+                self.reading.skipped.append((sample.row, "opened_reply"))
+            reply = best[-1].content if format and len(turns) < len(best) else row.get(first_key(row, _REPLY_KEYS))
+            is_undesirable = sample.label is False or truth_of(row.get(first_key(row, LABEL_KEYS))) is False
+            answer = self._answer(own.given, None if is_undesirable else reply)
+            sample.columns = RowColumns(self._other_columns(own.given, key), answer, _is_text(row.get(key), turns))
+            sample.label = None
+        self.reading.unused_fields.difference_update(row)  # the rewards get them
+        return samples
+
+    def prompts(self, rows: dict[int, Row]) -> Sequence[Sample]:
+        """Of one row, or of the rows of a group, whatever split they name. Each has one candidate, the prompt."""
+        samples, _ = self._read(rows, self._format_or_none(next(iter(rows.values()))))
+        for sample in samples:
+            _keep_prompt(sample)
+        return samples
+
+    def _read(self, rows: dict[int, Row], format: Format | None) -> tuple[list[Sample], Collection[str]]:
+        """With the fields that were read."""
+        (number, row), reading = next(iter(rows.items())), self.reading
+        if format is None:
+            key = first_key(row, (*_ALONE_KEYS, *_PROMPT_KEYS))
+            is_transcript = awaits_reply(row[key]) and not self._keeps_transcripts
+            turns = transcript_turns(row[key])[:-1] if is_transcript else as_turns(row[key], repr(key), "user", reading)
+            samples, read = [single(turns)], tuple[str, ...]((key,))
+        else:
+            if format.read:
+                samples = [format.read(_with_reply(row, format), reading)]
+            else:
+                assert format.read_rows
+                samples = format.read_rows(rows, reading)
+            read = format.fields_read(row) if format.fields_read else format.fields
+        if not all(sample.candidates for sample in samples):  # a list without a reply
+            return self._read({number: row}, None)
+        for sample in samples:
+            sample.row = sample.row or number
+        self.complete(samples, row, read)
+        return samples, read
+
+    def _format_or_none(self, row: Row) -> Format | None:
+        """None for a prompt that stands alone in one field."""
+        try:
+            if (format := self.format_of(row)) not in (TEXT, PRETOKENIZED):
+                return format
+        except InvalidRow as error:
+            if error.reason != "unknown_format":
+                raise
+        key = first_key(row, _ALONE_KEYS)
+        if is_blank(row.get(key)):
+            raise InvalidRow(
+                f"the row has no prompt. Give it one of messages, {', '.join(_ALONE_KEYS)}, or name its field with "
+                "field_human or field_messages"
+            )
+        return {"instruction": ALPACA, "src": PADDLENLP}.get(key)
+
+    def _answer(self, given: Row, reply: Any) -> str | None:
+        row = as_object(given, "the row")
+        if self._field_answer:
+            values = [found_at(row, self._field_answer, "field_answer")]
+        else:
+            values = [*(look_up(row, key) for key in _ANSWER_KEYS if key not in self.reading.ignored_fields), reply]
+        value = next((value for value in values if value is not MISSING and not is_blank(value)), None)
+        if value is None:
+            return None
+        if isinstance(value, bool | list | dict):
+            return json.dumps(value, ensure_ascii=False, default=str)
+        return as_text(value if isinstance(value, str | float) else str(value), "the answer")
+
+    def _other_columns(self, given: Row, prompt_key: str) -> Row:
+        options = self.reading.options
+        mapped = {"prompt": options.field_human, "messages": options.field_messages}.get(prompt_key)
+        own = (mapped or prompt_key).strip().lower()
+        return {
+            str(name): value
+            for name, value in given.items()
+            if name not in _RESERVED_COLUMNS and str(name).strip().lower() != own
+        }
+
+
+def reader_for(source: Source, split_by_column: bool) -> SampleReader:
+    return (PromptReader if source.has_prompts else SampleReader)(source, split_by_column)
+
+
+def _with_reply(row: Row, format: Format) -> Row:
+    """These two build a prompt from several fields, but only read a row that has a reply."""
+    if format is ALPACA:
+        return {"output": ""} | row
+    if format is PADDLENLP and not row.keys() & {"response", "sort"}:
+        answers = [] if is_blank(row.get("tgt")) else as_texts(row["tgt"], "'tgt'")
+        if len(answers) < len(as_texts(row["src"], "'src'")):
+            return row | {"response": [""], "sort": [1]}
+    return row
+
+
+def _keep_prompt(sample: Sample) -> Turns:
+    """Leaves the sample what its replies share, so that a file of training rows can be answered anew."""
+    conversations = [candidate.turns for candidate in sample.candidates]
+    turns = conversations[0][: fork_of(conversations)] if len(conversations) > 1 else conversations[0]
+    while turns and turns[-1].role == "assistant":
+        turns = turns[:-1]
+    if not any(turn.role == "user" for turn in turns):
+        raise InvalidRow("the prompt has no user turn. Add one")
+    rows = dict.fromkeys(row for candidate in sample.candidates for row in candidate.rows)
+    sample.candidates = [Candidate(turns, rows=tuple(rows))]
+    return turns
+
+
+def _is_text(field: Any, turns: Turns) -> bool:
+    """Whether the prompt's field is the question itself, and not messages or a transcript written out."""
+    return isinstance(field, str) and turns[-1].role == "user" and field.strip() in turns[-1].content
