@@ -13,7 +13,7 @@ from tests.tiny import run
 
 ORDER = [
     *("common", "arguments", "data", "packing"),
-    *("ops", "models", "objectives", "parallel", "weights", "inference", "run", "training"),
+    *("ops", "models", "objectives", "parallel", "weights", "inference", "rewards", "run", "training"),
     *("planning", "evaluation", "report", "doctor", "cli"),
 ]
 ORACLES = {"torch", "transformers", "trl", "datasets", "peft"}

@@ -34,6 +34,20 @@ def worker_count() -> int:
     return min(thread_count() * int(os.environ.get("PADDLE_LOCAL_SIZE", "1")), os.cpu_count() or 1)
 
 
+class WorkerPool:
+    def __init__(self, count: int, make: Callable[[], Any], method: str) -> None:
+        from loky import ProcessPoolExecutor  # slow to import
+
+        self._pool = ProcessPoolExecutor(count, initializer=_start, initargs=(make, method), env=_ENVIRONMENT)
+
+    def submit(self, job: Any) -> Any:
+        """The future of `make().method(job)`."""
+        return self._pool.submit(_run, job)
+
+    def close(self) -> None:
+        self._pool.shutdown(kill_workers=True)
+
+
 def run_jobs(make: Callable[[], Any], method: str, jobs: Iterable[Any]) -> Generator[Any, None, None]:
     """`make().method(job)` for each job, with one object a process."""
     jobs, count = iter(jobs), worker_count()
@@ -41,13 +55,13 @@ def run_jobs(make: Callable[[], Any], method: str, jobs: Iterable[Any]) -> Gener
     if count == 1 or len(first) < _FEWEST_JOBS or multiprocessing.current_process().daemon:  # it may have no children
         yield from map(getattr(make(), method), chain(first, jobs))
         return
-    from loky import BrokenProcessPool, ProcessPoolExecutor  # slow to import
+    from loky import BrokenProcessPool
 
-    pool = ProcessPoolExecutor(count, initializer=_start, initargs=(make, method), env=_ENVIRONMENT)
+    pool = WorkerPool(count, make, method)
     pending: deque[Any] = deque()  # `pool.map` would read all the jobs at once
     try:
         for job in chain(first, jobs):
-            pending.append(pool.submit(_run, job))
+            pending.append(pool.submit(job))
             if len(pending) > 2 * count:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
@@ -57,7 +71,7 @@ def run_jobs(make: Callable[[], Any], method: str, jobs: Iterable[Any]) -> Gener
             "there; OMP_NUM_THREADS sets the number of processes."
         ) from None
     finally:
-        pool.shutdown(kill_workers=True)
+        pool.close()
 
 
 def _start(make: Callable[[], Any], method: str) -> None:

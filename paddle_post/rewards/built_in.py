@@ -1,0 +1,124 @@
+"""The rewards that have a name."""
+
+import re
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from paddle_post.arguments.reward_options import RewardOptions
+from paddle_post.common.errors import InputError
+from paddle_post.common.log import logger
+from paddle_post.data.example import PromptRow
+from paddle_post.inference.thinking import Thinking
+from paddle_post.rewards.math_checker import MathChecker
+from paddle_post.rewards.scorer import Answered, RewardLog, Scorer, StepState
+
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han, where each character counts as a word
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+
+
+def _after_thinking(text: str) -> str:
+    return Thinking().answer(text, begun=False)[0]
+
+
+def _final_answer(text: str) -> str:
+    """GSM8K and its like give it after the working."""
+    return text.rpartition("####")[2].strip()
+
+
+class _AgainstAnswer(Scorer):
+    """Compares what a reply says after its thinking with the row's answer. A row without one is skipped."""
+
+    def __init__(self, options: RewardOptions) -> None:
+        self._rows, self._lacking, self._first_lacking = 0, 0, 0
+
+    def notice(self, row: int, prompt: PromptRow) -> None:
+        self._rows += 1
+        if not (prompt.answer or "").strip():
+            self._lacking, self._first_lacking = self._lacking + 1, self._first_lacking or row
+
+    def check(self) -> None:
+        rows, lacking, first = self._rows, self._lacking, self._first_lacking
+        self._rows = self._lacking = self._first_lacking = 0
+        if lacking and lacking == rows:
+            raise InputError(
+                f"reward_funcs: {self.name} compares a reply with its row's answer, and no row has one. "
+                "Give the rows a column named answer, or choose another reward."
+            )
+        if lacking:
+            logger.warning("%s skips %d of %d prompts, from row %d: no answer.", self.name, lacking, rows, first)
+
+    def score(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> list[float | None]:
+        answers = ((reply.prompt.answer or "").strip() for reply in replies)
+        return [
+            self.compare(_after_thinking(reply.text), _after_thinking(answer)) if answer else None
+            for reply, answer in zip(replies, answers, strict=True)
+        ]
+
+    @abstractmethod
+    def compare(self, reply: str, answer: str) -> float | None: ...
+
+
+class _Math(_AgainstAnswer):
+    name = "math"
+
+    def __init__(self, options: RewardOptions) -> None:
+        super().__init__(options)
+        self._checker = MathChecker()
+
+    def compare(self, reply: str, answer: str) -> float | None:
+        return self._checker.check(reply, _final_answer(answer))
+
+    def close(self) -> None:
+        self._checker.close()
+
+
+class _ExactMatch(_AgainstAnswer):
+    name = "exact_match"
+
+    def compare(self, reply: str, answer: str) -> float:
+        return float(_final_answer(reply) == _final_answer(answer))
+
+
+class _Agreement(_AgainstAnswer):
+    """The F1 of the two texts' words."""
+
+    name = "agreement"
+
+    def compare(self, reply: str, answer: str) -> float:
+        ours, theirs = (Counter(_WORD.findall(text.casefold())) for text in (reply, answer))
+        words = ours.total() + theirs.total()
+        return 2 * (ours & theirs).total() / words if words else float(reply.strip() == answer.strip())
+
+
+class _Pattern(Scorer):
+    name = "pattern"
+
+    def __init__(self, options: RewardOptions) -> None:
+        if not options.reward_pattern:
+            raise InputError("reward_funcs has pattern. Set reward_pattern to the regular expression to look for.")
+        try:
+            self._pattern = re.compile(options.reward_pattern, re.DOTALL)
+        except (re.error, RecursionError, OverflowError) as error:
+            raise InputError(f"reward_pattern is not a regular expression: {error}. Mend it.") from None
+
+    def score(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> list[float]:
+        return [float(bool(self._pattern.search(reply.text))) for reply in replies]
+
+
+class _Length(Scorer):
+    name = "length"
+
+    def __init__(self, options: RewardOptions) -> None:
+        self._target = options.reward_length
+        if self._target is not None and self._target < 1:
+            raise InputError(f"reward_length is {self._target}. Give a number of tokens, 1 or more.")
+
+    def score(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> list[float]:
+        target = self._target
+        return [-abs(len(reply.ids) - target) / target if target else len(reply.ids) for reply in replies]
+
+
+BUILT_IN: dict[str, Callable[[RewardOptions], Scorer]] = {
+    kind.name: kind for kind in (_Math, _ExactMatch, _Agreement, _Pattern, _Length)
+}

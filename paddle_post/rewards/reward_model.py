@@ -1,0 +1,117 @@
+"""A reward model as a reward: frozen, and whole on this rank."""
+
+import copy
+import datetime
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from platformdirs import user_cache_path
+
+from paddle_post.arguments import DataArgument
+from paddle_post.common.digests import DigestMemory
+from paddle_post.common.errors import InputError, RunError
+from paddle_post.common.files import file_digest, value_digest
+from paddle_post.common.log import logger
+from paddle_post.common.named_model import NamedModel
+from paddle_post.common.ranks import ONE_PROCESS
+from paddle_post.common.runtime import start_paddle
+from paddle_post.data import ChatTokenizer
+from paddle_post.data.conversation import Message, RowError, TemplateInputs, Turns
+from paddle_post.data.example import PromptRow
+from paddle_post.data.formats.format import Reading
+from paddle_post.data.formats.turns import as_messages
+from paddle_post.data.tokens.rendering import Renderer
+from paddle_post.models.families import text_config
+from paddle_post.packing.trie import Ints
+from paddle_post.parallel.layout import Layout
+from paddle_post.rewards.scorer import Answered, RewardLog, Scorer, StepState
+from paddle_post.weights.origin import ModelOrigin
+
+if TYPE_CHECKING:
+    from paddle_post.inference.prefill import Prefiller
+
+_USUAL_CONTEXT = 4096  # of a config that gives none
+
+
+def turns_of(prompt: PromptRow) -> Turns:
+    if isinstance(prompt.prompt, str):
+        return (Message("user", prompt.prompt),)
+    return as_messages(prompt.prompt, "the prompt", Reading("single", DataArgument(), trains=False))
+
+
+class RewardModel(Scorer):
+    def __init__(self, name: str, key: str, device: str) -> None:
+        named = NamedModel(name, key)
+        self._stored = ModelOrigin.of(named).open()
+        if not self._stored.spec.reward_head:
+            raise InputError(f"{key}: {name} has no reward head. Train a reward model with `paddle-post rm`.")
+        self.name, self._device = self._stored.folder.absolute().name, device
+        self._tokenizer = ChatTokenizer.load(named.tokenizer_folder)
+        self._renderer = Renderer(self._tokenizer, datetime.date.today(), scores_inputs=False)
+        self._max_length = text_config(self._stored.raw_config).get("max_position_embeddings") or _USUAL_CONTEXT
+        self._tried_roles: set[tuple[str, ...]] = set()
+        self._has_warned = False
+
+    def identity(self) -> str:
+        memory = DigestMemory(user_cache_path("paddle-post"))
+        return value_digest([memory.digest(path, file_digest) for path in self._stored.weight_files])
+
+    def notice(self, row: int, prompt: PromptRow) -> None:
+        """A template refuses a conversation for its roles, so each order of them is tried once."""
+        roles = () if isinstance(prompt.prompt, str) else tuple(str(turn.get("role")) for turn in prompt.prompt)
+        if roles not in self._tried_roles:
+            try:
+                self._ids(prompt, "Yes.")
+            except RowError as error:
+                raise InputError(f"The reward model {self.name} cannot read row {row}: {error}.") from None
+            self._tried_roles.add(roles)
+
+    def _ids(self, prompt: PromptRow, reply: str) -> Ints:
+        earlier = (turn._replace(trained=False) if turn.role == "assistant" else turn for turn in turns_of(prompt))
+        tools = prompt.columns.get("tools")
+        context = TemplateInputs(tools if isinstance(tools, list) and tools else None)
+        path = self._renderer.paths((*earlier, Message("assistant", reply)), context, set())[-1]
+        return self._tokenizer.vocabulary.encode([path.text], [path.quoted])[0].ids
+
+    @cached_property
+    def _prefiller(self) -> "Prefiller":
+        start_paddle(self._device)
+        from paddle_post.inference.loading import choose_dtype, load_prefiller  # these need Paddle
+
+        return load_prefiller(self._stored, self._max_length, choose_dtype(None), Layout(), ONE_PROCESS)
+
+    def score(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> list[float]:
+        conversations = []
+        for reply in replies:
+            try:
+                conversations.append(self._ids(reply.prompt, reply.text))
+            except RowError as error:
+                raise RunError(f"The reward model {self.name} cannot read row {reply.row}: {error}.") from None
+        too_long = [len(ids) > self._max_length for ids in conversations]
+        log.log_metric(f"rewards/{self.name}/truncated", float(np.mean(too_long)))
+        if any(too_long) and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%s reads only the last %d tokens of %d conversations, from row %d.",
+                *(self.name, self._max_length, sum(too_long), replies[too_long.index(True)].row),
+            )
+        rewards = self._rewards([ids[-self._max_length :] for ids in conversations])
+        if not (finite := np.isfinite(rewards)).all():
+            row = replies[int(finite.argmin())].row
+            raise RunError(f"The reward model {self.name} gave row {row} no finite reward. Use an earlier checkpoint.")
+        return [float(reward) for reward in rewards]
+
+    def _rewards(self, conversations: Sequence[Ints]) -> np.ndarray:
+        # A used one carries its last path over, and the last call would decide this one's rounding.
+        prefiller, rewards = copy.copy(self._prefiller), np.zeros(len(conversations))
+        from paddle_post import ops
+
+        for pack in prefiller.packs([prefiller.marked(ids) for ids in conversations]):
+            ends = ops.to_device(np.array([nodes[-1] for nodes in pack.nodes.values()]))
+            rewards[list(pack.nodes)] = prefiller.decoder.head(pack.states.gather(ends), ends)[0].numpy()
+        return rewards
+
+    def close(self) -> None:
+        self.__dict__.pop("_prefiller", None)

@@ -1,0 +1,58 @@
+"""What every kind of reward is given, and what it does."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from paddle_post.data.example import PromptRow
+
+
+class Answered(NamedTuple):
+    row: int
+    prompt: PromptRow
+    text: str
+    ids: list[int]  # with the stop token, where the reply has one
+
+
+class StepState(NamedTuple):
+    """A function's `trainer_state`, under transformers' names."""
+
+    global_step: int
+    max_steps: int
+
+
+class RewardLog:
+    """What one reward reports beside its numbers."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, list[float]] = defaultdict(list)
+        self.extras: dict[str, list[Any]] = defaultdict(list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics[str(name)].append(float(value))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self.extras[str(column)].extend(values)
+
+
+class Scorer(ABC):
+    name: str
+    is_async = False  # it mostly waits, so others can run meanwhile
+
+    def identity(self) -> str:
+        """What decides its rewards, besides the settings."""
+        return self.name
+
+    def notice(self, row: int, prompt: PromptRow) -> None:  # noqa: B027
+        """Is shown each prompt ahead of `check`."""
+
+    def check(self) -> None:  # noqa: B027
+        """Refuses the prompts that it was shown since the last check, if it cannot score replies to them."""
+
+    @abstractmethod
+    def score(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> Sequence[float | None]:
+        """None for a reply to which this reward does not apply."""
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what it holds. It may be used again."""

@@ -1,0 +1,130 @@
+"""Several rewards, and their weighted sum."""
+
+import difflib
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from threading import Thread
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paddle_post.arguments.reward_options import RewardOptions
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import value_digest
+from paddle_post.data.example import PromptRow
+from paddle_post.rewards.built_in import BUILT_IN
+from paddle_post.rewards.functions import load_function, names_function
+from paddle_post.rewards.reward_model import RewardModel
+from paddle_post.rewards.scorer import Answered, RewardLog, Scorer, StepState
+
+
+class Scored(NamedTuple):
+    by_function: np.ndarray  # [replies, functions], NaN where a function gave None
+    total: np.ndarray  # the weighted sum, NaN where all gave None
+    metrics: dict[str, float]  # from log_metric
+    extras: dict[str, list[Any]]  # from log_extra, a value a reply
+
+
+def _resolve(entry: str, options: RewardOptions, device: str) -> Scorer:
+    if entry in BUILT_IN:
+        return BUILT_IN[entry](options)
+    if names_function(entry):
+        return load_function(entry)
+    if os.path.isdir(os.path.expanduser(entry)):
+        return RewardModel(entry, "reward_funcs", device)
+    near = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(entry.lower(), BUILT_IN, 1))
+    raise InputError(
+        f"reward_funcs: {entry!r} is not a reward.{near} "
+        f"Give {', '.join(BUILT_IN)}, a reward model's folder, or file.py:function."
+    )
+
+
+def _check_options(options: RewardOptions) -> None:
+    entries, weights = options.reward_funcs or [], options.reward_weights
+    if not entries:
+        raise InputError(
+            f"reward_funcs is not set. Give {', '.join(BUILT_IN)}, a reward model's folder, or file.py:function."
+        )
+    if twice := [entry for entry in entries if entries.count(entry) > 1]:
+        raise InputError(f"reward_funcs has {twice[0]} twice. Give it once, with a larger weight in reward_weights.")
+    if weights is not None and len(weights) != len(entries):
+        raise InputError(f"reward_weights has {len(weights)} numbers for {len(entries)} reward_funcs. Give one each.")
+    if weights is not None and not any(weights):
+        raise InputError("reward_weights are all 0, so every reply would get the same reward. Raise one.")
+    for reward, value in ("pattern", options.reward_pattern), ("length", options.reward_length):
+        if value is not None and reward not in entries:
+            raise InputError(f"reward_{reward} is set, but reward_funcs lacks {reward}. Add it, or remove the setting.")
+
+
+def _numbered(names: Iterable[str]) -> list[str]:
+    """Two files may each have a function of one name."""
+    distinct: list[str] = []
+    for name in names:
+        candidate, number = name, 1
+        while candidate in distinct:
+            number += 1
+            candidate = f"{name}_{number}"
+        distinct.append(candidate)
+    return distinct
+
+
+def _in_background(scorer: Scorer, *arguments: Any) -> "Future[Sequence[float | None]]":
+    """Not a pool's thread, which would be waited for after Ctrl-C."""
+    future: Future[Sequence[float | None]] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(scorer.score(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=work, daemon=True).start()
+    return future
+
+
+class Rewards:
+    def __init__(self, options: RewardOptions, device: str = "auto") -> None:
+        """Loads no weights."""
+        _check_options(options)
+        self._scorers = [_resolve(entry, options, device) for entry in options.reward_funcs or []]
+        self._weights = np.array(options.reward_weights or [1] * len(self._scorers), np.float64)
+        self._options = options
+        self.names = _numbered(scorer.name for scorer in self._scorers)
+
+    @property
+    def digest(self) -> str:
+        """Without a function's source, so that a run resumes once a function that stopped it is mended."""
+        each = [scorer.identity() for scorer in self._scorers]
+        return value_digest([each, self._weights.tolist(), self._options.reward_pattern, self._options.reward_length])
+
+    def check(self, prompts: Iterable[tuple[int, PromptRow]]) -> None:
+        """Refuses a file's prompts, each with its row, if a reward lacks what it needs of them."""
+        for row, prompt in prompts:
+            for scorer in self._scorers:
+                scorer.notice(row, prompt)
+        for scorer in self._scorers:
+            scorer.check()
+
+    def score(self, replies: Sequence[Answered], step: int = 0, total_steps: int = 0) -> Scored:
+        """On this rank alone. The replies to one prompt are neighbours."""
+        if not replies:
+            return Scored(np.zeros((0, len(self.names))), np.zeros(0), {}, {})
+        state, logs = StepState(step, total_steps), {scorer: RewardLog() for scorer in self._scorers}
+        waiting = {one: _in_background(one, replies, state, log) for one, log in logs.items() if one.is_async}
+        done = {one: one.score(replies, state, log) for one, log in logs.items() if not one.is_async}
+        done |= {one: future.result() for one, future in waiting.items()}
+        by_function = np.array([done[one] for one in self._scorers], np.float64).T  # None becomes NaN
+        total = np.where(np.isnan(by_function).all(axis=1), np.nan, np.nansum(by_function * self._weights, axis=1))
+
+        metrics: dict[str, list[float]] = {}
+        extras: dict[str, list[Any]] = {}
+        for name, log in zip(self.names, logs.values(), strict=True):
+            for key, values in log.metrics.items():
+                metrics.setdefault(key, []).extend(values)
+            extras |= {f"{name}/{key}" if key in extras else key: column for key, column in log.extras.items()}
+        return Scored(by_function, total, {key: float(np.mean(values)) for key, values in metrics.items()}, extras)
+
+    def close(self) -> None:
+        for scorer in self._scorers:
+            scorer.close()
