@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from paddle_post.arguments.config_files import YAML_SUFFIXES, Entry, Layer, read_file, read_override, read_section
+from paddle_post.arguments.groups import SECRET
 from paddle_post.common.errors import InputError
 
 COMMAND_LINE = "command line"
@@ -25,13 +26,26 @@ def read_layers(argv: Sequence[str]) -> list[Layer]:
                 layers += read_file(name) if name.lower().endswith(_FILE_SUFFIXES) else read_section(name)
         elif len(words) > 1:
             raise InputError(
-                f"--{key} takes one value, but {words[1]!r} follows it. "
+                f"--{key} takes one value, but {'another' if key == SECRET else repr(words[1])} follows it. "
                 "Put config files before the flags, and quote a value that has spaces."
             )
         else:
             # A layer each, so that a script can append a flag to override an earlier one.
             flags.append([Entry(key, words[0] if words else True, COMMAND_LINE)])
     return layers + flags
+
+
+def without_secret(argv: Sequence[str]) -> list[str]:
+    """For a command line that will be shown or stored."""
+
+    def key(word: str) -> str:
+        return word.partition("=")[0].removeprefix("--").replace("-", "_")
+
+    return [
+        word
+        for before, word in zip(["", *argv], argv, strict=False)
+        if key(word) != SECRET and (key(before) != SECRET or "=" in before)
+    ]
 
 
 def _split(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, list[Any]]]]:

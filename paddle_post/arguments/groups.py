@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 Strategy = Literal["no", "steps", "epoch"]
 RSLORA_PLUS = 4  # its alpha, and its factor on the learning rate of B
+SECRET = "hub_token"  # its value is never shown or stored
 TRACKERS = ("visualdl", "tensorboard", "wandb")
 
 
@@ -24,6 +25,10 @@ def source_setting(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help, "per_source": True})
 
 
+def secret_setting(help: str) -> Any:
+    return field(default=None, repr=False, metadata={"help": help})
+
+
 @dataclass(kw_only=True)
 class ModelArgument:
     model_name_or_path: str = setting("", "A Hugging Face model folder or hub name. Required.")
@@ -33,6 +38,9 @@ class ModelArgument:
         None, "chatml, llama3, vicuna, alpaca, plain, or a Jinja file. Default: the model's own template."
     )
     chat_template_kwargs: dict[str, Any] | None = setting(None, "Template variables, such as enable_thinking.")
+    system_prompt: str | None = setting(
+        None, "The system turn of every conversation that has none. The saved model keeps it as its default."
+    )
     rename_tokens: dict[str, str] | None = setting(None, "Reserved tokens and their new texts. The ids stay.")
     add_tokens: list[str] | None = setting(None, "Texts that become one token each, in messages too.")
     add_special_tokens: list[str] | None = setting(None, "New tokens that only the template may write.")
@@ -213,6 +221,13 @@ class TrainingArguments:
     )
     unified_checkpoint: bool = setting(True, "Write checkpoints that any parallel layout can resume.")
     unified_checkpoint_config: str = setting("", "Options of the unified checkpoint, separated by spaces.")
+
+    push_to_hub: bool = setting(False, "Upload the final model and its card to the Hugging Face Hub.")
+    hub_model_id: str | None = setting(
+        None, "The repository, as OWNER/NAME. Default: output_dir's name, in your account."
+    )
+    hub_private_repo: bool | None = setting(None, "Make a new repository private, and refuse one that is public.")
+    hub_token: str | None = secret_setting("A token that may write there. Default: HF_TOKEN, or `hf auth login`'s.")
 
     tensor_parallel_degree: int = setting(1, "Ranks that each layer's matrices are split across.")
     pipeline_parallel_degree: int = setting(1, "Ranks that the layers are split across.")

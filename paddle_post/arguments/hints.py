@@ -49,6 +49,9 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "report_to logging_dir run_name", "autotuner_benchmark writes nothing"
     if settings.timing_only:
         yield f"{_CHECKPOINT_KEYS} load_best_model_at_end", "a benchmark saves no model"
+    if not settings.uploads:
+        why = "the run saves no model" if training.push_to_hub else "push_to_hub is false"
+        yield "push_to_hub hub_model_id hub_private_repo", why
     if training.global_batch_size is not None:
         yield "per_device_train_batch_size gradient_accumulation_steps buffer_size", "global_batch_size sets the step"
         yield "zero_padding", "global_batch_size sets the step"

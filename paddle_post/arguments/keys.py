@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from paddle_post.arguments.groups import SECRET
 from paddle_post.arguments.tasks import TASKS
 from paddle_post.arguments.values import BOOL_WORDS, CONVERTERS, NULL_WORDS, SOURCES, is_null, shown
 from paddle_post.common.config_limits import PastLimit
@@ -62,7 +63,7 @@ class Key:
                 except (ValueError, OverflowError, RecursionError):
                     continue
                 return None if converted in ([], {}) else converted
-        raise ValueError(f"must be {self.expected}, not {shown(value)}.")
+        raise ValueError(f"must be {self.expected}" + ("." if self.name == SECRET else f", not {shown(value)}."))
 
 
 def _read_keys(task: str) -> Iterator[Key]:

@@ -9,6 +9,7 @@ _NAMES_OF = {
     "chat_template: It takes a Jinja file, or chatml, llama3, vicuna, alpaca or plain.": """
         template chat_template_path chat_template_jinja""",
     "chat_template_kwargs: It takes a table of the template's variables.": "enable_thinking",
+    "system_prompt": "default_system default_system_message",
     "add_tokens": "tokens",
     "add_special_tokens": "additional_special_tokens new_special_tokens",
     "rename_tokens: It takes each token's old text, not its id.": "added_tokens_overrides",
@@ -68,6 +69,8 @@ _NAMES_OF = {
     "resume_from_checkpoint": "auto_resume_from_checkpoints",
     "report_to: It takes the trackers' names.": "use_wandb use_tensorboard",
     "run_name": "wandb_name",
+    "hub_model_id": "export_hub_model_id push_to_hub_model_id",
+    "hub_token": "hf_hub_token push_to_hub_token",
     "sharding: It takes stage1, stage2 or stage3.": "deepspeed fsdp fsdp_config",
     "sharding_parallel_degree": "dp_shard_size",
     "tensor_parallel_degree": "tensor_parallel_size",
@@ -101,7 +104,6 @@ _WITHOUT_A_KEY = {
     "Give train_dataset_path the whole path, and remove it.": "dataset_dir",
     "No code of the model's is ever run. Remove it.": "trust_remote_code",
     "The model's own files say this. Remove it.": "model_type tokenizer_type",
-    "Nothing is uploaded. Remove it.": "push_to_hub hub_model_id hub_strategy hub_private_repo",
     "Set WANDB_PROJECT in the environment instead, and report_to to wandb.": "wandb_project",
     "`paddle-post report` charts a run. Remove it.": "plot_loss",
 }

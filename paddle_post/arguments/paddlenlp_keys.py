@@ -80,6 +80,7 @@ OFF_VALUES: dict[str, tuple[Any, ...]] = {
     "num_cycles": (0.5,),
     "optim": ("adamw",),
     "logging_strategy": ("steps",),
+    "hub_strategy": ("end",),
     "ckpt_quant_stage": ("O0",),
     "continue_training": (True,),
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from paddle_post.arguments.groups import DataArgument, ModelArgument, Strategy, TrainingArguments
+from paddle_post.arguments.groups import SECRET, DataArgument, ModelArgument, Strategy, TrainingArguments
 from paddle_post.arguments.loss_types import needs_reference
 from paddle_post.arguments.objective_options import DPOOptions, KTOOptions
 from paddle_post.arguments.online_options import GRPOOptions, OnlineOptions
@@ -30,8 +30,8 @@ class Settings:
         return max(TASKS, key=fit)
 
     def as_dict(self) -> dict[str, Any]:
-        """Flat, as in `args.json`."""
-        return {**asdict(self.model), **asdict(self.data), **asdict(self.training)}
+        """Flat, as in `args.json`, and so without the token."""
+        return {**asdict(self.model), **asdict(self.data), **asdict(self.training), SECRET: None}
 
     @property
     def output_dir(self) -> Path:
@@ -54,6 +54,10 @@ class Settings:
     @property
     def saves_model(self) -> bool:
         return self.training.do_train and not self.timing_only
+
+    @property
+    def uploads(self) -> bool:
+        return self.training.push_to_hub and self.saves_model
 
     @property
     def saves_checkpoints(self) -> bool:

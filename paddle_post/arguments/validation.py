@@ -1,6 +1,7 @@
 """Types, ranges and contradictions: all that can be checked without opening a file."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -46,6 +47,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: value in (["all"], ["none"]) or set(value) <= set(TRACKERS),
         "report_to",
     ),
+    ("text in UTF-8", lambda value: bool(value.strip()) and not re.search("[\ud800-\udfff]", value), "system_prompt"),
     ("a path", lambda value: bool(value.strip()), "output_dir"),
     (
         "a table whose values are system, user, assistant or tool",

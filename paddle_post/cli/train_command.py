@@ -5,7 +5,7 @@ import logging
 import os
 
 from paddle_post.arguments import TASKS, load_settings
-from paddle_post.arguments.command_line import read_layers
+from paddle_post.arguments.command_line import read_layers, without_secret
 from paddle_post.arguments.paddleformers.config import named_task
 from paddle_post.arguments.paddlenlp_keys import known_keys
 from paddle_post.cli import task_commands
@@ -31,6 +31,8 @@ def run(argv: list[str], description: str) -> None:
         show_messages()
         nodes = Nodes.of(os.environ, settings.training.device)
         if nodes.ranks > 1:
+            if without_secret(argv) != argv:
+                raise InputError("Paddle's launcher would log --hub_token. Run `hf auth login`, or put it in a config.")
             require_paddle()
             return run_ranks(nodes, [task, *argv])
     task_commands.run("train", [task, *argv], description)

@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Sequence
 
+from paddle_post.arguments.command_line import without_secret
 from paddle_post.common.errors import InputError
 from paddle_post.planning.memory import GIB, Memory
 from paddle_post.planning.search import Changes, LayoutEstimate, Planner
@@ -122,7 +123,7 @@ def _duration(seconds: float) -> str:
 
 def _launch(planner: Planner, estimate: LayoutEstimate, argv: Sequence[str]) -> list[str]:
     nodes, ranks = planner.cluster.nodes, planner.cluster.ranks // planner.cluster.nodes
-    words = ["paddle-post", planner.settings.task, *argv, *flags(estimate.changes)]
+    words = ["paddle-post", planner.settings.task, *without_secret(argv), *flags(estimate.changes)]
     if planner.cluster.ranks > 1:
         on_gpus = ["--gpus", ",".join(map(str, range(ranks)))]
         devices = on_gpus if planner.device == "gpu" else ["--nproc_per_node", str(ranks)]

@@ -24,8 +24,11 @@ class Lineage:
         given = Path(model.model_name_or_path).expanduser()
         is_base = str(given.absolute()) == base or hub.repository_of(model.model_name_or_path) == base
         adapter = model.lora_path or (None if is_base else model.model_name_or_path)
-        is_local = Path(base).is_absolute() and not _CACHED.fullmatch(base)
-        return cls(public_name(base), is_local, adapter and public_name(adapter))
+        return cls(public_name(base), is_local(base), adapter and public_name(adapter))
+
+
+def is_local(base: str) -> bool:
+    return Path(base).is_absolute() and not _CACHED.fullmatch(base)
 
 
 def is_on_hub(name: str) -> bool:

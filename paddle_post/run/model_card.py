@@ -15,21 +15,23 @@ from paddle_post.common.log import logger
 from paddle_post.data.sources import train_sources
 from paddle_post.run.lineage import Lineage, is_on_hub, public_name
 
-_NAMES = ("README.md", "model_card.md")  # the second where the user has a README.md there
+CARD_NAMES = ("README.md", "model_card.md")  # the second where the user has a README.md there
 _MARK = "<!-- Written by paddle-post. Remove this line, and no run will replace the file. -->"
 _ALWAYS_SHOWN = "learning_rate lr_scheduler_type max_seq_len seed dpo_loss_type dpo_beta kto_beta"
 _SHOWN_WHEN_SET = """
     global_batch_size per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps warmup_steps
     warmup_ratio min_lr weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 long_samples
     train_on_inputs last_turn_only lora lora_rank lora_alpha lora_dropout lora_target_modules lora_modules_to_save
-    rslora rslora_plus lora_plus_scale layerwise_lr_decay_bound mix_strategy num_samples_each_epoch"""
+    rslora rslora_plus lora_plus_scale layerwise_lr_decay_bound mix_strategy num_samples_each_epoch system_prompt"""
 _BASE_MODEL = re.compile(r"^base_model: (\S+)$", re.MULTILINE)
 
 
+def is_own_card(path: Path) -> bool:
+    return path.is_file() and _MARK.encode() in path.read_bytes()
+
+
 def own_cards(folder: Path) -> list[Path]:
-    return [
-        folder / name for name in _NAMES if (folder / name).is_file() and _MARK.encode() in (folder / name).read_bytes()
-    ]
+    return [folder / name for name in CARD_NAMES if is_own_card(folder / name)]
 
 
 def write_model_card(
@@ -42,9 +44,9 @@ def write_model_card(
 ) -> None:
     """`base` is the model under any adapter, as an adapter records it."""
     folder, step = settings.output_dir, int(result["model_step"])
-    free = [*own_cards(folder), *(folder / name for name in _NAMES if not (folder / name).exists())]
+    free = [*own_cards(folder), *(folder / name for name in CARD_NAMES if not (folder / name).exists())]
     if not free:
-        logger.warning("No model card is written, as %s holds your own %s.", folder, " and ".join(_NAMES))
+        logger.warning("No model card is written, as %s holds your own %s.", folder, " and ".join(CARD_NAMES))
         return
     lineage = Lineage.of(settings.model, base)
     ancestor = _ancestor(Path(base)) if lineage.is_local else None
@@ -139,7 +141,7 @@ def _settings(settings: Settings) -> list[str]:
     names = [*_ALWAYS_SHOWN.split(), *(name for name in optional if values.get(name) != defaults.get(name))]
     shown = {name: values[name] for name in names if name in values and not name.endswith("path")}
     rows = [[_code(name), _code(json.dumps(value, ensure_ascii=False))] for name, value in shown.items()]
-    return ["## Settings", _table(["Key", "Value"], rows), "`args.json` has them all, and repeats the run."]
+    return ["## Settings", _table(["Key", "Value"], rows), "The run's `args.json` has them all, and repeats it."]
 
 
 def _number(value: float | None) -> str:

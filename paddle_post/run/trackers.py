@@ -1,6 +1,7 @@
 """`report_to`: the lines of metrics.jsonl, sent to VisualDL, TensorBoard or Weights & Biases."""
 
 import os
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_post.arguments import Settings
+from paddle_post.arguments.command_line import without_secret
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import make_folder, read_json_object, write_json
 from paddle_post.common.log import logger
@@ -77,6 +79,7 @@ class _WeightsAndBiases(_Tracker):
 
         record = settings.output_dir / WANDB_RUN
         earlier = read_json_object(record).get("id") if record.exists() else None
+        sys.argv = without_secret(sys.argv)  # it records them
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "paddle-post"),
             name=settings.training.run_name or settings.output_dir.resolve().name,

@@ -1,7 +1,7 @@
 """From settings to a running loop: check everything, take the output folder, and only then build the model."""
 
 import datetime
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -25,6 +25,7 @@ from paddle_post.run.resuming import StartingPoint, choose_start, named_checkpoi
 from paddle_post.run.save_options import save_options
 from paddle_post.run.step_log import step_logs
 from paddle_post.run.trackers import Trackers, make_logging_dir, tracker_names
+from paddle_post.run.uploading import HubUpload
 from paddle_post.training.best import BestMetric
 from paddle_post.training.callbacks import Callback
 from paddle_post.training.initial_model import input_folders
@@ -79,6 +80,7 @@ def _train(
     config_files: Sequence[Path],
 ) -> dict[str, float]:
     options, trackers = save_options(settings), ranks.leader(lambda: tracker_names(settings))
+    upload = _on_hub(settings, ranks)
     today = ranks.leader(datetime.date.today)
     named, date = _look_ahead(settings, ranks, today, config_files)
     job, identity = _prepare(settings, ranks, commits, date, named)
@@ -91,8 +93,10 @@ def _train(
     best_metric = BestMetric.of(job, metric_names(job)) if settings.tracks_best else None
     with exclusive(settings.output_dir, ranks, all_write=settings.saves_model) as folder, gpu_start.kernels(job):
         start = choose_start(settings.training, identity, folder, named, ranks)
+        upload(HubUpload.open)
         if start.finished:
             logger.info("This run has finished already: nothing was trained or evaluated. See %s", folder.path)
+            upload(HubUpload.push)
             return ranks.leader(MetricsFile(folder.metrics_path).latest) | folder.result
         if not folder.holds_run and not settings.training.overwrite_output_dir:
             ranks.leader(lambda: folder.refuse_foreign(folder.run_paths(settings)))
@@ -113,7 +117,16 @@ def _train(
             except Diverged as error:
                 raise ranks.leader(partial(_record_divergence, folder, job, start, error)) from None
             ranks.leader(lambda: _finish_folder(folder, job, start, plan, result))
+        upload(HubUpload.push)  # after the run is recorded as finished, so that a failure loses nothing
         return ranks.leader(metrics.latest) | result
+
+
+def _on_hub(settings: Settings, ranks: Ranks) -> Callable[[Callable[[HubUpload], None]], None]:
+    """Runs a step of push_to_hub on the first rank, which alone needs a token, while the others wait."""
+    if not settings.uploads:
+        return lambda step: None
+    upload = ranks.each(lambda: HubUpload(settings) if ranks.leads else None)
+    return lambda step: ranks.each(lambda: step(upload) if upload else None)
 
 
 def _look_ahead(

@@ -21,6 +21,10 @@ METRICS = "metrics.jsonl"
 STATE = "run_state.json"
 REFERENCE_SCORES = "reference_scores.npy"
 MOMENTS = ("moment1", "moment2")  # stored as `<tensor>/moment1`
+MODEL_FILES = (
+    *("config.json", "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+    *("adapter_config.json", "adapter_model.safetensors", "base_config.json", "lora_config.json"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +98,7 @@ def is_checkpoint(path: Path) -> bool:
 
 def model_files(folder: Path) -> list[Path]:
     """The config and weights of a model or an adapter that lies in the folder itself."""
-    patterns = ("config.json", "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
-    adapters = ("adapter_config.json", "adapter_model.safetensors", "base_config.json", "lora_config.json")
-    return [path for pattern in patterns + adapters for path in folder.glob(pattern)]
+    return [path for pattern in MODEL_FILES for path in folder.glob(pattern)]
 
 
 def discard(folder: Path) -> None:

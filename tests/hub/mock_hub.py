@@ -1,5 +1,6 @@
-"""Hugging Face's side of a download, on the loopback interface."""
+"""Hugging Face's side of a download and an upload, on the loopback interface."""
 
+import base64
 import hashlib
 import json
 import re
@@ -9,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 _FILE = re.compile(r"/((?:datasets/)?[^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+_UPLOAD = re.compile(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/main")
 _API = re.compile(r"/api/(?:models/)?((?:datasets/)?[^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.+))?)?")
 
 
@@ -22,11 +24,20 @@ class MockHub(ThreadingHTTPServer):
         self.failing = set()  # files that get a 500
         self.downloads = []
         self.after_download = lambda: None
+        self.writers = {}  # the account of each token
+        self.private = set()
+        self.large_files = {}  # by SHA-256
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def push(self, repository, folder, *refs):
         """Commits the files of `folder`, and moves main and `refs` there."""
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        return self.commit(repository, files, *refs)
+
+    def files(self, repository):
+        return self.commits[self.refs[repository, "main"]]
+
+    def commit(self, repository, files, *refs):
         commit = hashlib.sha1(f"{repository} {len(self.commits)}".encode()).hexdigest()
         self.commits[commit] = files
         self.refs |= {(repository, ref): commit for ref in ("main", commit, *refs)}
@@ -49,9 +60,69 @@ class _Handler(BaseHTTPRequestHandler):
         names = [name for name in hub.commits[commit] if name.startswith(api[4] or "")]
         tree = [{"type": "file", "path": name, "oid": "0", "size": len(hub.commits[commit][name])} for name in names]
         about = {"id": repository, "sha": commit, "siblings": [{"rfilename": name} for name in names]}
-        return self._send(200, {}, json.dumps(tree if api[2] == "tree" else about).encode())
+        return self._json(tree if api[2] == "tree" else about | {"private": repository in hub.private})
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        hub, path, body = self.server, urlsplit(self.path).path, self._body()
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        if not (account := hub.writers.get(token)):
+            return self._json({"error": f"Invalid token {token}"}, 401)
+        if path == "/api/repos/create":
+            return self._create(json.loads(body), account)
+        if path.endswith("/info/lfs/objects/batch"):
+            wanted = json.loads(body)["objects"]
+            places = [one | {"actions": {"upload": {"href": f"{hub.address}/lfs/{one['oid']}"}}} for one in wanted]
+            return self._json({"objects": places})
+        if not (upload := _UPLOAD.fullmatch(path)):
+            return self._json({})  # the check of a card's metadata
+        if not upload[1].startswith(f"{account}/"):
+            return self._json({"error": "Forbidden"}, 403)
+        if upload[2] == "commit":
+            return self._commit(upload[1], map(json.loads, body.splitlines()))
+        modes = {
+            file["path"]: "lfs" if file["path"].endswith("tensors") else "regular" for file in json.loads(body)["files"]
+        }
+        return self._json(
+            {"files": [{"path": name, "uploadMode": modes[name], "shouldIgnore": False} for name in modes]}
+        )
+
+    def do_PUT(self):
+        content = self._body()
+        if "lfs" in self.server.failing:
+            return self._send(500, {})
+        self.server.large_files[hashlib.sha256(content).hexdigest()] = content
+        return self._send(200, {})
+
+    def _create(self, asked, account):
+        hub, repository = self.server, f"{asked['organization'] or account}/{asked['name']}"
+        if (repository, "main") in hub.refs:
+            return self._json({"url": f"{hub.address}/{repository}"}, 409)
+        if not repository.startswith(f"{account}/"):
+            return self._json({"error": "You don't have the rights to create a model under this namespace"}, 403)
+        hub.commit(repository, {})
+        if asked.get("private") or asked.get("visibility") == "private":
+            hub.private.add(repository)
+        return self._json({"url": f"{hub.address}/{repository}"})
+
+    def _commit(self, repository, changes):
+        hub, files = self.server, dict(self.server.files(repository))
+        for kind, change in ((one["key"], one["value"]) for one in changes):
+            if kind == "file":
+                files[change["path"]] = base64.b64decode(change["content"])
+            elif kind == "lfsFile":
+                files[change["path"]] = hub.large_files[change["oid"]]
+            elif kind == "deletedFile":
+                del files[change["path"]]
+        commit = hub.commit(repository, files)
+        return self._json({"commitOid": commit, "commitUrl": f"{hub.address}/{repository}/commit/{commit}"})
+
+    def _body(self):
+        return self.rfile.read(int(self.headers["Content-Length"]))
+
+    def _json(self, value, status=200):
+        self._send(status, {"Content-Type": "application/json"}, json.dumps(value).encode())
 
     def _file(self, commit, name):
         hub = self.server
@@ -72,7 +143,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *_):

@@ -71,10 +71,15 @@ class Dialect:
             turns = _with_calls_as_text(turns)
         if context.tools and not self._writes_tools:
             notes.add("tools_as_text")
+            if self._template.system_prompt and turns and turns[0].role != "system":  # or the tools would displace it
+                turns = (Message("system", self._template.system_prompt), *turns)
             turns, context = _with_tools_as_text(turns, context.tools), context._replace(tools=None)
         if context.variables and not context.variables.keys() <= self._template.variable_names:
             notes.add("variables_not_read")
         return turns, context
+
+    def system_turn(self, text: str) -> dict[str, Any]:
+        return self._as_dicts((Message("system", text),))[0]
 
     def _with_thought_apart(self, turn: Message) -> Message:
         """Inline reasoning stays as the row has it, wherever the template can take it so."""

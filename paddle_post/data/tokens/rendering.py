@@ -31,7 +31,8 @@ class Renderer:
         self._tokenizer, self._date, self._scores_inputs = tokenizer, date, scores_inputs
         self._layout = tokenizer.layout(tokenizer.template, date)
         self._control_text = tokenizer.vocabulary.control_text
-        self.prerendered = Prerendered(self._layout, tokenizer.named_tokens.get("bos_token", ""), self._control_text)
+        bare = tokenizer.layout(tokenizer.bare_template, date) if tokenizer.template.system_prompt else self._layout
+        self.prerendered = Prerendered(bare, tokenizer.named_tokens.get("bos_token", ""), self._control_text)
 
     @cached_property
     def _tool_layout(self) -> TemplateLayout:

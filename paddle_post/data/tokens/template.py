@@ -12,6 +12,7 @@ from jinja2.parser import Parser
 
 from paddle_post.data.conversation import NO_CONTEXT, InvalidRow, TemplateInputs
 from paddle_post.data.tokens.sandbox import RunawayTemplate, Sandbox
+from paddle_post.data.tokens.system_prompt import default_system_prompt
 
 
 class TemplateRefusal(InvalidRow):
@@ -62,6 +63,11 @@ class ChatTemplate:
     def variable_names(self) -> set[str]:
         """The variables that the template reads."""
         return meta.find_undeclared_variables(self._environment.limited(self.source))
+
+    @cached_property
+    def system_prompt(self) -> str:
+        """What a run's system_prompt has made the default."""
+        return default_system_prompt(self.source)
 
     def render(
         self,

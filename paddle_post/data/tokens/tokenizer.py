@@ -9,8 +9,10 @@ from typing import Any
 from paddle_post.arguments import ModelArgument
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import value_digest
+from paddle_post.data.conversation import NO_CONTEXT, Message
 from paddle_post.data.tokens.layout import TemplateLayout
 from paddle_post.data.tokens.sandbox import RunawayTemplate
+from paddle_post.data.tokens.system_prompt import with_system_turn, without_system_turn
 from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
 from paddle_post.data.tokens.token_edits import edit_tokens
 from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
@@ -19,6 +21,7 @@ from paddle_post.data.tokens.vocabulary import Vocabulary
 _BUILT_IN = ("chatml", "llama3", "vicuna", "alpaca", "plain")
 # Every rendering sets these, so a default for one would never be used.
 _OUR_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt", "raise_exception", "strftime_now"}
+_EXCHANGE = (Message("system", "Be brief."), Message("user", "Two words?"), Message("assistant", "Two more."))
 
 
 class ChatTokenizer:
@@ -38,7 +41,11 @@ class ChatTokenizer:
         tool_source = files.tool_template_source()
         self.tool_template = ChatTemplate(tool_source, named, needs_tools=True) if tool_source else None
         self.uses_date = self.template.uses_date or bool(self.tool_template and self.tool_template.uses_date)
-        layout = self.layout(self.template, datetime.date.today())
+        # For reading the template's own markers, among which a system prompt's words must not count.
+        self.bare_template = self.template
+        if self.template.system_prompt:
+            self.bare_template = ChatTemplate(without_system_turn(self.template.source), named)
+        layout = self.layout(self.bare_template, datetime.date.today())
         self.turn_end = layout.turn_end
 
         # Some tokenizers leave their role markers unflagged. Thinking markers belong to a reply's content.
@@ -67,12 +74,35 @@ class ChatTokenizer:
             for old, new in (model.rename_tokens or {}).items():
                 if old in files.template_source() and old not in new:
                     raise InputError(f"rename_tokens: the chat template writes {old!r}. Rename an unused token.")
-            return cls(files, model.add_tokens or (), edit_tokens(files, model))
+            tokenizer = cls(files, model.add_tokens or (), edit_tokens(files, model))
+            return tokenizer._with_system_prompt(model.system_prompt) if model.system_prompt else tokenizer
         except (TemplateRefusal, RunawayTemplate) as refusal:
             raise InputError(
                 f"The chat template of {model.chat_template or folder} cannot be trained with: it {refusal.problem}. "
                 "Take another with chat_template or tokenizer_name_or_path."
             ) from None
+
+    def _with_system_prompt(self, text: str) -> "ChatTokenizer":
+        if found := self.vocabulary.control_text.search(text):
+            raise InputError(
+                f"system_prompt holds {found.group()!r}, which a saved template would write as that special token. "
+                "Remove it: the template writes the turn's markers itself."
+            )
+
+        def with_default(template: ChatTemplate) -> str:
+            layout = self.layout(template, datetime.date.today())
+            try:
+                layout.message_spans(layout.render(_EXCHANGE, NO_CONTEXT), set())
+            except TemplateRefusal as refusal:
+                raise InputError(
+                    f"system_prompt: the chat template has no system turn, as it {refusal.problem}. Remove "
+                    "system_prompt, or take another template with chat_template."
+                ) from None
+            return with_system_turn(template.source, layout.dialect.system_turn(text))
+
+        for_tools = with_default(self.tool_template) if self.tool_template else None
+        self._files.set_templates(with_default(self.template), for_tools)
+        return ChatTokenizer(self._files, self._content_tokens, self.added_token_ids)
 
     def layout(self, template: ChatTemplate, date: datetime.date) -> TemplateLayout:
         return TemplateLayout(template, date, self._added, self.eos_token)
