@@ -11,13 +11,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from paddle_post.arguments import TASKS, Settings
 from paddle_post.common.files import write_json
+from paddle_post.doctor.small_config import small_config
 from paddle_post.models.families import parse_spec
 from paddle_post.parallel.layout import Layout
+from paddle_post.weights.file_form import file_form
 from paddle_post.weights.starting_weights import random_weights
 from paddle_post.weights.tensor_files import TensorWriter
 
 STEPS, SAVED_STEP = 4, 2
-WIDTH, LEARNING_RATE = 64, 1e-3
+LEARNING_RATE = 1e-3
 
 _PACK_TOKENS = 96
 _DEV_ROWS = 70  # more than one process evaluates at once
@@ -82,7 +84,7 @@ def write_miniature(
     settings: Settings, model_config: dict[str, Any], layout: Layout, folder: Path, long_shares: Sequence[float]
 ) -> None:
     """`long_shares` has, for each of an epoch's steps, its share of rows that fill a pack alone. The last is short."""
-    small = _small_config(model_config, layout)
+    small = small_config(model_config, layout)
     for seed, name in enumerate(("model", "reference")):
         _write_model(folder / name, small, seed)
     training, rng = settings.training, random.Random(settings.training.seed)
@@ -94,27 +96,11 @@ def write_miniature(
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def _small_config(raw: dict[str, Any], layout: Layout) -> dict[str, Any]:
-    """More layers than stages, and a vocabulary that the ranks can't share evenly."""
-    attention = parse_spec(raw, "model_name_or_path").attention
-    sizes = {
-        "vocab_size": 259,
-        "hidden_size": WIDTH,
-        "intermediate_size": 48 * layout.tensor,
-        "num_hidden_layers": layout.pipeline * layout.virtual + 1,
-        "num_attention_heads": layout.tensor * min(attention.heads // attention.kv_heads, 2),
-        "num_key_value_heads": layout.tensor,
-        "head_dim": attention.head_dim,
-        "sliding_window": None,
-    }
-    return {key: value for key, value in raw.items() if key != "layer_types" and not key.endswith("token_id")} | sizes
-
-
 def _write_model(folder: Path, raw: dict[str, Any], seed: int) -> None:
     folder.mkdir()
     write_json(folder / "config.json", raw)
     spec = parse_spec(raw, str(folder))
-    writer = TensorWriter(folder / "model.safetensors", spec.tensor_shapes())
+    writer = TensorWriter(folder / "model.safetensors", spec.tensor_shapes(), form=file_form(spec, {}, {}))
     for name, tensor in random_weights(spec, seed).items():
         writer.write(name, tensor.read())
 

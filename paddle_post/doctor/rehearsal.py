@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,8 @@ from paddle_post.common.files import make_folder
 from paddle_post.common.ranks import ONE_PROCESS, Ranks
 from paddle_post.data.datasets import named_policy
 from paddle_post.doctor.findings import CheckResult
-from paddle_post.doctor.miniature import LEARNING_RATE, SAVED_STEP, STEPS, WIDTH, miniature_settings, write_miniature
+from paddle_post.doctor.miniature import LEARNING_RATE, SAVED_STEP, STEPS, miniature_settings, write_miniature
+from paddle_post.doctor.small_config import WIDTH
 from paddle_post.ops import FLOAT32, Precision
 from paddle_post.ops.parity import tolerance
 from paddle_post.parallel.layout import choose_layout
@@ -30,11 +32,11 @@ from paddle_post.weights.tensor_files import read_file
 
 Resume = Literal["on the layout", "in one process", "from one process"]
 
-_ONE_PROCESS: dict[str, Any] = dict.fromkeys(
-    ("tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree"), 1
-)
-# Timings differ, and a count of wins jumps where two scores differ only by rounding.
-_NOT_COMPARED = ("elapsed", "tokens_per_second", "mfu", "accurac", "kendall")
+_ONE_PROCESS: dict[str, Any] = {
+    f"{axis}_parallel_degree": 1 for axis in ("tensor", "pipeline", "sharding", "expert", "context")
+}
+# Timings differ, and a count of wins or of an expert's tokens jumps where two scores differ only by rounding.
+_NOT_COMPARED = ("elapsed", "tokens_per_second", "mfu", "accurac", "kendall", "experts/")
 _SMALLEST_SIZE = 0.1  # that an error is measured against: a mean reward may be near zero
 
 
@@ -46,9 +48,9 @@ class Rehearsal:
         origin = ranks.each(lambda: ModelOrigin.of(named_policy(model)))
         self._model_config, spec, _ = ranks.each(origin.describe)
         self.layout, self._ranks = choose_layout(settings, spec, ranks.count), ranks
-        if model.lora:  # by their short names, as the miniature has fewer layers
+        if model.lora:  # by their names within a layer, as the miniature has fewer layers
             lora = choose_lora(model, spec, None, new_tokens=False)
-            targets, whole = (_short_names(names) for names in (lora.modules, lora.trained))
+            targets, whole = (_within_a_layer(names) for names in (lora.modules, lora.trained))
             settings = replace(settings, model=replace(model, lora_target_modules=targets, lora_modules_to_save=whole))
         self._settings = settings
 
@@ -90,8 +92,8 @@ class Rehearsal:
         )
 
 
-def _short_names(names: frozenset[str]) -> list[str]:
-    return sorted({name.removesuffix(".weight").rpartition(".")[2] for name in names})
+def _within_a_layer(names: frozenset[str]) -> list[str]:
+    return sorted({re.sub(r"^model\.layers\.\d+\.|\.weight$", "", name) for name in names})
 
 
 def _errors(folder: Path, name: str, after: int) -> dict[str, float]:

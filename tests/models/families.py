@@ -64,8 +64,13 @@ def build(name, **changes):
     if model_type == "gemma3":
         tower = _TOWER | {"image_size": 8, "patch_size": 4}
         fields = {"text_config": fields, "vision_config": tower, "mm_tokens_per_image": 4}
+    return randomised(AutoConfig.for_model(model_type, **fields))
+
+
+def randomised(config):
+    """Norms and biases too."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **fields))
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for key, weight in model.state_dict().items():
             if not (key == "lm_head.weight" and model.config.tie_word_embeddings):

@@ -19,7 +19,7 @@ from paddle_post.models.spec import (
 )
 
 _MOST_EXPERTS = 4096
-_COUNTS = ("n_routed_experts", "moe_num_experts", "num_local_experts", "num_experts")
+COUNT_KEYS = ("n_routed_experts", "moe_num_experts", "num_local_experts", "num_experts")
 _USUAL = tuple(f"experts.{{}}.{name}_proj" for name in ("gate", "up", "down"))
 
 
@@ -28,7 +28,7 @@ def _experts(
 ) -> ExpertsSpec:
     """`names` are those of an expert's three modules. `within` is the block's name in transformers, if another."""
     width, units, within = config.count("hidden_size"), config.count(units_key), within or name
-    count_key, chosen_key = config.first_given(*_COUNTS), config.first_given("moe_k", "num_experts_per_tok")
+    count_key, chosen_key = config.first_given(*COUNT_KEYS), config.first_given("moe_k", "num_experts_per_tok")
     count, chosen = config.count(count_key), config.count(chosen_key)
     if not chosen <= count <= _MOST_EXPERTS:
         raise config.unsupported(chosen_key if chosen > count else count_key)

@@ -1,0 +1,115 @@
+# Published config.json files, retyped without their token ids, class names and initialisers. `billions` is the count
+# of parameters that the publisher gives, to its own precision, and is no field of theirs. Gemma 3 4B's is without its
+# vision tower. Phi's rope factors are stand-ins of the right length. DeepSeek-V3 is as its conversions to bf16 have it.
+ERNIE-4.5-0.3B-PT:
+  {billions: 0.36, model_type: ernie4_5, vocab_size: 103424, hidden_size: 1024, intermediate_size: 3072,
+   num_hidden_layers: 18, num_attention_heads: 16, num_key_value_heads: 2, head_dim: 128, hidden_act: silu,
+   max_position_embeddings: 131072, rms_norm_eps: 1.0e-5, rope_scaling: null, rope_theta: 500000.0,
+   tie_word_embeddings: true, use_bias: false, torch_dtype: bfloat16}
+ERNIE-4.5-21B-A3B-PT:
+  {billions: 21.8, model_type: ernie4_5_moe, vocab_size: 103424, hidden_size: 2560, intermediate_size: 12288,
+   num_hidden_layers: 28, num_attention_heads: 20, num_key_value_heads: 4, hidden_act: silu,
+   max_position_embeddings: 131072, rms_norm_eps: 1.0e-5, rope_scaling: null, rope_theta: 500000.0,
+   tie_word_embeddings: true, use_bias: false, torch_dtype: bfloat16, moe_num_experts: 64, moe_k: 6,
+   moe_intermediate_size: 1536, moe_num_shared_experts: 2, moe_layer_start_index: 1, moe_layer_end_index: 27,
+   moe_layer_interval: 1, moe_norm_min: 1.0e-12, moe_capacity: [64, 64, 64], moe_gate: topk, moe_use_aux_free: true,
+   num_nextn_predict_layers: 1, router_aux_loss_coef: 0.001, output_router_logits: false}
+gemma-3-1b-it:
+  {billions: 1.0, model_type: gemma3_text, vocab_size: 262144, hidden_size: 1152, intermediate_size: 6912,
+   num_hidden_layers: 26, num_attention_heads: 4, num_key_value_heads: 1, head_dim: 256, attention_bias: false,
+   attn_logit_softcapping: null, final_logit_softcapping: null, cache_implementation: hybrid,
+   hidden_activation: gelu_pytorch_tanh, max_position_embeddings: 32768, query_pre_attn_scalar: 256,
+   rms_norm_eps: 1.0e-6, rope_local_base_freq: 10000, rope_scaling: null, rope_theta: 1000000, sliding_window: 512,
+   sliding_window_pattern: 6, torch_dtype: bfloat16}
+gemma-3-4b-it:
+  {billions: 3.88, model_type: gemma3, mm_tokens_per_image: 256, torch_dtype: bfloat16,
+   text_config: {model_type: gemma3_text, hidden_size: 2560, intermediate_size: 10240, num_hidden_layers: 34,
+                 rope_scaling: {factor: 8.0, rope_type: linear}, sliding_window: 1024},
+   vision_config: {model_type: siglip_vision_model, hidden_size: 1152, image_size: 896, intermediate_size: 4304,
+                   num_attention_heads: 16, num_hidden_layers: 27, patch_size: 14, vision_use_head: false}}
+Phi-3.5-mini-instruct: &phi
+  {billions: 3.8, model_type: phi3, vocab_size: 32064, hidden_size: 3072, intermediate_size: 8192,
+   num_hidden_layers: 32, num_attention_heads: 32, num_key_value_heads: 32, attention_bias: false, hidden_act: silu,
+   embd_pdrop: 0.0, resid_pdrop: 0.0, max_position_embeddings: 131072, original_max_position_embeddings: 4096,
+   rms_norm_eps: 1.0e-5, rope_theta: 10000.0, sliding_window: 262144, tie_word_embeddings: false, torch_dtype: bfloat16,
+   rope_scaling: {
+     type: longrope,
+     short_factor: [1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,
+                    2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2],
+     long_factor: [1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7, 8, 8, 9, 9, 9, 9, 9, 9, 9, 9,
+                   9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9]}}
+Phi-4-mini-instruct:
+  {<<: *phi, vocab_size: 200064, num_attention_heads: 24, num_key_value_heads: 8, partial_rotary_factor: 0.75,
+   tie_word_embeddings: true, full_attn_mod: 1, interpolate_factor: 1, lm_head_bias: false, mlp_bias: false}
+OLMo-2-0425-1B-Instruct: &olmo
+  {billions: 1.48, model_type: olmo2, vocab_size: 100352, hidden_size: 2048, intermediate_size: 8192,
+   num_hidden_layers: 16, num_attention_heads: 16, num_key_value_heads: 16, attention_bias: false, hidden_act: silu,
+   max_position_embeddings: 4096, rms_norm_eps: 1.0e-6, rope_scaling: null, rope_theta: 500000,
+   tie_word_embeddings: false, torch_dtype: bfloat16}
+Olmo-3.1-32B-Instruct:  # its layer_types, which are the default ones, are left out
+  {<<: *olmo, billions: 32, model_type: olmo3, vocab_size: 100278, hidden_size: 5120, intermediate_size: 27648,
+   num_hidden_layers: 64, num_attention_heads: 40, num_key_value_heads: 8, max_position_embeddings: 65536,
+   sliding_window: 4096,
+   rope_scaling: {rope_type: yarn, attention_factor: 1.2079441541679836, beta_fast: 32, beta_slow: 1, factor: 8.0,
+                  original_max_position_embeddings: 8192}}
+GLM-4-9B-0414:
+  {billions: 9, model_type: glm4, vocab_size: 151552, hidden_size: 4096, intermediate_size: 13696,
+   num_hidden_layers: 40, num_attention_heads: 32, num_key_value_heads: 2, head_dim: 128, attention_bias: true,
+   hidden_act: silu, max_position_embeddings: 32768, partial_rotary_factor: 0.5, rms_norm_eps: 1.0e-5,
+   rope_theta: 10000.0, tie_word_embeddings: false, torch_dtype: bfloat16}
+GLM-4.5-Air:
+  {billions: 106, model_type: glm4_moe, vocab_size: 151552, hidden_size: 4096, intermediate_size: 10944,
+   num_hidden_layers: 46, num_attention_heads: 96, num_key_value_heads: 8, head_dim: 128, attention_bias: true,
+   hidden_act: silu, max_position_embeddings: 131072, partial_rotary_factor: 0.5, rms_norm_eps: 1.0e-5,
+   rope_scaling: null, rope_theta: 1000000, tie_word_embeddings: false, use_qk_norm: false, torch_dtype: bfloat16,
+   first_k_dense_replace: 1, moe_intermediate_size: 1408, n_group: 1, topk_group: 1, n_routed_experts: 128,
+   n_shared_experts: 1, norm_topk_prob: true, num_experts_per_tok: 8, routed_scaling_factor: 1.0,
+   num_nextn_predict_layers: 1}
+SmolLM3-3B:  # likewise its layer_types and no_rope_layers
+  {billions: 3, model_type: smollm3, vocab_size: 128256, hidden_size: 2048, intermediate_size: 11008,
+   num_hidden_layers: 36, num_attention_heads: 16, num_key_value_heads: 4, attention_bias: false, mlp_bias: false,
+   hidden_act: silu, max_position_embeddings: 65536, max_window_layers: 28, no_rope_layer_interval: 4,
+   pretraining_tp: 2, rms_norm_eps: 1.0e-6, rope_scaling: null, rope_theta: 5000000.0, sliding_window: null,
+   use_sliding_window: false, tie_word_embeddings: true, torch_dtype: bfloat16}
+granite-3.1-1b-a400m-instruct:
+  {billions: 1.3, model_type: granitemoe, vocab_size: 49155, hidden_size: 1024, intermediate_size: 512,
+   num_hidden_layers: 24, num_attention_heads: 16, num_key_value_heads: 8, attention_bias: false, hidden_act: silu,
+   attention_multiplier: 0.015625, embedding_multiplier: 12.0, logits_scaling: 6.0, residual_multiplier: 0.22,
+   max_position_embeddings: 131072, rms_norm_eps: 1.0e-6, rope_scaling: null, rope_theta: 1500000.0,
+   tie_word_embeddings: true, torch_dtype: bfloat16, num_experts_per_tok: 8, num_local_experts: 32}
+Qwen3-30B-A3B:
+  {billions: 30.5, model_type: qwen3_moe, vocab_size: 151936, hidden_size: 2048, intermediate_size: 6144,
+   num_hidden_layers: 48, num_attention_heads: 32, num_key_value_heads: 4, head_dim: 128, attention_bias: false,
+   hidden_act: silu, max_position_embeddings: 40960, max_window_layers: 48, rms_norm_eps: 1.0e-6, rope_scaling: null,
+   rope_theta: 1000000.0, sliding_window: null, use_sliding_window: false, tie_word_embeddings: false,
+   torch_dtype: bfloat16, decoder_sparse_step: 1, mlp_only_layers: [], moe_intermediate_size: 768,
+   norm_topk_prob: true, num_experts: 128, num_experts_per_tok: 8, router_aux_loss_coef: 0.001}
+Qwen1.5-MoE-A2.7B:
+  {billions: 14.3, model_type: qwen2_moe, vocab_size: 151936, hidden_size: 2048, intermediate_size: 5632,
+   num_hidden_layers: 24, num_attention_heads: 16, num_key_value_heads: 16, hidden_act: silu,
+   max_position_embeddings: 8192, max_window_layers: 21, rms_norm_eps: 1.0e-6, rope_theta: 1000000.0,
+   sliding_window: 32768, use_sliding_window: false, tie_word_embeddings: false, torch_dtype: bfloat16,
+   decoder_sparse_step: 1, moe_intermediate_size: 1408, shared_expert_intermediate_size: 5632, norm_topk_prob: false,
+   num_experts: 60, num_experts_per_tok: 4, router_aux_loss_coef: 0.001}
+Mixtral-8x7B-v0.1:
+  {billions: 46.7, model_type: mixtral, vocab_size: 32000, hidden_size: 4096, intermediate_size: 14336,
+   num_hidden_layers: 32, num_attention_heads: 32, num_key_value_heads: 8, hidden_act: silu,
+   max_position_embeddings: 32768, rms_norm_eps: 1.0e-5, rope_theta: 1000000.0, sliding_window: null,
+   tie_word_embeddings: false, torch_dtype: bfloat16, num_experts_per_tok: 2, num_local_experts: 8,
+   router_aux_loss_coef: 0.02}
+DeepSeek-V3: &deepseek
+  {billions: 671, model_type: deepseek_v3, vocab_size: 129280, hidden_size: 7168, intermediate_size: 18432,
+   num_hidden_layers: 61, num_attention_heads: 128, num_key_value_heads: 128, attention_bias: false, hidden_act: silu,
+   kv_lora_rank: 512, q_lora_rank: 1536, qk_nope_head_dim: 128, qk_rope_head_dim: 64, v_head_dim: 128,
+   max_position_embeddings: 163840, rms_norm_eps: 1.0e-6, rope_theta: 10000, tie_word_embeddings: false,
+   rope_scaling: {type: yarn, beta_fast: 32, beta_slow: 1, factor: 40, mscale: 1.0, mscale_all_dim: 1.0,
+                  original_max_position_embeddings: 4096},
+   torch_dtype: bfloat16, ep_size: 1, first_k_dense_replace: 3, moe_intermediate_size: 2048, moe_layer_freq: 1,
+   n_group: 8, topk_group: 4, n_routed_experts: 256, n_shared_experts: 1, norm_topk_prob: true, num_experts_per_tok: 8,
+   routed_scaling_factor: 2.5, scoring_func: sigmoid, topk_method: noaux_tc, num_nextn_predict_layers: 1}
+Moonlight-16B-A3B-Instruct:
+  {<<: *deepseek, billions: 16, vocab_size: 163840, hidden_size: 2048, intermediate_size: 11264, num_hidden_layers: 27,
+   num_attention_heads: 16, num_key_value_heads: 16, q_lora_rank: null, max_position_embeddings: 8192,
+   rms_norm_eps: 1.0e-5, rope_theta: 50000.0, rope_scaling: null, first_k_dense_replace: 1, moe_intermediate_size: 1408,
+   n_group: 1, topk_group: 1, n_routed_experts: 64, n_shared_experts: 2, num_experts_per_tok: 6,
+   routed_scaling_factor: 2.446, aux_loss_alpha: 0.001, seq_aux: true, num_nextn_predict_layers: 0}
