@@ -25,6 +25,7 @@ LAYOUTS: dict[str, tuple[int, dict[str, Any]]] = {
     "pipeline 2": (2, {"pipeline_parallel_degree": 2}),
     "sharding stage 3 on 2": (2, {"sharding": "stage3"}),
 }
+RUN_DPO = TOOLS.parent / "llm" / "run_dpo.py"
 SAVE_STEP = 7
 SAVING: dict[str, dict[str, Any]] = {
     "no save": {"save_strategy": "no"},
@@ -33,12 +34,14 @@ SAVING: dict[str, dict[str, Any]] = {
 }
 
 
-def run_job(output: Path, ranks: int, settings: dict[str, Any]) -> tuple[list[dict[str, float]], Cost]:
+def run_job(
+    output: Path, ranks: int, settings: dict[str, Any], script: Path = RUN_DPO
+) -> tuple[list[dict[str, float]], Cost]:
     config = output.with_suffix(".json")
     config.write_text(json.dumps(settings | {"output_dir": output, "cache_dir": output / "cache"}, default=str))
     launcher = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", ranks]
     start = [*launcher, "--log_dir", output.with_suffix(".log")] if ranks > 1 else []
-    cost = measure([sys.executable, *start, TOOLS.parent / "llm" / "run_dpo.py", config], family=ranks > 1)
+    cost = measure([sys.executable, *start, script, config], family=ranks > 1)
     return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()], cost
 
 

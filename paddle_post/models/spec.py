@@ -32,7 +32,7 @@ class LinearSpec:
     experts: int = 0  # among which the projections divide evenly, in order
     fused_name: str = ""  # of all those experts' weights as one tensor, which is also what an adapter adapts
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return sum(outputs for _, outputs in self.modules)
 

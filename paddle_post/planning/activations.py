@@ -1,11 +1,11 @@
 """The bytes that a unit's ops take for one pack."""
 
+import math
 from typing import NamedTuple
 
 from paddle_post.common.quantization import WIDENED_AT_ONCE
-from paddle_post.models.spec import BlockSpec, LayerSpec, LinearSpec, NormSpec
+from paddle_post.models.spec import AttentionSpec, BlockSpec, ExpertsSpec, LayerSpec, LinearSpec, MLPSpec, NormSpec
 from paddle_post.packing.forest import SQUARE_TOKENS
-from paddle_post.planning.parameters import own_sizes
 from paddle_post.planning.stages import PlannedJob
 
 # The most logits that a head holds at once, and the bytes that each takes with its copies.
@@ -24,49 +24,99 @@ def head_activations(job: PlannedJob, scored_tokens: float) -> Activations:
     return Activations(2 * states, 2 * states + logits * size)
 
 
-def layer_activations(job: PlannedJob, layer: LayerSpec, tokens: int) -> Activations:
-    low, tensor_ranks = job.activation_bytes, job.layout.tensor
+def layer_activations(job: PlannedJob, layer: LayerSpec, pack_tokens: int) -> Activations:
+    low, layout, tokens = job.activation_bytes, job.layout, pack_tokens / job.layout.context
     residual = 4 * tokens * job.spec.width / job.token_split
-    attention, feed_forward = (_kept_by(job, layer, block, tokens) for block in (layer.attention, layer.feed_forward))
+    output_norms = residual * (bool(layer.attention_output_norm) + bool(layer.feed_forward_output_norm))
+    attention, feed_forward = _attention(job, layer.attention, tokens), _feed_forward(job, layer.feed_forward, tokens)
     is_tiled = job.settings.model.use_flash_attention and (job.device == "cpu" or low == 2)
-    square = 0 if is_tiled else 4 * layer.attention.heads / tensor_ranks * min(tokens, SQUARE_TOKENS) ** 2
-    kept_square = square * (tokens <= SQUARE_TOKENS)  # a longer pack never holds more than one block's weights
-    whole = 2 * residual + attention + kept_square + feed_forward
-    kept = {None: whole, "core_attn": whole - kept_square, "full_attn": 3 * residual + feed_forward, "full": residual}
+    own_heads = layer.attention.heads / layout.tensor / layout.context
+    square = 0 if is_tiled else 4 * own_heads * min(pack_tokens, SQUARE_TOKENS) ** 2
+    kept_square = square * (pack_tokens <= SQUARE_TOKENS)  # a longer pack never holds more than one block's weights
+    around = 2 * residual + output_norms + feed_forward.kept
+    whole = around + attention.kept + kept_square
+    kept = {None: whole, "core_attn": whole - kept_square, "full_attn": around + residual, "full": residual}
 
-    gradients = low * tokens * sum(max(own_sizes(linear, tensor_ranks)) for linear in layer.feed_forward.linears())
-    widened = max(_widened(job, part) for part in layer.parts() if isinstance(part, LinearSpec))
-    return Activations(kept[job.recompute], whole - kept[job.recompute] + residual + gradients + 2 * square + widened)
+    widened = max(
+        _widened(job, linear) for block in (layer.attention, layer.feed_forward) for linear in block.linears()
+    )
+    # By the time of attention's backward pass, the feed-forward block has freed its own.
+    at_work = residual + max(feed_forward.at_work, attention.at_work - feed_forward.kept) + 2 * square + widened
+    return Activations(kept[job.recompute], whole - kept[job.recompute] + at_work)
 
 
-def _kept_by(job: PlannedJob, layer: LayerSpec, block: BlockSpec, tokens: int) -> float:
-    norms = sum(part.heads * part.size for part in block.parts() if isinstance(part, NormSpec))
-    linears = sum(_kept_around(job, layer, linear, tokens) for linear in block.linears())
-    return linears + 4 * tokens * norms / job.layout.tensor
+def _attention(job: PlannedJob, spec: AttentionSpec, tokens: float) -> Activations:
+    """The op keeps its queries, keys, values and result. Collectives and windows hand on copies of them."""
+    low, mixed = job.activation_bytes, spec.heads * spec.head_dim / job.layout.tensor
+    is_copied = job.layout.context > 1 or spec.window is not None or spec.out.inputs < spec.heads * spec.head_dim
+    inputs = sum(_inputs(job, linear, tokens, is_made_again=linear is not spec.out) for linear in spec.linears())
+    if not is_copied and not _drops(job, spec.out):
+        inputs -= _inputs(job, spec.out, tokens, is_made_again=False)
+    norms = sum(_normed(job, norm) for norm in (spec.q_norm, spec.k_norm) if norm)
+    adapters = sum(_adapter(job, linear, tokens) for linear in spec.linears())
+    attended = low * tokens * job.attended_width(spec)
+    return Activations(attended + tokens * (low * mixed + 4 * norms) + inputs + adapters, attended * (1 + is_copied))
 
 
-def _kept_around(job: PlannedJob, layer: LayerSpec, linear: LinearSpec, tokens: int) -> float:
-    """A column's outputs feed the next op. Inputs are kept only for a weight's or an adapter's gradient."""
-    low, lora, is_column, on_cpu = job.activation_bytes, job.model.lora, linear.split == "column", job.device == "cpu"
-    (inputs, outputs), rank = own_sizes(linear, job.layout.tensor), job.storage.adapter_rank(linear)
-    is_gate = is_column and linear not in layer.attention.linears()
-    output_bytes = 2 if is_gate and job.precision == "bf16" else low  # a CPU's swiglu keeps a copy in bf16
+def _normed(job: PlannedJob, norm: NormSpec) -> float:
+    """A token's numbers, in a norm of heads or of a latent."""
+    if not norm.heads:
+        return norm.size / job.token_split
+    return norm.size * (1 if norm.across_heads else norm.heads) / job.layout.tensor
 
-    if rank and lora and lora.dropout:
-        input_bytes = 8 + low  # as it came, its mask, and their product
-    elif linear is layer.attention.out:  # which attention keeps itself
-        input_bytes = low
-    elif lora and not rank:
-        input_bytes = 0
-    else:  # a CPU makes them again, unless a collective handed them on
-        input_bytes = 0 if on_cpu and (job.layout.tensor == 1 or not is_column) else low
-    adapter = rank * (low * tokens + 4 * outputs)  # its narrow product, and its Bs along their diagonal
-    return tokens * (input_bytes * inputs + output_bytes * outputs * is_column) + adapter
+
+def _feed_forward(job: PlannedJob, spec: BlockSpec, tokens: float) -> Activations:
+    if isinstance(spec, MLPSpec):
+        return _mlp(job, spec, tokens)
+    assert isinstance(spec, ExpertsSpec)
+    # Expert ranks are taken to get equally many rows.
+    routed = _mlp(job, spec.experts, tokens * spec.chosen)
+    shared = _mlp(job, spec.shared, tokens) if spec.shared else Activations()
+    rows = job.activation_bytes * tokens * spec.chosen * job.spec.width
+    router = 4 * tokens * (2 * spec.count + job.spec.width * (job.device == "gpu"))
+    gated = 4 * tokens * job.spec.width / job.token_split * bool(spec.shared_gate)
+    # A GPU gathers a token's rows and weighs them in float32.
+    copies = (job.layout.expert > 1) + 8 / job.activation_bytes * (job.device == "gpu")
+    return Activations(
+        routed.kept + rows + router + shared.kept + gated, max(routed.at_work + copies * rows, shared.at_work)
+    )
+
+
+def _mlp(job: PlannedJob, spec: MLPSpec, rows: float) -> Activations:
+    low, (_, gate_outputs, _) = job.activation_bytes, job.storage.own_sizes(spec.gate_up)
+    gate_bytes = 2 if job.precision == "bf16" else low  # a CPU's swiglu keeps a copy in bf16
+    if job.device == "gpu" and spec.activation == "gelu":  # in plain ops
+        gate_bytes = 6
+    kept = sum(_inputs(job, linear, rows) + _adapter(job, linear, rows) for linear in spec.linears())
+    gradients = sum(max(job.storage.own_sizes(linear)[:2]) for linear in spec.linears())
+    return Activations(kept + gate_bytes * rows * gate_outputs, low * rows * gradients)
+
+
+def _drops(job: PlannedJob, linear: LinearSpec) -> bool:
+    return bool(job.model.lora and job.model.lora.dropout and job.storage.adapter_rank(linear))
+
+
+def _inputs(job: PlannedJob, linear: LinearSpec, rows: float, is_made_again: bool = True) -> float:
+    """They are kept only for a weight's or an adapter's gradient."""
+    low, layout, numbers = job.activation_bytes, job.layout, rows * linear.own_inputs(job.layout.tensor)
+    if _drops(job, linear):
+        return (8 + low) * numbers  # as they came, their mask, and the product
+    if job.model.lora and not job.storage.adapter_rank(linear):
+        return 0
+    # A CPU makes them again, unless a collective handed them on.
+    is_handed_on = linear.split == "column" and (layout.expert if linear.experts else layout.tensor) > 1
+    return 0 if job.device == "cpu" and is_made_again and not is_handed_on else low * numbers
+
+
+def _adapter(job: PlannedJob, linear: LinearSpec, rows: float) -> float:
+    """Its narrow product, and its Bs along their diagonal."""
+    _, outputs, experts = job.storage.own_sizes(linear)
+    return job.storage.adapter_rank(linear) * (job.activation_bytes * rows + 4 * outputs * experts)
 
 
 def _widened(job: PlannedJob, linear: LinearSpec) -> float:
     """A GPU multiplies by a whole copy of a quantized matrix. A slice on its way there takes 6 bytes a number."""
     if job.device == "cpu" or not job.storage.quantization_of(linear):
         return 0
-    numbers = linear.inputs * linear.outputs / job.layout.tensor
+    numbers = math.prod(job.storage.own_sizes(linear))
     return job.activation_bytes * numbers + 6 * min(numbers, WIDENED_AT_ONCE)

@@ -166,8 +166,8 @@ def _notes(planner: Planner) -> list[str]:
         "This CPU has no fast matmul in that 16-bit type, so a run would use fp32, as the plan does.": (
             is_fp32 and (training.bf16 or training.fp16)
         ),
-        "The figures may be far off: the plan does not model routed experts or context_parallel_degree.": (
-            planner.spec.experts or training.context_parallel_degree > 1
+        "Tokens are taken to choose evenly among expert ranks. One that gets more also holds more activations.": (
+            planner.spec.experts and planner.cluster.ranks > 1
         ),
         "The reference model is not counted. It is scored and freed first, and matters only if it is the larger.": bool(
             getattr(model, "ref_model_name_or_path", None)

@@ -36,13 +36,11 @@ class Memory(NamedTuple):
 
 def stage_memory(job: PlannedJob, stage: Stage, step: StepWork) -> Memory:
     layout, device = job.layout, DEVICES[job.device]
-
-    def share(parameter: Parameter, from_stage: int) -> float:
-        return 1 / layout.sharding if parameter.sharding_stage(layout) >= from_stage else 1
-
-    weights = stage.total(lambda own: own.weights * share(own, 3) + own.numbers * own.master_bytes * share(own, 1))
-    gradients = stage.total(lambda own: own.gradients * share(own, 2))
-    moments = 0 if job.offloads else stage.total(lambda own: 2 * own.gradients * share(own, 1))
+    weights = stage.total(
+        lambda own: own.weights * own.share(layout, 3) + own.numbers * own.master_bytes * own.share(layout, 1)
+    )
+    gradients = stage.total(lambda own: own.gradients * own.share(layout, 2))
+    moments = 0 if job.offloads else stage.total(lambda own: 2 * own.gradients * own.share(layout, 1))
     activations, buffers = max(_backward_pass(job, stage, step), key=sum)
 
     process = device.process + device.collectives * (layout.ranks > 1)
@@ -50,7 +48,9 @@ def stage_memory(job: PlannedJob, stage: Stage, step: StepWork) -> Memory:
         process, after_pass = process + background_copy(job), writing_bytes(job)
     else:  # a parameter's clipped gradient, and its offloaded moments
         largest = max(own.gradients for own in stage.parameters)
-        after_pass = min(largest, stage.total(lambda own: own.gradients * share(own, 1))) * (3 if job.offloads else 1)
+        after_pass = min(largest, stage.total(lambda own: own.gradients * own.share(layout, 1))) * (
+            3 if job.offloads else 1
+        )
     passing = max(activations + buffers, after_pass) * (1 + device.slack)
     return Memory(weights, gradients, moments, activations, buffers, process + passing - activations - buffers)
 
@@ -70,7 +70,7 @@ def _backward_pass(job: PlannedJob, stage: Stage, step: StepWork) -> Iterator[tu
     units = stage.units
     each = [layer_activations(job, unit.layer, step.largest_pack) if unit.layer else Activations() for unit in units]
     if stage.has_head:
-        each[-1] = head_activations(job, step.scored * step.largest_pack)
+        each[-1] = head_activations(job, min(step.scored, 1 / job.layout.context) * step.largest_pack)
     tied = whole_gradients(stage.tied) if stage.tied else 0  # it stays for the whole pass
     gradients = [whole_gradients(*unit.parameters) - (0 if unit.layer else tied) for unit in units] + [0]
     weights = [*map(gathered, units), 0]  # the 0 stands beyond either end

@@ -39,7 +39,7 @@ def disk_for(job: PlannedJob, steps: int, steps_an_epoch: int, seconds: float) -
 
 def writing_bytes(job: PlannedJob) -> float:
     """A rank copies the tensor that it writes, and still has the last. One that ranks share also arrives in parts."""
-    copies = 2 if job.layout.sharding * job.layout.tensor == 1 else 3
+    copies = 2 if job.layout.shards() * job.layout.tensor == 1 else 3
     return copies * 4 * max(job.trained_sizes) * job.settings.saves_model
 
 

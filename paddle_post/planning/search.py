@@ -1,6 +1,7 @@
 """Every layout that the trainer accepts on a cluster, with what it would cost."""
 
 import datetime
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -31,6 +32,7 @@ Changes = dict[str, Any]  # to a job's settings
 
 _FLASH_ATTENTION = {"use_flash_attention": True, "use_attn_mask_start_row_indices": True}
 _RECOMPUTE = {"recompute": True, "recompute_granularity": "full"}
+_LEAST_CONTEXT_TOKENS = 4096  # a rank's. Shorter packs are not worth dividing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,21 +129,25 @@ class Planner:
 
     def _layouts(self) -> Iterator[Changes]:
         ranks, node = self.cluster.ranks, self.cluster.ranks_per_node
-        tensors, pipelines = (
-            [degree for degree in range(1, most + 1) if ranks % degree == 0] for most in (node, len(self.spec.layers))
-        )
-        for tensor, pipeline, virtual in product(tensors, pipelines, (1, 2)):
-            if ranks % (tensor * pipeline):
+        most_context = max(self.settings.data.max_seq_len // _LEAST_CONTEXT_TOKENS, 1)
+        contexts = {*_divisors(ranks, most_context), self.settings.training.context_parallel_degree}
+        tensors, pipelines = _divisors(ranks, node), _divisors(ranks, len(self.spec.layers))
+        for tensor, pipeline, virtual, context in product(tensors, pipelines, (1, 2), sorted(contexts)):
+            if ranks % (tensor * pipeline * context):
                 continue
-            replicas = ranks // (tensor * pipeline)
+            replicas, in_node = ranks // (tensor * pipeline * context), node // (tensor * context)
             # Over all replicas, or over those of a node.
-            degrees = [-1] * (replicas > 1) + [node // tensor] * (1 < node // tensor < replicas)
-            for sharding, degree in [("", -1), *product(("stage1", "stage2", "stage3"), degrees)]:
+            degrees = [-1] * (replicas * context > 1) + [in_node] * (1 < in_node < replicas)
+            shardings = [("", -1), *product(("stage1", "stage2", "stage3"), degrees)]
+            experts = _divisors(math.gcd(replicas, self.spec.experts or 1), replicas)
+            for (sharding, degree), expert in product(shardings, experts):
                 yield {
                     "tensor_parallel_degree": tensor,
                     "sequence_parallel": tensor > 1,
                     "pipeline_parallel_degree": pipeline,
                     "virtual_pp_degree": virtual,
+                    "context_parallel_degree": context,
+                    "expert_parallel_degree": expert,
                     "sharding": sharding,
                     "sharding_parallel_degree": degree,
                 }
@@ -156,6 +162,10 @@ class Planner:
         if key not in self._samples:
             self._samples[key] = SampledSteps.of(self.data, key, training.num_train_epochs, training.max_steps)
         return self._samples[key] if batching.examples_per_step else self._samples[key].in_steps_of(size)
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [divisor for divisor in range(1, min(number, most) + 1) if number % divisor == 0]
 
 
 def _changed(group: Any, changes: Changes) -> Any:

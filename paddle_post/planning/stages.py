@@ -8,7 +8,7 @@ from functools import cached_property
 
 from paddle_post.arguments import Settings
 from paddle_post.common import machine
-from paddle_post.models.spec import LayerSpec, ModelSpec
+from paddle_post.models.spec import AttentionSpec, LayerSpec, ModelSpec
 from paddle_post.parallel.layout import Layout
 from paddle_post.planning.parameters import Parameter, Storage, Unit, model_units
 from paddle_post.run.save_options import SaveOptions
@@ -65,6 +65,11 @@ class PlannedJob:
         """The ranks among which the residual stream is divided."""
         return self.layout.tensor if self.layout.sequence_parallel else 1
 
+    def attended_width(self, attention: AttentionSpec) -> float:
+        """A token's queries, keys and values on a tensor rank, with the key-value heads that context ranks repeat."""
+        heads, group = attention.heads // self.layout.tensor, attention.heads // attention.kv_heads
+        return (heads + 2 * heads // math.gcd(group, heads // self.layout.context)) * attention.head_dim
+
     @cached_property
     def trained_sizes(self) -> list[int]:
         """The numbers in each tensor that is saved."""
@@ -77,7 +82,9 @@ class PlannedJob:
         return Storage(
             lora=self.model.lora,
             quantization=self.model.quantization,
+            untrained=self.spec.untrained(self.settings.training.freeze_router),
             tensor_ranks=self.layout.tensor,
+            expert_ranks=self.layout.expert,
             splits_tokens=self.layout.sequence_parallel,
             projection_bytes=size,
             table_bytes=4 if self.settings.model.fp32_embeddings_and_head else size,

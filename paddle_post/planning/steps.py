@@ -18,7 +18,7 @@ _UNSEEN_STEPS = 1.25  # how much larger a pack may be in the steps that were not
 
 @dataclass(frozen=True, kw_only=True)
 class StepWork:
-    """Means over the sampled steps, for the replica that takes longest."""
+    """Means over the sampled steps, for a rank of the replica that takes longest."""
 
     turns: float  # packs, with any empty ones
     tokens: float  # with padding
@@ -26,7 +26,7 @@ class StepWork:
     work: float  # in tokens, as a pack's
     useful_work: float  # of all replicas
     scored: float  # the share of the packs' tokens that the head reads
-    largest_pack: int  # of the whole run
+    largest_pack: int  # of the whole run, before context ranks divide it
     most_turns: int
     idle_replicas: int  # that get no example, even in the fullest step
 
@@ -76,8 +76,10 @@ class SampledSteps:
 
     def on(self, layout: Layout, device: str) -> StepWork:
         multiple = math.lcm(GPU_MULTIPLE if device == "gpu" else 1, layout.tensor if layout.sequence_parallel else 1)
+        multiple *= layout.context
         rows = [_slowest_replica(packs, layout, multiple, self.scored) for packs in self.steps]
-        turns, work, tokens, scored_tokens = np.mean(rows, axis=0).tolist()
+        turns, *of_replica = np.mean(rows, axis=0).tolist()
+        work, tokens, scored_tokens = (own / layout.context for own in of_replica)
         return StepWork(
             turns=turns,
             tokens=tokens,

@@ -28,14 +28,20 @@ def seconds_for(job: PlannedJob, cluster: Cluster, step: StepWork, forward: int,
     flops = _flops_a_rank(job, step, forward, backward)
     computing = flops / (rates.peak_flops * rates.utilisation) / (1 - bubble(layout, step))
 
-    spans = accumulate((layout.tensor, layout.sharding, layout.pipeline, layout.data), mul)
-    speeds = (rates.within_node if span <= cluster.ranks_per_node else rates.between_nodes for span in spans)
+    speeds = (rates.within_node if span <= cluster.ranks_per_node else rates.between_nodes for span in _spans(layout))
     traffic = most_traffic(job, step, forward, backward)
     sending = sum(sent / speed for sent, speed in zip(traffic, speeds, strict=True))
     if job.offloads:  # both moments, there and back
-        moments = 2 * max(stage.total(lambda own: own.gradients) for stage in job.stages) / layout.sharding
+        moments = 2 * max(stage.total(lambda own: own.gradients * own.share(layout, 1)) for stage in job.stages)
         sending += backward * 2 * moments / rates.to_host
     return computing + sending
+
+
+def _spans(layout: Layout) -> list[int]:
+    """Over how many neighbouring ranks a group of each kind of `Traffic` is spread."""
+    fleets = accumulate((layout.tensor, layout.shards(), layout.pipeline, layout.copies()), mul)
+    carved = (layout.context, layout.context * layout.expert)
+    return [*fleets, *(layout.tensor * size * (layout.pipeline if size > layout.shards() else 1) for size in carved)]
 
 
 def _flops_a_rank(job: PlannedJob, step: StepWork, forward: int, backward: int) -> float:

@@ -1,8 +1,8 @@
-"""The bytes that a rank sends in a step, by ring collectives."""
+"""The bytes that a rank sends in a step, by ring collectives and all-to-all."""
 
 from typing import NamedTuple
 
-from paddle_post.models.spec import BlockSpec, LinearSpec
+from paddle_post.models.spec import BlockSpec, ExpertsSpec, LinearSpec
 from paddle_post.planning.parameters import Parameter, Unit
 from paddle_post.planning.stages import PlannedJob, Stage
 from paddle_post.planning.steps import StepWork
@@ -15,6 +15,8 @@ class Traffic(NamedTuple):
     sharding: float
     pipeline: float
     data: float
+    context: float  # these two are carved out of the sharding and data ranks
+    expert: float
 
 
 def stage_traffic(job: PlannedJob, stage: Stage, step: StepWork, forward: int, backward: int) -> Traffic:
@@ -23,33 +25,56 @@ def stage_traffic(job: PlannedJob, stage: Stage, step: StepWork, forward: int, b
     # The first stage sends only forward, and the last only back.
     sends = forward * (layout.virtual - stage.has_head) + backward * (layout.virtual - (stage.index == 0))
     tied = stage.tied.gradients if stage.tied and layout.pipeline > 1 else 0
+
+    def summed_by_copies(own: Parameter) -> float:
+        return _ring(layout.copies(own.is_expert)) * own.gradients * own.share(layout, 1)
+
     return Traffic(
         tensor=2 * _ring(layout.tensor) * _summed_by_tensor_ranks(job, stage, step, forward, backward),
-        sharding=_ring(layout.sharding) * _sharded(job, stage, step, forward, backward),
+        sharding=_sharded(job, stage, step, forward, backward),
         pipeline=sends * states + backward * tied,
-        data=backward * 2 * _ring(layout.data) * stage.total(lambda own: own.gradients) / layout.sharding,
+        data=backward * 2 * stage.total(summed_by_copies),
+        context=_ring(layout.context) * _traded_by_context_ranks(job, stage, step, forward, backward),
+        expert=_ring(layout.expert) * _traded_by_expert_ranks(job, stage, step, forward, backward),
     )
 
 
 def _ring(ranks: int) -> float:
-    """The share of a tensor that each rank sends to gather or to scatter it. A sum does both."""
+    """The share of a tensor that each rank sends to gather, scatter or trade it. A sum does two of those."""
     return (ranks - 1) / ranks
 
 
 def _sharded(job: PlannedJob, stage: Stage, step: StepWork, forward: int, backward: int) -> float:
     """Gradients go to their owners, once a step or in every pack, and weights come from them."""
 
+    def ring(own: Parameter) -> float:
+        return _ring(job.layout.shards(own.is_expert))
+
     def of_update(own: Parameter) -> float:
         by_stage = {0: (0, 0), 1: (1, 1), 2: (step.turns, 1), 3: (step.turns, 0)}
         reductions, gathers = by_stage[own.sharding_stage(job.layout)]
-        return reductions * own.gradients + gathers * own.weights
+        return ring(own) * (reductions * own.gradients + gathers * own.weights)
 
     def gathered(unit: Unit) -> float:
         """The head's stay for its backward pass, and the embedding's needs none."""
         passes = forward + backward * (unit.layer is not None)
-        return passes * sum(own.weights for own in unit.parameters if own.sharding_stage(job.layout) == 3)
+        return passes * sum(ring(own) * own.weights for own in unit.parameters if own.sharding_stage(job.layout) == 3)
 
     return backward * stage.total(of_update) + step.turns * sum(map(gathered, stage.units))
+
+
+def _traded_by_context_ranks(job: PlannedJob, stage: Stage, step: StepWork, forward: int, backward: int) -> float:
+    """Queries, keys and values go out, and the result comes back."""
+    attentions = (layer.attention for layer in stage.layers)
+    width = sum(job.attended_width(own) + own.heads * own.head_dim / job.layout.tensor for own in attentions)
+    return (forward + backward * (1 + bool(job.recompute))) * job.activation_bytes * step.tokens * width
+
+
+def _traded_by_expert_ranks(job: PlannedJob, stage: Stage, step: StepWork, forward: int, backward: int) -> float:
+    """A row for each choice goes out and comes back. Tokens are taken to choose evenly among the ranks."""
+    chosen = sum(block.chosen for layer in stage.layers if isinstance(block := layer.feed_forward, ExpertsSpec))
+    passes = forward + backward * (1 + (job.recompute == "full"))
+    return 2 * passes * job.activation_bytes * step.tokens * chosen * job.spec.width
 
 
 def _summed_by_tensor_ranks(job: PlannedJob, stage: Stage, step: StepWork, forward: int, backward: int) -> float:
@@ -66,15 +91,16 @@ def _summed_by_tensor_ranks(job: PlannedJob, stage: Stage, step: StepWork, forwa
         """Its first linear runs on `first_tokens`."""
         numbers = (
             sums(linear, forward + backward * is_recomputed)
-            * (linear.inputs if linear.split == "column" else linear.outputs)
+            * (linear.inputs if linear.split == "column" else job.spec.width)
             * (tokens if place else first_tokens)
             for place, linear in enumerate(block.linears())
+            if linear.split != "whole"
         )
         return job.activation_bytes * sum(numbers)
 
     total = backward * step.turns * stage.total(lambda own: own.gradients * own.is_summed)
     for layer in stage.layers:
-        tokens = scored if layer == job.spec.layers[-1] and not splits else step.tokens
+        tokens = scored if layer == job.spec.layers[-1] and job.spec.skips_unscored and not splits else step.tokens
         total += of_block(layer.attention, job.recompute in ("full", "full_attn"), step.tokens, tokens)
         total += of_block(layer.feed_forward, job.recompute == "full", tokens, tokens)
     state = 4 * job.spec.width

@@ -13,6 +13,7 @@ PINNED_FLAG = "FLAGS_fraction_of_cuda_pinned_memory_to_use"
 PINNED_SHARE = 0.5  # that flag's default: how much of the node's RAM Paddle lets each process pin
 
 _MOMENT_BYTES = 8
+_SPLIT_ENDINGS = {"column": ("weight", "bias", LORA_B), "row": ("weight", LORA_A), "whole": ()}  # among tensor ranks
 _FOR_THE_REST = 1.02  # packs reach the GPU through pinned memory too, which Paddle takes in large chunks
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _GIB = 2**30
@@ -27,21 +28,22 @@ def offloaded_bytes(spec: ModelSpec, lora: Lora | None, layout: Layout) -> list[
 
     def of_part(part: Part) -> float:
         if not isinstance(part, LinearSpec):
-            return numbers(part.name)
-        whole = (LORA_A,) if part.split == "column" else (LORA_B, "bias")  # on every tensor rank
-        return sum(
-            numbers(f"{module}.{ending}") / (1 if ending in whole else layout.tensor)
-            for module, _ in part.modules
+            return numbers(part.name) / layout.shards()
+        names = {name for module, _ in part.modules for name in (module, part.fused_name)}
+        count = sum(
+            numbers(f"{name}.{ending}") / (layout.tensor if ending in _SPLIT_ENDINGS[part.split] else 1)
+            for name in names
             for ending in ("weight", "bias", LORA_A, LORA_B)
         )
+        return count / (layout.expert if part.experts else 1) / layout.shards(of_experts=part.experts > 0)
 
     stages = [0.0] * layout.pipeline
     for chunk, layers in enumerate(layout.layer_runs(len(spec.layers))):
         stages[chunk % layout.pipeline] += sum(of_part(part) for index in layers for part in spec.layers[index].parts())
     head = EMBEDDING if spec.tied and layout.pipeline > 1 else HEAD
-    stages[0] += numbers(EMBEDDING) / layout.tensor
-    stages[-1] += numbers(head) / layout.tensor + numbers(spec.final_norm.name, SCORE)
-    return [_MOMENT_BYTES * count / layout.sharding for count in stages]
+    stages[0] += numbers(EMBEDDING) / layout.tensor / layout.shards()
+    stages[-1] += (numbers(head) / layout.tensor + numbers(spec.final_norm.name, SCORE)) / layout.shards()
+    return [_MOMENT_BYTES * count for count in stages]
 
 
 def least_node_bytes(offloaded: list[float], ranks_a_node: int, pinned_share: float = PINNED_SHARE) -> float:
@@ -63,7 +65,7 @@ def check_offload(offloaded: list[float], layout: Layout, pinned_share: float) -
         remedies.append("more ranks, with sharding or a higher tensor_parallel_degree or pipeline_parallel_degree")
     else:
         return
-    if layout.data > 1:
+    if layout.copies() > 1:
         remedies.insert(0, "sharding across all replicas, such as stage1, which divides the moments among them")
     lines = [f"offload_optim needs {own / _GIB:.1f} GiB of pinned host memory a rank. {limit}. Any of these helps:"]
     raise InputError("\n  - ".join(lines + remedies))

@@ -1,5 +1,7 @@
 """What `offload_optim` pins, and the refusal of a job whose node cannot hold it."""
 
+import math
+
 import pytest
 
 from paddle_post.common.errors import InputError
@@ -9,6 +11,7 @@ from paddle_post.parallel.layout import Layout
 from paddle_post.training import host_memory
 from paddle_post.training.host_memory import check_offload, least_node_bytes, offloaded_bytes
 from tests.gpu.stand_ins import Gpu
+from tests.models.published import PUBLISHED
 
 GIB = 2**30
 SIZES = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -40,6 +43,17 @@ def test_each_layout_divides_the_moments():
     assert numbers(pipeline=2) == numbers(tied, pipeline=2) == halves and numbers(tied) == [PARAMETERS - TABLE]
     lora = Lora(8, 16, 0, False, frozenset(SPEC.modules()), frozenset())
     assert numbers(lora=lora) == [20_971_520]  # as peft counts it
+
+
+@pytest.mark.parametrize("name", ["granite-3.1-1b-a400m-instruct", "Qwen3-30B-A3B"])
+def test_expert_and_context_ranks_divide_the_moments(name):
+    spec = parse_spec(PUBLISHED[name], "")
+    total = 8 * sum(map(math.prod, spec.tensor_shapes().values()))
+    experts = 8 * sum(linear.inputs * linear.outputs for linear in spec.linears() if linear.experts)
+    assert offloaded_bytes(spec, None, Layout(data=4, expert=4)) == [total - experts * 3 / 4]
+    assert offloaded_bytes(spec, None, Layout(sharding=4, sharding_stage=1, expert=2, context=2)) == [total / 8]
+    lora = Lora(8, 16, 0, False, frozenset(spec.adaptable()), frozenset())
+    assert offloaded_bytes(spec, lora, Layout()) == [8 * sum(map(math.prod, lora.tensor_shapes(spec).values()))]
 
 
 @pytest.mark.parametrize(

@@ -63,8 +63,11 @@ def prepare():
         core.host_memory_stat_reset_peak_value("Allocated", 0)
         learn(trainer, step)
         groups, job = trainer.engine.groups, trainer.job
-        own = {"tensor": groups.tensor, **groups.of_dense._asdict()}
-        by_axis = {name: sent.pop(group.process_group, 0) if group else 0 for name, group in own.items()}
+        own = {name: [getattr(groups, name)] for name in ("tensor", "context", "expert")}
+        own |= {
+            name: [getattr(groups.of_dense, name), getattr(groups.of_experts, name)] for name in ("sharding", "data")
+        }
+        by_axis = {name: sum(sent.pop(group.process_group, 0) for group in filter(None, own[name])) for name in own}
         by_axis["pipeline"] = sum(size for group, size in sent.items() if job.layout.pipeline > 1)
         before, path = trainer.allocated_before, job.settings.output_dir / f"rank{job.ranks.rank}.json"
         record = {"sent": by_axis, "held": allocated() - before, "peak": allocated("peak") - before}

@@ -8,6 +8,7 @@ import pytest
 from paddle_post.arguments import load_settings
 from paddle_post.planning import GIB, Cluster, Planner
 from tests.launching import launch_cases
+from tests.models.families import build, save
 from tests.shared_data import ROOT
 from tests.tiny import metrics, weights, write_rows
 
@@ -31,6 +32,12 @@ CASES = {
     "sequence-nf4-recompute": SEQUENCE | QLORA | {"recompute": True, "recompute_granularity": "full_attn"},
     "pipeline": {"pipeline_parallel_degree": 4},
     "pipeline-sequence-bf16": SEQUENCE | BF16 | {"pipeline_parallel_degree": 2, "tensor_parallel_degree": 2},
+    "context": {"context_parallel_degree": 4, "global_batch_size": 2},
+    "context-stage2-recompute": {"context_parallel_degree": 2, "sharding": "stage2", "recompute": True},
+    "experts": {"expert_parallel_degree": 4},
+    "experts-stage3": {"expert_parallel_degree": 2, "sharding": "stage3"},
+    "experts-context-lora": {"expert_parallel_degree": 2, "context_parallel_degree": 2, "lora": True}
+    | {"lora_target_modules": ["all-linear"], "global_batch_size": 4},
 }
 ON_EVERY_RANK = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tests.planning.on_ranks import prepare; prepare()"
 
@@ -47,7 +54,13 @@ def runs(tiny, model, tmp_path_factory):
     rows = [{"prompt": f"{number} red" * 6, "chosen": "green" * 4, "rejected": "blue" * 5} for number in range(8)]
     common = {"model_name_or_path": model, "train_dataset_path": write_rows(folder / "rows.jsonl", rows)}
     common |= {"device": "cpu", "max_steps": 2, "max_seq_len": 128, "benchmark": True, "cache_dir": folder / "cache"}
-    configs = [tiny.config(folder / name, **common, **changes) for name, changes in CASES.items()]
+    # Every token chooses every expert, so the ranks' loads are as even as the plan takes them to be.
+    routed = build("qwen3_moe", hidden_size=128, moe_intermediate_size=128, num_experts_per_tok=4)
+    with_experts = common | {"model_name_or_path": save(routed, tiny, folder / "model")}
+    configs = [
+        tiny.config(folder / name, **(with_experts if "experts" in name else common), **changes)
+        for name, changes in CASES.items()
+    ]
     outputs = launch_cases(RANKS, [("dpo", config) for config in configs], ON_EVERY_RANK)
     return {
         output.name: (

@@ -17,7 +17,10 @@ from paddle_post.packing import StepPlan
 from paddle_post.parallel.layout import choose_layout
 from paddle_post.planning import GIB, Cluster, Planner, infer_task
 from paddle_post.training.job import batching_for
+from tests.evaluation.commands import command
 from tests.forests import forest_of
+from tests.models.families import build, save
+from tests.models.published import PUBLISHED
 from tests.planning.on_ranks import allocated
 from tests.shared_data import ROOT
 from tests.tiny import metrics, run, write_rows
@@ -108,6 +111,39 @@ def test_the_qlora_configs_fit_their_cards_with_full_packs(tiny, tmp_path, name,
     assert planned.largest_pack == 4096 and 0.7 * card < planned.memory.total < card
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes", "length", "planned_gib"),
+    [
+        ("dpo_ernie_21b_a3b", PUBLISHED["ERNIE-4.5-21B-A3B-PT"], 8192, 58),
+        ("dpo_qwen3_30b_a3b", PUBLISHED["Qwen3-30B-A3B"], 8192, 49),
+        ("sft_8b_128k", LLAMA_8B | {"max_position_embeddings": 131072}, 131072, 50),
+    ],
+)
+def test_the_configs_for_experts_and_a_long_context_fit_one_node(tiny, tmp_path, name, sizes, length, planned_gib):
+    """With full packs, on cards of 80 GB. The figures are those of docs/parallelism.md."""
+    task, half = name[:3], length // 2 - 50
+    pair = {"prompt": "?", "chosen": "a" * half, "rejected": "b" * half}
+    rows = write_rows(tmp_path / "rows.jsonl", [pair if task == "dpo" else {"prompt": "?", "completion": "ab" * half}])
+    paths = {"model_name_or_path": weightless(tiny, tmp_path, sizes), "train_dataset_path": rows, "cache_dir": tmp_path}
+    flags = [str(ROOT / "configs" / f"{name}_one_node.json"), *(f"--{key}={value}" for key, value in paths.items())]
+    planned = Planner(load_settings(flags, task), Cluster(8, 80e9)).estimate({})
+    assert planned.largest_pack == length and planned.memory.total < 80e9
+    assert round(planned.memory.total / GIB) == planned_gib
+
+
+def test_experts_are_divided_and_a_long_pack_gets_context_ranks(tiny, tmp_path, capsys):
+    def listed(sizes, length, *flags):
+        rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "?", "completion": "a" * (length - 100)}] * 8)
+        paths = ["--model_name_or_path", weightless(tiny, tmp_path, sizes), "--train_dataset_path", rows]
+        job = ["--task", "sft", "--bf16", "--max_seq_len", length, "--cache_dir", tmp_path, *paths]
+        return command(capsys, "plan", *job, "--gpus", 4, "--memory", 80, "--all", *flags)[0]
+
+    sizes = PUBLISHED["granite-3.1-1b-a400m-instruct"] | {"num_hidden_layers": 2}
+    short, long = listed(sizes, 512), listed(sizes, 8192)
+    assert "--expert_parallel_degree 4" in short and "--context_parallel_degree" not in short
+    assert "--context_parallel_degree 2 --expert_parallel_degree 2" in long
+
+
 def test_a_quantized_matrix_is_widened_in_the_room_that_is_planned(monkeypatch):
     rng, at_once = np.random.default_rng(0), 1 << 14
     codes, scales = rng.integers(256, size=(1000, 128), dtype=np.uint8), rng.random((1000, 4), np.float32)
@@ -130,8 +166,8 @@ def test_bubble_traffic_and_sharing_follow_the_real_packs(config):
     length = max(len(forest.tokens) for forest in forests)
     assert piped.shared == pytest.approx(1 - sum(forest.real_tokens for forest in forests) / apart)
     assert piped.bubble == pytest.approx(3 / (len(packs) + 3)) and piped.largest_pack == length
-    assert piped.traffic == (0, 0, 2 * len(packs) * length * 4096 * 4, 0)
-    assert estimate(config, 2).traffic == (0, 0, 0, 4 * PARAMETERS)
+    assert piped.traffic == (0, 0, 2 * len(packs) * length * 4096 * 4, 0, 0, 0)
+    assert estimate(config, 2).traffic == (0, 0, 0, 4 * PARAMETERS, 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -152,6 +188,19 @@ def test_planned_tensors_are_those_that_paddle_allocates(tiny, tmp_path, changes
     before = start_counting()
     tiny.train(tmp_path / "run", **settings)
     assert 0.9 < (planned.total - planned.overhead) / (allocated("peak") - before) < 1.15
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "olmo3", "phi3", "granitemoe", "qwen2_moe", "deepseek_v3"])
+@pytest.mark.parametrize("changes", [{}, {"lora": True, "lora_target_modules": ["all-linear"]}], ids=["full", "lora"])
+def test_planned_tensors_of_other_families(tiny, tmp_path, name, changes):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 6, "layer_types": None}
+    sizes |= {"rope_parameters": None} if name == "phi3" else {}
+    model = save(build(name, **sizes), tiny, tmp_path / "model")
+    settings = {"model_name_or_path": model, "device": "cpu", "max_steps": 2, "global_batch_size": 3} | changes
+    planned = estimate(str(tiny.config(tmp_path / "run", **settings)), 1).memory
+    before = start_counting()
+    tiny.train(tmp_path / "run", **settings)
+    assert 0.85 < (planned.total - planned.overhead) / (allocated("peak") - before) < 1.15
 
 
 @pytest.mark.parametrize("flags", [[], ["--global_batch_size", "null", "--sharding", "stage2"]])
@@ -180,10 +229,10 @@ def test_flash_attention_comes_before_another_parallel_degree(config, capsys):
     ("flags", "remedy"), [("--memory 12", "--weight_quantize_algo nf4"), ("--memory 20 --bf16 false", "--bf16 true")]
 )
 def test_coarser_numbers_are_offered_where_nothing_else_fits(config, capsys, flags, remedy):
-    command = ["plan", config, "--lora", "--gpus", "1", *flags.split()]
-    assert main(command) == 1
+    words = ["plan", config, "--lora", "--gpus", "1", *flags.split()]
+    assert main(words) == 1
     offered = re.search(r"a rank: (.*)\. Or try", capsys.readouterr().err)[1]
-    assert offered.startswith(remedy) and main([*command, *offered.split()]) == 0
+    assert offered.startswith(remedy) and main([*words, *offered.split()]) == 0
     assert "(as given)" in capsys.readouterr().out
 
 
