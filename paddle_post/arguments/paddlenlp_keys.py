@@ -90,6 +90,8 @@ REPLACEMENTS = {
     "no_cuda": "device",
     "ignore_data_skip": "ignore_load_lr_and_optim",
     "logging_strategy": "logging_steps",
+    "use_expert_parallel": "expert_parallel_degree",
+    "sep_parallel_degree": "context_parallel_degree",
 }
 
 # The keys above that belong to some tasks only.

@@ -1,6 +1,7 @@
 """Models that PaddleNLP knows by name, fetched by PaddleNLP into its own cache."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -14,6 +15,7 @@ from paddle_post.common.snapshots import shards_in
 
 PREFIX = "paddlenlp:"
 INSTALL = "pip install 'paddle-post[paddlenlp]'"
+ERNIE_FOR_PADDLE = re.compile(r"baidu/ERNIE-4\.5-[\w.-]+-Paddle")  # each has a twin whose name ends in -PT
 
 
 def download(name: str, key: str, files: Sequence[str], one_of: Sequence[str]) -> Path:

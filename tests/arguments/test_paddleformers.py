@@ -54,6 +54,15 @@ def theirs(write):
         ("do_eval: true, do_train: true", {"eval_steps": 500}),
         ("max_steps: 90, num_train_epochs: 3, save_strategy: epoch", {"save_strategy": "steps", "save_steps": 30}),
         ("min_lr: 1e-6", {"min_lr": 0}),
+        ("", {"lora_target_modules": ["all-linear"], "router_aux_loss_coef": 0}),
+        ("use_expert_parallel: true, expert_model_parallel_size: 8", {"expert_parallel_degree": 8}),
+        ("expert_model_parallel_size: 8, tensor_model_parallel_size: 2", {"expert_parallel_degree": 4}),
+        ("expert_model_parallel_size: 2, context_parallel_size: 4", {"expert_parallel_degree": 1}),
+        ("expert_model_parallel_size: -1, use_expert_parallel: true", {"expert_parallel_degree": 1}),
+        (
+            "context_parallel_size: 2, sharding_parallel_size: 8",
+            {"context_parallel_degree": 2, "sharding_parallel_degree": 4},
+        ),
         ("loss_type: orpo, sft_loss_ratio: 0.5", {"sft_loss_ratio": 0}),
         ("ref_model_update_steps: 5", {"ref_model_update_steps": -1}),
         (f"{TWO}, train_dataset_prob: '0.8,0.2'", {"train_datasets": UNWEIGHTED, "mix_strategy": "concat"}),
@@ -82,17 +91,24 @@ def test_a_stage_flag_names_the_task_of_our_own_config_and_changes_nothing_else(
 
 
 def test_the_log_gives_the_defaults_and_every_key_that_is_passed_over(theirs, messages):
-    theirs("lora: false, fuse_rope: true, beta: 0.3, lora_alpha: 64, attn_impl: flashmask", task="sft")
+    theirs(
+        "lora: false, fuse_rope: true, beta: 0.3, lora_alpha: 64, attn_impl: flashmask, aux_loss_alpha: 1e-4",
+        task="sft",
+    )
     log = "\n".join(messages)
     assert 'config of PaddleFormers, whose defaults give fine_tuning "lora", compute_type "bf16"' in log
-    assert all(f"{key} has no effect" in log for key in ("lora", "fuse_rope", "beta")) and "uses 16" in log
+    assert (
+        all(f"{key} has no effect" in log for key in ("lora", "fuse_rope", "beta", "aux_loss_alpha"))
+        and "uses 16" in log
+    )
 
 
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
         ("compute_type: wint4/8", "compute_type: "),
-        ("context_parallel_size: 2", "context_parallel_size: "),
+        ("context_parallel_size: 2, sharding_parallel_size: 3", "context_parallel_size must divide the sharding"),
+        ("moe_aux_loss_lambda: 0.01", "moe_aux_loss_lambda: .*router_aux_loss_coef"),
         ("fine_tuning: freeze", "fine_tuning must be lora or full"),
         ("hidden_dropout_prob: 0.1", "hidden_dropout_prob: "),
         (f"{KIT}, attention_probs_dropout_prob: 0.1, use_flash_attention: false", "attention_probs_dropout_prob: "),

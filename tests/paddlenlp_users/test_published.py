@@ -6,9 +6,12 @@ import pytest
 
 from paddle_post.arguments import load_settings
 from paddle_post.cli import main
-from paddle_post.common.errors import InputError
 from paddle_post.common.files import write_json
+from paddle_post.models.families import parse_spec
+from paddle_post.parallel.layout import choose_layout
 from paddle_post.planning import infer_task
+from tests.models.families import folder_of
+from tests.models.published import PUBLISHED
 from tests.paddlenlp_users.published import CONFIGS, write_job
 from tests.tiny import assert_identical_run, metrics, weights
 
@@ -17,6 +20,7 @@ JOBS = {
     "formers sft lora": (8, True, "4 examples", "concat", 1e-4, (1, 1)),
     "formers sft full_map": (None, True, "1 examples", "concat", 1e-5, (1, 1)),
     "formers sft full_tp_pp": (None, True, "4 packs", "concat", 1e-5, (2, 2)),
+    "formers sft lora_tp_pp_ep": (8, True, "4 packs", "concat", 1e-4, (2, 2)),
     "formers dpo full": (None, True, "4 examples", "concat", 1e-6, (1, 1)),
     "formers dpo lora": (8, True, "4 examples", "concat", 1e-5, (1, 1)),
     "formers dpo lora_tp_pp": (8, True, "4 packs", "concat", 1e-5, (2, 2)),
@@ -62,9 +66,22 @@ def test_it_resolves_to_its_job_and_args_json_repeats_that(name, tmp_path):
     assert load_settings([str(tmp_path / "args.json")], task) == settings
 
 
-def test_expert_parallelism_is_refused_by_name(tmp_path):
-    with pytest.raises(InputError, match=r"(?s)^2 problems.*expert_model_parallel_size: .*use_expert_parallel: "):
-        load_settings([str(write_job(tmp_path, CONFIGS["formers sft lora_tp_pp_ep"]))], "sft")
+def test_their_expert_ranks_fit_the_eight_gpus_that_they_are_meant_for(tmp_path):
+    settings = load_settings([str(write_job(tmp_path, CONFIGS["formers sft lora_tp_pp_ep"]))], "sft")
+    layout = choose_layout(settings, parse_spec(PUBLISHED["Qwen3-30B-A3B"], ""), 8)
+    assert (layout.tensor * layout.expert, layout.pipeline, layout.copies(of_experts=True)) == (4, 2, 1)
+
+
+def test_ernie_for_paddle_becomes_the_release_that_we_read(tmp_path):
+    settings = load_settings([str(write_job(tmp_path, CONFIGS["kit sft 21B"]))], "sft")
+    assert settings.model.model_name_or_path == "baidu/ERNIE-4.5-21B-A3B-PT"
+
+
+def test_their_lora_adapts_the_experts(tiny, command, tmp_path):
+    write_job(tmp_path, CONFIGS["kit sft 21B"] | {"fine_tuning": "LoRA", "tensor_parallel_degree": 1})
+    model = folder_of("ernie4_5_moe", tiny)
+    assert main(["train", "job.yaml", f"model_name_or_path={model}", "cache_dir=cache"]) == 0
+    assert any(".experts." in name for name in weights(tmp_path / "output"))
 
 
 @pytest.mark.parametrize(

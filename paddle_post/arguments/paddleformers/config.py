@@ -20,7 +20,7 @@ _ERNIEKIT_SIGNS = """
     disable_ckpt_quant fuse_rope fuse_linear"""
 _PADDLEFORMERS_SIGNS = """
     attn_impl _attn_implementation template template_backend recompute_method tensor_model_parallel_size
-    pipeline_model_parallel_size"""
+    pipeline_model_parallel_size expert_model_parallel_size context_parallel_size"""
 
 
 @dataclass(frozen=True)

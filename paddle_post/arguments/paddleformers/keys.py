@@ -33,6 +33,8 @@ TRANSLATED = {
         _key("train_dataset_prob", list[float]),
         _key("eval_dataset_type", list[str]),
         _key("eval_dataset_prob", list[float]),
+        _key("context_parallel_size", int),
+        _key("expert_model_parallel_size", int),
     )
 }
 
@@ -94,8 +96,9 @@ _HINTS_BY_REASON = {
         apply_hadamard hadamard_block_size quant_input_grad quant_weight_grad apply_online_actscale_step
         actscale_moving_rate fp8_format_type fp8_wgrad fp8_force_clear_state enable_fp8_quantize_analysis
         merge_with_qdq_base_model offload_fp8_expert_master_weight""",
-    "only models without experts are trained": """
-        moe_group moe_gate moe_token_dispatcher_type ep_communication_type moe_multimodal_dispatch_use_allgather
+    "tensor ranks split each expert, and expert_model_parallel_size divides the experts among other ranks": "moe_group",
+    "tokens are routed as the model's config.json says, none is dropped, and the trainer chooses the kernels": """
+        moe_gate moe_token_dispatcher_type ep_communication_type moe_multimodal_dispatch_use_allgather
         moe_subbatch_token_num moe_subbatch_token_num_before_dispatch moe_subbatch_token_num_after_dispatch
         use_unified_moe using_sonic_moe moe_deepep_num_sms moe_use_fusion_node moe_expert_fusion moe_router_fusion
         moe_grouped_gemm moe_deep_gemm moe_ep_barrier moe_dequant_input moe_shared_expert_overlap
@@ -126,7 +129,7 @@ _SWITCHES = """
     from_modelscope sharded_model_from_ema reshard_save_then_exit use_fp8 train_mtp_only mtp_distillation_loss
     multi_latent_attention no_rope_freq use_moe train_moe_only moe_group_experts moe_use_hard_gate moe_use_aux_free
     moe_router_force_load_balancing using_fake_gate use_ortho_loss_callback"""
-_DEGREES = "sep_parallel_size context_parallel_size expert_model_parallel_size expert_tensor_model_parallel_size"
+_DEGREES = "sep_parallel_size expert_tensor_model_parallel_size"
 _ZEROS = """
     hidden_dropout_prob num_nextn_predict_layers mtp_num_layers multi_token_pred_depth pp_need_data_degree
     zcc_save_ema_coef router_z_loss_coef moe_z_loss_lambda moe_orthogonal_loss_lambda
@@ -136,6 +139,9 @@ _UNSET = """
     text_dataset_path resume_from_huggingface_ckpt aoa_config vision_model_name_or_path fp8 moe_gate_lr_ratio
     hybrid_parallel_expert_grad_scale num_hidden_layers num_attention_heads num_key_value_heads num_experts_per_tok
     hidden_size intermediate_size n_routed_experts use_qk_norm tie_word_embeddings softmax_scale"""
+
+# The weights of their own balancing losses. At these defaults they are passed over, with a note.
+BALANCING_DEFAULTS = {"moe_aux_loss_lambda": 1e-5, "aux_loss_alpha": 1e-4}
 
 # Features we lack, with the values that leave each one off. Any other value is refused.
 OFF_VALUES: dict[str, tuple[Any, ...]] = {
@@ -151,9 +157,7 @@ OFF_VALUES: dict[str, tuple[Any, ...]] = {
     "position_embedding_type": ("rope",),
     "normalization": ("RMSNorm",),
     "softmax_type": ("vanilla",),
-    # Their defaults are not 0, and do nothing without experts.
-    "moe_aux_loss_lambda": (0.0, 1e-5),
-    "aux_loss_alpha": (0.0, 1e-4),
+    **{key: (0.0, default) for key, default in BALANCING_DEFAULTS.items()},
 }
 
 # What to use here for the same end.
@@ -164,6 +168,8 @@ REPLACEMENTS = {
     "new_special_tokens_path": "add_special_tokens",
     "make_offline_data": "`paddle-post preprocess`",
     "resume_from_huggingface_ckpt": "model_name_or_path",
+    "sep_parallel_size": "context_parallel_size",
+    **dict.fromkeys(BALANCING_DEFAULTS, "router_aux_loss_coef"),
     **dict.fromkeys(("download_hub", "from_aistudio", "from_modelscope"), "a local folder in model_name_or_path"),
 }
 

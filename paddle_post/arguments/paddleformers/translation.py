@@ -1,12 +1,15 @@
 """From a config of theirs to our keys. A rule for each thing that it says otherwise, or leaves to another default."""
 
+import math
 from dataclasses import replace
+from pathlib import Path
 
 from paddle_post.arguments.paddleformers.config import ERNIEKIT, PADDLEFORMERS, PaddleFormersConfig
 from paddle_post.arguments.paddleformers.datasets import translate_datasets
-from paddle_post.arguments.paddleformers.keys import DPO_KEYS, NO_EFFECT, OFF_VALUES, REPLACEMENTS
+from paddle_post.arguments.paddleformers.keys import BALANCING_DEFAULTS, DPO_KEYS, NO_EFFECT, OFF_VALUES, REPLACEMENTS
 from paddle_post.arguments.paddlenlp_keys import is_off, refusal
 from paddle_post.arguments.values import is_null
+from paddle_post.common.paddlenlp_hub import ERNIE_FOR_PADDLE
 
 _SPELLINGS = {"random_shuffle": "shuffle", "use_attn_mask_startend_row_indices": "use_attn_mask_start_row_indices"}
 _PRECISIONS = ("bf16", "fp16", "float32")
@@ -22,9 +25,13 @@ def translate(config: PaddleFormersConfig) -> None:
     """Afterwards `config.entries` has only keys that any config may have."""
     _hints_and_missing_features(config)
     _other_spellings(config)
+    _model_release(config)
     _tuning(config)
     _lora_alpha(config)
+    _context_ranks(config)
+    _expert_ranks(config)
     _precision(config)
+    _lora_targets(config)
     _batch_size(config)
     _attention(config)
     _recompute(config)
@@ -49,6 +56,8 @@ def _hints_and_missing_features(config: PaddleFormersConfig) -> None:
             entry = config.entries.pop(key)
             if not is_off(key, entry.value, OFF_VALUES):
                 config.faults.append(f"{entry.source}: {refusal(key, entry.value, OFF_VALUES, REPLACEMENTS)}")
+            elif key in BALANCING_DEFAULTS and not is_off(key, entry.value, {key: (0.0,)}):
+                config.idle[key] = "only router_aux_loss_coef adds a loss that balances experts"
 
 
 def _other_spellings(config: PaddleFormersConfig) -> None:
@@ -61,6 +70,40 @@ def _other_spellings(config: PaddleFormersConfig) -> None:
             config.decide(entry, ours, True)
     if entry := config.take("save_checkpoint_format"):
         config.decide(entry, "unified_checkpoint", entry.value != "sharding_io")
+
+
+def _model_release(config: PaddleFormersConfig) -> None:
+    """Baidu publishes each ERNIE 4.5 twice, and we read the release that has Hugging Face's layout."""
+    name = config.value("model_name_or_path")
+    if ERNIE_FOR_PADDLE.fullmatch(str(name)) and not Path(name).exists():
+        twin = name.removesuffix("Paddle") + "PT"
+        config.entries["model_name_or_path"] = replace(config.entries["model_name_or_path"], value=twin)
+        config.warnings.append(f"{twin} is used for {name}: it is that model in the layout that is read here.")
+
+
+def _context_ranks(config: PaddleFormersConfig) -> None:
+    """Theirs are counted among the sharding ranks, and ours multiply those."""
+    if not (entry := config.take("context_parallel_size")):
+        return
+    config.decide(entry, "context_parallel_degree", entry.value)
+    context, sharding = config.value("context_parallel_degree"), config.value("sharding_parallel_degree")
+    if context > 1 and sharding > 1 and sharding % context:
+        config.faults.append(f"{entry.source}: {entry.key} must divide the sharding ranks, which are {sharding}.")
+    elif context > 1 and sharding > 1:
+        given = config.entries["sharding_parallel_degree"]
+        config.entries["sharding_parallel_degree"] = replace(given, value=sharding // context)
+
+
+def _expert_ranks(config: PaddleFormersConfig) -> None:
+    """Theirs include the tensor and context ranks. Here those split each expert, and only the rest divide them."""
+    entry = config.take("expert_model_parallel_size")
+    if entry and entry.value > 1:
+        config.entries.pop("use_expert_parallel", None)
+        within = max(config.value("tensor_parallel_degree"), 1) * max(config.value("context_parallel_degree"), 1)
+        config.decide(entry, "expert_parallel_degree", entry.value // math.gcd(entry.value, within))
+    elif entry:
+        config.decide(entry, "expert_parallel_degree", entry.value)
+    config.drop("use_expert_parallel", "expert_model_parallel_size alone says among how many ranks experts are divided")
 
 
 def _tuning(config: PaddleFormersConfig) -> None:
@@ -84,6 +127,12 @@ def _lora_alpha(config: PaddleFormersConfig) -> None:
         config.default("lora_alpha", usual)
     if config.program is PADDLEFORMERS and config.value("lora_alpha") not in (None, usual):
         config.warnings.append(f"lora_alpha is used here, though PaddleFormers 1.2 passes it over and uses {usual}.")
+
+
+def _lora_targets(config: PaddleFormersConfig) -> None:
+    """They adapt the experts too."""
+    if config.value("lora") and not config.value("lora_path"):
+        config.default("lora_target_modules", ["all-linear"])
 
 
 def _precision(config: PaddleFormersConfig) -> None:
