@@ -20,7 +20,12 @@ from paddle_post.weights.checkpoint_format import MOMENTS, RunState
 from paddle_post.weights.destination import SLOW_TOKENIZER, checked_destination, copy_companions, staged
 from paddle_post.weights.model_folder import checked_model, fetch_model, read_config, refuse_damage
 from paddle_post.weights.paddlenlp import layout, training_state
-from paddle_post.weights.paddlenlp.config import ABILITIES, config_from_paddlenlp, config_to_paddlenlp
+from paddle_post.weights.paddlenlp.config import (
+    ABILITIES,
+    config_from_paddlenlp,
+    config_to_paddlenlp,
+    refuse_other_family,
+)
 from paddle_post.weights.paddlenlp.export_files import Export
 from paddle_post.weights.paddlenlp.stored_weights import find_weights
 from paddle_post.weights.paddlenlp.training_state import WITHOUT_STATE, StepScalars, TrainingState
@@ -67,7 +72,9 @@ def convert(source: str, destination: Path, options: ConvertOptions) -> None:
     else:
         named = NamedModel(source, "SRC", options.model_revision)
     name, key = named.adapter or named.base
-    hub.model_folder(name, key, also=SLOW_TOKENIZER)
+    weightless = hub.model_folder(name, key, also=SLOW_TOKENIZER)
+    if options.to == "paddlenlp" and not named.adapter:
+        refuse_other_family(read_config(weightless)[1], str(weightless / "config.json"))
     folder = fetch_model(name, key)
     refuse_damage(folder)
     with staged(destination) as staging:

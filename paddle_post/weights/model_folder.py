@@ -9,6 +9,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object
 from paddle_post.common.log import logger
 from paddle_post.common.named_model import NamedModel
+from paddle_post.common.paddlenlp_hub import ERNIE_FOR_PADDLE
 from paddle_post.common.quantization import Quantization
 from paddle_post.models.families import parse_spec, trained_config
 from paddle_post.models.lora import Lora
@@ -24,6 +25,8 @@ from paddle_post.weights.paddlenlp.layout import from_paddlenlp, has_paddlenlp_n
 from paddle_post.weights.paddlenlp.stored_weights import WEIGHTS, StoredWeights, find_weights
 from paddle_post.weights.quantizing import quantized
 from paddle_post.weights.tensor_files import FileForm, shape_faults
+
+_IN_PADDLES_LAYOUT = "has ERNIE's weights in Paddle's layout. Give the same model's -PT release."
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,12 @@ class ModelFolder:
 
 def fetch_model(name: str, key: str) -> Path:
     """The folder of the model or adapter that the setting `key` names, weights included."""
-    if hub.adapter_config_path(hub.model_folder(name, key, hub.CONFIGS)):
+    if hub.adapter_config_path(folder := hub.model_folder(name, key, hub.CONFIGS)):
         return hub.model_folder(name, key, ADAPTER_WEIGHTS, also=[BASE_CONFIG])
+    if hub.is_hub_name(name):  # what is not supported is refused before its weights are downloaded
+        if ERNIE_FOR_PADDLE.fullmatch(hub.repository_of(name)):
+            raise InputError(f"{name} {_IN_PADDLES_LAYOUT}")
+        read_config(folder)
     return hub.model_folder(name, key, WEIGHTS)
 
 
@@ -99,7 +106,7 @@ def open_model(
 
 def checked_model(folder: Path, raw: dict[str, Any], spec: ModelSpec, stored: StoredWeights) -> ModelFolder:
     if any(name.startswith("ernie.") for name in stored.tensors):
-        raise InputError(f"{folder} has ERNIE's weights in Paddle's layout. Give the same model's -PT release.")
+        raise InputError(f"{folder} {_IN_PADDLES_LAYOUT}")
     is_paddlenlps = has_paddlenlp_names(stored.tensors)
     found = from_paddlenlp(stored.tensors, spec, folder) if is_paddlenlps else from_bitsandbytes(stored.tensors, folder)
     raw = {key: value for key, value in raw.items() if key != "quantization_config"}  # the tensors read as floats

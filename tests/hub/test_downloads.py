@@ -6,6 +6,7 @@ import shutil
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from tests.models.families import folder_of
 from tests.tiny import TEMPLATE, read_lines, weights, write_rows
 from tests.weights.helpers import assert_same, convert
 
@@ -34,6 +35,30 @@ def test_a_mirror_that_lists_nothing_serves_a_sharded_model(hub, command, model,
     command("convert", "org/model", "copy", "--to", "hf")
     assert_same(weights(tmp_path / "copy"), weights(tiny.model()))
     assert sorted(hub.downloads) == sorted(path.name for path in model.iterdir() if path.suffix != ".bin")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "named"),
+    [
+        ("org/model", {"model_type": "qwen3_next"}, "'qwen3_next' is not supported"),
+        ("org/model", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("baidu/ERNIE-4.5-0.3B-Paddle", {}, "-PT release"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights_come(hub, command, model, tiny, name, change, named):
+    config = model / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    hub.push(name, model)
+    job = tiny.config(model.parent / "out", model_name_or_path=name)
+    for words in (["dpo", job], ["generate", name, "--prompt", "Hi"], ["convert", name, "copy", "--to", "hf"]):
+        assert named in command(*words, status=2).err
+    assert not [file for file in hub.downloads if "safetensors" in file]
+
+
+def test_a_family_that_paddlenlp_lacks_is_not_downloaded_for_it(hub, command, tiny):
+    hub.push("org/model", folder_of("granitemoe", tiny))
+    assert "no model of type" in command("convert", "org/model", "copy", "--to", "paddlenlp", status=2).err
+    assert "model.safetensors" not in hub.downloads
 
 
 def test_named_templates_are_kept_where_the_hub_lists_them(hub, command, model, tmp_path):

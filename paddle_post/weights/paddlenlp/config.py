@@ -98,11 +98,15 @@ def config_to_paddlenlp(raw: dict[str, Any], model: ModelSpec, where: str) -> di
     return config
 
 
-def _refuse_inexpressible(model: ModelSpec, where: str) -> None:
+def refuse_other_family(model: ModelSpec, where: str) -> None:
     if model.model_type not in ABILITIES:
         raise InputError(
             f"{where}: PaddleNLP 3.0.0b4 has no model of type {model.model_type}. Convert it with --to hf."
         )
+
+
+def _refuse_inexpressible(model: ModelSpec, where: str) -> None:
+    refuse_other_family(model, where)
     abilities, rope = ABILITIES[model.model_type], model.attention.rope
     assert rope is not None
     ropes = {
