@@ -13,6 +13,7 @@ from paddle.distributed.communication.batch_isend_irecv import _coalescing_manag
 from paddle_post import ops
 from paddle_post.common.ranks import Ranks
 from paddle_post.doctor.findings import CheckResult, Checks
+from paddle_post.parallel.all_to_all import AllToAll
 
 # From this rank's part of a table, which is flat, and the whole table: what the rank got, and what it should have.
 _Exchange = Callable[[Tensor, np.ndarray, int], tuple[Tensor, np.ndarray]]
@@ -36,6 +37,7 @@ def checks(ranks: Ranks, device: str, precisions: list[ops.Precision]) -> Checks
         "all-gather to a list": (_all_gather_to_list, ["float32"]),
         "reduce-scatter": (_reduce_scatter, activations),
         "reduce-scatter in place": (_reduce_scatter_in_place, ["float32"]),
+        "all-to-all": (_all_to_all, [*activations, "int64"]),
         "send and receive": (_ring, ["int64"]),
         "send and receive together": (_batched_ring, ["float32"]),
     }
@@ -109,6 +111,15 @@ def _reduce_scatter(own: Tensor, table: np.ndarray, rank: int) -> tuple[Tensor, 
 def _reduce_scatter_in_place(own: Tensor, table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
     dist.stream.reduce_scatter(_run_of(own, rank), own, sync_op=False).wait()
     return _run_of(own, rank), table.sum(axis=0)[rank]
+
+
+def _all_to_all(own: Tensor, table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:
+    """As experts get their tokens: the runs differ in length, and some are empty."""
+    places = np.arange(len(table))
+    counts = (places[:, None] + 2 * places + 1) % 3 * (_RUN // 2)  # [sender, receiver]
+    rows = paddle.concat([_run_of(own, peer)[:count] for peer, count in enumerate(counts[rank].tolist()) if count])
+    received = AllToAll.apply(rows, counts[rank].tolist(), counts[:, rank].tolist(), _world())
+    return received, np.concatenate([table[peer, rank, :count] for peer, count in enumerate(counts[:, rank])])
 
 
 def _ring(own: Tensor, table: np.ndarray, rank: int) -> tuple[Tensor, np.ndarray]:

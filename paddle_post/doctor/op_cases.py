@@ -31,6 +31,13 @@ def _attention(
     )
 
 
+def _windowed_attention(rng: np.random.Generator, precision: ops.Precision) -> float:
+    """A band, on a pack that is long enough for the kernel to skip blocks."""
+    mask = ops.to_device(np.minimum(np.arange(1024, dtype=np.int32) + 200, 1024))
+    inputs = [random_tensor(rng, 1024, 1, 32, dtype=precision.dtype) for _ in range(3)]
+    return worst_error(partial(ops.attention, mask=mask, tiled=True), partial(reference.attention, mask=mask), inputs)
+
+
 def _norm(rng: np.random.Generator, precision: ops.Precision, of_heads: bool = False, frozen: int = -1) -> float:
     shape, dtype = ((_TOKENS, 3, 64), precision.dtype) if of_heads else ((_TOKENS, _WIDTH), "float32")
     inputs = [random_tensor(rng, *shape, dtype=dtype, scale=0.1), random_tensor(rng, shape[-1])]
@@ -109,6 +116,19 @@ def _experts(rng: np.random.Generator, precision: ops.Precision) -> float:
 
     x, weight = random_tensor(rng, _TOKENS, _WIDTH, dtype=precision.dtype), _matrix(rng, precision, 4 * 48, True)
     return worst_error(routed, dense, [x, _with_main_grad(weight, True), random_tensor(rng, _TOKENS, 2)], passes=2)
+
+
+def _adapted_experts(rng: np.random.Generator, precision: ops.Precision) -> float:
+    """Three frozen ones, of which the second has no rows."""
+    counts, weight = [100, 0, _TOKENS - 100], _matrix(rng, precision, 3 * 48, True)
+    weight.stop_gradient = True
+
+    def one_by_one(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        merged = weight.astype("float64").reshape([3, 48, -1]) + b.reshape([3, 48, -1]) @ a.reshape([3, 8, -1])
+        return paddle.concat([reference.linear(x[:100], merged[0]), reference.linear(x[100:], merged[2])])
+
+    inputs = [random_tensor(rng, _TOKENS, _WIDTH), _matrix(rng, precision, 3 * 8, False), random_tensor(rng, 3 * 48, 8)]
+    return worst_error(lambda x, a, b: ops.adapted_linear(x, weight, a, b, precision, counts), one_by_one, inputs)
 
 
 @paddle.no_grad()
@@ -239,6 +259,7 @@ CASES: dict[str, Case] = {
     "attention, grouped heads of 64": partial(_attention, tokens=256, heads=6, kv_heads=2, dim=64, tiled=True),
     "attention, a long pack, heads of 128": partial(_attention, tokens=1280, heads=1, kv_heads=1, dim=128, tiled=True),
     "attention, an odd length": partial(_attention, tokens=203, heads=2, kv_heads=1, dim=80, tiled=True),
+    "attention, in a window": _windowed_attention,
     "attention, square": partial(_attention, tokens=256, heads=2, kv_heads=1, dim=32, tiled=False),
     "norm": _norm,
     "norm of heads": partial(_norm, of_heads=True),
@@ -251,6 +272,7 @@ CASES: dict[str, Case] = {
     "swiglu": _swiglu,
     "geglu": _geglu,
     "experts": _experts,
+    "experts with adapters": _adapted_experts,
     "attention over a cache": _cache_attention,
     "attention over a cache, in a window": partial(_cache_attention, window=24),
     "embedding": _embedding,

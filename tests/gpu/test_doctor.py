@@ -102,6 +102,6 @@ def test_on_two_ranks(tmp_path):
         assert process.wait(200) == 1, rank_logs(script)
     sound, _, broken = (script.with_suffix(".log") / "workerlog.0").read_text().partition("checks on 2 CPU ranks.")
     assert not faults(sound) and "ok    reduce-scatter" in sound and "tokens/s" in sound, sound
-    assert "ok    messages between hosts" in sound and "uint8, int8" in sound
+    assert "ok    messages between hosts" in sound and "uint8, int8" in sound and "ok    all-to-all" in sound
     (fault,) = (" ".join(line.split()) for line in faults(broken))
     assert fault == "FAULT reduce-scatter in place on rank 0: gave wrong numbers in float32"
