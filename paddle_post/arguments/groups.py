@@ -135,7 +135,7 @@ class DataArgument:
     ignored_fields: list[str] | None = source_setting(None, "Fields of rows and of messages to leave out on purpose.")
 
     max_seq_len: int = setting(4096, "Most tokens in an example (its prompt once, plus its replies) and in a pack.")
-    max_prompt_len: int = setting(2048, "What `long_samples: truncate` cuts a prompt to.")
+    max_prompt_len: int = setting(2048, "What `long_samples: truncate` cuts a prompt to. Under sampling, its limit.")
     long_samples: Literal["drop", "truncate", "error"] = setting("drop", "What to do with an example over max_seq_len.")
     skip_invalid: bool = source_setting(False, "Count and skip malformed rows instead of stopping.")
     shuffle: bool = setting(True, "Shuffle anew each epoch, from the seed. False keeps file order.")

@@ -78,7 +78,7 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "seed", "shuffle is false"
     if not training.recompute:
         yield "recompute_granularity", "recompute is false"
-    if data.long_samples != "truncate":
+    if data.long_samples != "truncate" and not settings.is_online:
         yield "max_prompt_len", "prompts are cut only when long_samples is truncate"
     if not settings.evaluates:
         yield "dev_dataset_path dev_datasets dev_dataset_split eval_steps", "evaluation is off; do_eval turns it on"

@@ -26,6 +26,7 @@ _OTHER_COMMANDS = {
     "convert": "Convert a model or a checkpoint.",
     "merge-lora": "Write an adapter and its base as one plain model.",
     "generate": "Sample replies from a model, or from two side by side.",
+    "sample": "Write scored groups of replies for a file of prompts, as data for dpo, kto, rm or sft.",
     "evaluate": "Run lm-eval tasks on one model or several.",
     "report": "Write one HTML page about runs.",
 }
@@ -78,7 +79,7 @@ def _version() -> str:
 
 def _run_other(command: str, argv: list[str]) -> None:
     module = import_module(f"paddle_post.cli.{command.replace('-', '_')}_command")
-    takes_settings = command in ("plan", "doctor")
+    takes_settings = command in ("plan", "doctor", "sample")
     parser = argparse.ArgumentParser(
         prog=f"paddle-post {command}", description=_COMMANDS[command], allow_abbrev=not takes_settings
     )

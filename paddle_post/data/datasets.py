@@ -95,7 +95,7 @@ def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: 
 
     def prepared(source: Source) -> PreparedData:
         if source.has_prompts:
-            source = replace(source, reply_room=getattr(settings, "reply_room", 0))
+            source = replace(source, reply_room=settings.reply_room)
         elif getattr(settings.training, "list_loss", None) == "best_worst":  # so the other replies cost nothing
             source = replace(source, options=replace(source.options, max_replies=2))  # type: ignore[call-arg]
         store = prepare(source, tokenizer, settings.cache_dir, date=date, plain_progress=settings.training.disable_tqdm)

@@ -4,11 +4,23 @@ import json
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from paddle_post.arguments import DataArgument
 from paddle_post.data.containers.json_text import parse_row
 from paddle_post.data.containers.records import Expected, Record
-from paddle_post.data.conversation import Candidate, InvalidRow, RowColumns, Sample, Turns, fork_of, single
+from paddle_post.data.conversation import (
+    Candidate,
+    InvalidRow,
+    Message,
+    RowColumns,
+    Sample,
+    TemplateInputs,
+    Turns,
+    fork_of,
+    single,
+)
+from paddle_post.data.example import PromptRow
 from paddle_post.data.formats.fields import Row, as_object, as_text, as_texts, first_key, is_blank, truth_of
-from paddle_post.data.formats.format import Format
+from paddle_post.data.formats.format import Format, Reading
 from paddle_post.data.formats.hh_rlhf import awaits_reply, transcript_turns
 from paddle_post.data.formats.instructions import ALPACA
 from paddle_post.data.formats.mapping import MISSING, found_at, look_up
@@ -16,7 +28,7 @@ from paddle_post.data.formats.paddlenlp import PADDLENLP
 from paddle_post.data.formats.raw import PRETOKENIZED, TEXT
 from paddle_post.data.formats.samples import SampleReader
 from paddle_post.data.formats.shared_fields import LABEL_KEYS
-from paddle_post.data.formats.turns import as_turns
+from paddle_post.data.formats.turns import as_messages, as_turns
 from paddle_post.data.sources import Source
 
 _ALONE_KEYS = ("prompt", "question", "problem", "instruction", "input", "query", "src")  # of a row that has no reply
@@ -148,6 +160,16 @@ class PromptReader(SampleReader):
 
 def reader_for(source: Source, split_by_column: bool) -> SampleReader:
     return (PromptReader if source.has_prompts else SampleReader)(source, split_by_column)
+
+
+def conversation_of(row: PromptRow) -> tuple[Turns, TemplateInputs]:
+    """All that the template was given."""
+    request = row.request or {"prompt": row.prompt}
+    context = TemplateInputs(request.get("tools"), request.get("chat_template_kwargs"))
+    if isinstance(request["prompt"], str):
+        return (Message("user", request["prompt"]),), context
+    turns = as_messages(request["prompt"], "the prompt", Reading("single", DataArgument(), trains=False))
+    return tuple(turn._replace(trained=turn.role != "assistant") for turn in turns), context
 
 
 def _with_reply(row: Row, format: Format) -> Row:

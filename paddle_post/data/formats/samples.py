@@ -158,6 +158,8 @@ def _for_task(sample: Sample, task: str, format: Format) -> list[Sample]:
         undesirable = replace(sample, candidates=[worst], label=False, notes=set(sample.notes), left_out=[])
         return [replace(sample, candidates=[best], label=True), undesirable]
     elif TASKS[task].examples == "labelled":
+        if sample.label is None and format.has_lists:
+            raise UselessRow("no_comparison")
         if sample.label is None:
             raise InvalidRow("the row has no label. Give it 'label', or set field_label", "wrong_task")
     elif len(candidates) < 2:

@@ -1,0 +1,122 @@
+"""Groups of replies from a stored model, with their rewards."""
+
+import copy
+import datetime
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paddle_post.arguments import Settings
+from paddle_post.arguments.online_options import OnlineOptions
+from paddle_post.common.files import value_digest
+from paddle_post.common.log import Progress
+from paddle_post.data import ChatTokenizer, Example, Examples
+from paddle_post.evaluation.group_lines import GroupLines, ScoredReply
+from paddle_post.inference.model import InferenceOptions, LanguageModel
+from paddle_post.inference.requests import Completion, Prompt
+from paddle_post.inference.sampling import SAMPLING_KEYS, Sampling
+from paddle_post.inference.text import ReplyText, cut_at
+from paddle_post.inference.thinking import Thinking
+from paddle_post.rewards import Answered, Rewards
+
+if TYPE_CHECKING:
+    from paddle_post.inference.prefill import Prefiller
+
+# A block of prompts is sampled, scored and written together. More batches leave fewer rows idle, and lose more work.
+_BATCHES_A_BLOCK = 4
+
+
+class GroupSampler:
+    def __init__(
+        self,
+        settings: Settings,
+        options: OnlineOptions,
+        tokenizer: ChatTokenizer,
+        longest_prompt: int,
+        rewards: Rewards,
+        date: datetime.date,
+    ) -> None:
+        """Reads no weights."""
+        model, training = settings.model, settings.training
+        self._settings, self._options, self._rewards = settings, options, rewards
+        self._model = LanguageModel(
+            model.model_name_or_path,
+            InferenceOptions(
+                model_revision=model.model_revision,
+                device=training.device,
+                dtype="bfloat16" if training.bf16 else "float16" if training.fp16 else "float32",
+                weight_quantize_algo=model.weight_quantize_algo,
+                tensor_parallel_degree=training.tensor_parallel_degree,
+                batch_size=options.sampling_batch_size,
+                max_length=longest_prompt + options.max_completion_length,
+                tokenizer_name_or_path=model.tokenizer_name_or_path,
+            ),
+        )
+        self._text, self._lines = ReplyText(tokenizer, Thinking()), GroupLines(tokenizer, date, rewards.names)
+        self._stop_ids = self._model.stop_ids(is_chat=False).union(tokenizer.stop_token_ids)
+        self._sampling = Sampling(**{key: getattr(options, key) for key in SAMPLING_KEYS})
+        self.group_size = options.num_generations
+        replicas = self._model.ranks.count // training.tensor_parallel_degree
+        self.block = max(_BATCHES_A_BLOCK * options.sampling_batch_size // options.num_generations, 1) * replicas
+
+    def digest(self, prompts: Examples) -> str:
+        """Without the ranks and the batch size, which change only the rounding."""
+        settings, options = self._settings, self._options
+        drawing = [asdict(self._sampling), settings.training.seed, sorted(self._stop_ids)]
+        sizes = [options.num_generations, options.max_completion_length]
+        return value_digest(
+            [self._model.digest(settings.cache_dir), prompts.fingerprint, self._rewards.digest, drawing, sizes]
+        )
+
+    def groups(self, examples: Sequence[Example], progress: Progress) -> list[dict[str, Any]]:
+        """A line for each. Every rank gives all the examples, and scores some."""
+        size, ranks = self.group_size, self._model.ranks
+        completions = self._complete(
+            [self._prompt(one, number) for one in examples for number in range(size)], progress
+        )
+        own = np.array_split(np.arange(len(examples)), ranks.count)[ranks.rank].tolist()
+        lines = ranks.each(lambda: self._scored([(examples[i], completions[i * size : (i + 1) * size]) for i in own]))
+        return [line for theirs in ranks.gather(lines) for line in theirs]
+
+    def _prompt(self, example: Example, number: int) -> Prompt:
+        return Prompt(
+            ids=example.replies[0][0].input_ids,
+            max_new_tokens=self._options.max_completion_length,
+            stop_ids=self._stop_ids,
+            sampling=self._sampling,
+            seed=(self._settings.training.seed, example.source, example.row, number),
+            ends_after=self._ends_turn,
+        )
+
+    def _ends_turn(self, reply: list[int]) -> bool:
+        markers = self._text.turn_end_texts
+        return any(marker in self._text.tail(reply, markers) for marker in markers)
+
+    @cached_property
+    def _unused_prefiller(self) -> "Prefiller":
+        return self._model.prefiller
+
+    def _complete(self, prompts: Sequence[Prompt], progress: Progress) -> list[Completion]:
+        # A used one carries its last path over, and a block would then round otherwise than after a resume.
+        self._model.prefiller = copy.copy(self._unused_prefiller)
+        found: dict[int, Completion] = {}
+        for finished in self._model.complete(prompts):
+            found |= finished
+            progress.advance(len(finished))
+        return [found[number] for number in range(len(prompts))]
+
+    def _scored(self, groups: Sequence[tuple[Example, Sequence[Completion]]]) -> list[dict[str, Any]]:
+        asked = [(example, completion) for example, group in groups for completion in group]
+        texts = [cut_at(self._text.decode(completion.ids), self._text.turn_end_texts) for _, completion in asked]
+        scored = self._rewards.score(
+            [
+                Answered(example.row, example.prompt, text, completion.sampled_ids)
+                for (example, completion), text in zip(asked, texts, strict=True)
+                if example.prompt
+            ]
+        )
+        replies = map(ScoredReply, texts, (completion for _, completion in asked), scored.total, scored.by_function)
+        return [self._lines.line(example, [next(replies) for _ in group]) for example, group in groups]

@@ -1,0 +1,129 @@
+"""The `sample` command: a group of scored replies for each prompt of a GRPO config."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from paddle_post.arguments import Settings
+from paddle_post.arguments.hints import report_no_effect
+from paddle_post.arguments.keys import KEYS
+from paddle_post.arguments.online_options import OnlineOptions
+from paddle_post.arguments.reward_options import RewardOptions
+from paddle_post.common.errors import InputError, RunError, is_out_of_memory
+from paddle_post.common.log import Progress, logger
+from paddle_post.common.ranks import Ranks
+from paddle_post.data import Examples, load_datasets
+from paddle_post.evaluation.group_file import VERSION, GroupFile, Stamp
+from paddle_post.evaluation.group_lines import LEFT_OUT
+from paddle_post.evaluation.group_sampler import GroupSampler
+from paddle_post.inference.sampling import SAMPLING_KEYS
+from paddle_post.parallel.fleet_ranks import join_ranks
+from paddle_post.rewards import Rewards
+from paddle_post.run.inputs import Inputs
+from paddle_post.training.pinning import agree_on_commits
+
+_READ_KEYS = {
+    *SAMPLING_KEYS,
+    *(field.name for field in fields(RewardOptions)),
+    *(name for name, key in KEYS["grpo"].items() if key.per_source),
+    *("model_name_or_path", "model_revision", "tokenizer_name_or_path", "chat_template", "chat_template_kwargs"),
+    *("system_prompt", "rename_tokens", "add_tokens", "add_special_tokens", "weight_quantize_algo"),
+    *("train_dataset_path", "dataset_name_or_path", "train_datasets", "dev_fraction", "cache_dir"),
+    *("max_seq_len", "max_prompt_len", "long_samples", "num_generations", "max_completion_length"),
+    *("sampling_batch_size", "seed", "device", "bf16", "fp16", "tensor_parallel_degree", "disable_tqdm"),
+}
+
+
+def sample(settings: Settings, output: Path, overwrite: bool = False, config_files: Sequence[Path] = ()) -> None:
+    options = settings.training
+    assert isinstance(options, OnlineOptions)
+    ranks = join_ranks(options.device)
+    _check_keys(settings)
+    if Inputs(settings, config_files, []).name_of(output):
+        raise InputError(f"--output: {output} is one of this command's inputs. Give another file.")
+    rewards = ranks.each(lambda: Rewards(options, options.device))
+    with closing(rewards), closing(GroupFile(output, overwrite)) as file:
+        date = ranks.leader(file.first_date)
+        agree_on_commits(settings, {}, ranks)
+        datasets = ranks.each(lambda: load_datasets(settings, date, train=True, dev=False))
+        prompts = datasets.train
+        assert prompts is not None
+        if len(set(ranks.gather(prompts.fingerprint))) > 1:
+            raise InputError("The ranks read different prompts. Give every node the same files.")
+        examples = map(prompts.__getitem__, range(len(prompts)))
+        ranks.each(lambda: rewards.check((one.row, one.prompt) for one in examples if one.prompt))
+
+        longest = int(prompts.column("lengths").max())
+        sampler = GroupSampler(settings, options, datasets.tokenizer, longest, rewards, date)
+        stamp = ranks.leader(lambda: Stamp(VERSION, date.isoformat(), sampler.digest(prompts), len(prompts)))
+        if ranks.leader(lambda: file.is_finished(stamp)):
+            logger.info("%s holds this sample already. With --overwrite it is made again.", output)
+            return
+        with ranks.together(), _explaining_out_of_memory(options):
+            _write(sampler, prompts, file, stamp, settings, ranks)
+        ranks.leader(lambda: _summarise(file.lines(), output, options.pass_threshold))
+
+
+def _check_keys(settings: Settings) -> None:
+    values = settings.as_dict()
+    if values["lora_path"]:
+        raise InputError("sample does not read lora_path. Give the adapter as model_name_or_path.")
+    if values["rollout_func"]:
+        raise InputError("sample writes the replies itself, and does not call rollout_func. Set that to null.")
+    if isinstance(values["resume_from_checkpoint"], str):
+        raise InputError("sample does not read resume_from_checkpoint. Give the checkpoint as model_name_or_path.")
+    idle = [name for name, key in KEYS["grpo"].items() if name not in _READ_KEYS and values[name] != key.default]
+    if any("weight" in source for source in settings.data.train_datasets or ()):
+        idle.append("a source's weight")
+    report_no_effect(dict.fromkeys(idle, "sample answers each prompt once, and trains nothing"))
+
+
+def _write(
+    sampler: GroupSampler, prompts: Examples, file: GroupFile, stamp: Stamp, settings: Settings, ranks: Ranks
+) -> None:
+    """Blocks start at the same prompts after a resume, so that their replies are batched, and rounded, alike."""
+    done, size = ranks.leader(lambda: file.open(stamp, sampler.block)), sampler.group_size
+    if done:
+        logger.info("Going on after the %d prompts that were answered before.", done)
+    with Progress("Sampling", len(prompts) * size, "reply", done * size, settings.training.disable_tqdm) as progress:
+        for start in range(done, len(prompts), sampler.block):
+            block = [prompts[index] for index in range(len(prompts))[start : start + sampler.block]]
+            ranks.leader(partial(file.append, sampler.groups(block, progress), stamp))
+    ranks.leader(file.finish)
+
+
+@contextmanager
+def _explaining_out_of_memory(options: OnlineOptions) -> Iterator[None]:
+    """In a config's keys, where the model would name the flags of `generate`."""
+    try:
+        yield
+    except Exception as error:
+        if not (is_out_of_memory(error) or (error.__context__ and is_out_of_memory(error.__context__))):
+            raise
+        raise RunError(
+            f"Sampling ran out of memory. Try a sampling_batch_size below {options.sampling_batch_size}, "
+            "weight_quantize_algo nf4, or more ranks with tensor_parallel_degree."
+        ) from None
+
+
+def _summarise(lines: Iterable[dict[str, Any]], path: Path, pass_threshold: float) -> None:
+    counts, left_out, total = Counter[str](), Counter[str](), 0.0
+    for line in lines:
+        scores = line["scores"]
+        counts.update(prompts=1, replies=len(scores), compared=len(set(scores)) > 1)
+        counts.update(passed=max(scores, default=-math.inf) >= pass_threshold)
+        left_out.update(reply["reason"] for reply in line["left_out"])
+        total += sum(scores)
+    mean = f", whose mean score is {total / counts['replies']:.4g}" if counts["replies"] else ""
+    logger.info(
+        "%s has %d prompts and %d replies%s. %d of the prompts have replies that differ in score, as dpo, kto and rm "
+        "need, and %d have one that reaches pass_threshold (%g).",
+        *(path, counts["prompts"], counts["replies"], mean, counts["compared"], counts["passed"], pass_threshold),
+    )
+    for reason, count in left_out.items():
+        logger.warning("%d more replies are under `left_out`, where no task reads them: %s.", count, LEFT_OUT[reason])
