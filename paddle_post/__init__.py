@@ -7,9 +7,15 @@ from paddle_post.arguments import (
     DPODataArgument,
     DPOModelArgument,
     DPOTrainingArguments,
+    GRPODataArgument,
+    GRPOModelArgument,
+    GRPOTrainingArguments,
     KTODataArgument,
     KTOModelArgument,
     KTOTrainingArguments,
+    OnlineDPODataArgument,
+    OnlineDPOModelArgument,
+    OnlineDPOTrainingArguments,
     RMDataArgument,
     RMModelArgument,
     RMTrainingArguments,
@@ -25,11 +31,19 @@ __all__ = [
     "DPOModelArgument",
     "DPOTrainer",
     "DPOTrainingArguments",
+    "GRPODataArgument",
+    "GRPOModelArgument",
+    "GRPOTrainer",
+    "GRPOTrainingArguments",
     "InputError",
     "KTODataArgument",
     "KTOModelArgument",
     "KTOTrainer",
     "KTOTrainingArguments",
+    "OnlineDPODataArgument",
+    "OnlineDPOModelArgument",
+    "OnlineDPOTrainer",
+    "OnlineDPOTrainingArguments",
     "Pairs",
     "RMDataArgument",
     "RMModelArgument",
@@ -48,6 +62,7 @@ __all__ = [
 # Loaded on first use, since every command and data worker imports this file.
 _LAZY = {
     **dict.fromkeys(("DPOTrainer", "KTOTrainer", "RMTrainer", "SFTTrainer"), "training.api"),
+    **dict.fromkeys(("GRPOTrainer", "OnlineDPOTrainer"), "training.api"),
     **dict.fromkeys(("Callback", "Run"), "training.callbacks"),
     **dict.fromkeys(("Pairs", "register_loss"), "objectives"),
     "register_format": "data.custom_formats",
@@ -56,7 +71,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from paddle_post.data.custom_formats import register_format
     from paddle_post.objectives import Pairs, register_loss
-    from paddle_post.training.api import DPOTrainer, KTOTrainer, RMTrainer, SFTTrainer
+    from paddle_post.training.api import DPOTrainer, GRPOTrainer, KTOTrainer, OnlineDPOTrainer, RMTrainer, SFTTrainer
     from paddle_post.training.callbacks import Callback, Run
 else:
 

@@ -21,7 +21,7 @@ TEMPLATE = (
 )
 WORDS = "red green blue cat dog sun rain yes no tea".split()  # noqa: SIM905
 ROWS = 19  # with 8 a step, an epoch ends on a short batch
-TIMINGS = ("elapsed", "tokens_per_second", "mfu")
+TIMINGS = ("elapsed", "tokens_per_second", "sampled_tokens_per_second", "mfu")
 
 
 def write_model(folder, seed=0, **changes):

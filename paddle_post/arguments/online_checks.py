@@ -15,9 +15,9 @@ ONLINE_RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "above 0",
         lambda value: value > 0,
-        "temperature repetition_penalty epsilon_high delta vllm_importance_sampling_clip_max",
+        "temperature repetition_penalty epsilon epsilon_high delta vllm_importance_sampling_clip_max",
     ),
-    ("at least 0", lambda value: value >= 0, "grpo_beta epsilon vllm_importance_sampling_clip_min"),
+    ("at least 0", lambda value: value >= 0, "grpo_beta vllm_importance_sampling_clip_min"),
     ("at least 0, where 0 leaves it off", lambda value: value >= 0, "top_k"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "top_p"),
     ("from 0 to 1", lambda value: 0 <= value <= 1, "min_p"),
@@ -52,8 +52,8 @@ def idle_online_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     yield "zero_padding buffer_size", "steps count prompts"
     if not settings.evaluates:
         yield "num_generations_eval pass_threshold", "evaluation is off; do_eval turns it on"
-    if training.rollout_func and not settings.evaluates:
-        yield "sampling_batch_size top_k top_p min_p repetition_penalty", "rollout_func does the sampling"
+    if training.rollout_func:
+        yield "top_k top_p min_p repetition_penalty", "rollout_func does the sampling, and may read them from run.args"
     if not isinstance(training, GRPOOptions):
         return
     if not training.grpo_beta:

@@ -18,6 +18,10 @@ class Diverged(RunError):
     """The loss, the gradient or the weights are no longer finite."""
 
 
+class SamplingFailed(RunError):
+    """A user's function could not supply or reward replies. The weights are whole."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # The system's own errors have a number, and quote file names.
     return isinstance(error, MemoryError) or (

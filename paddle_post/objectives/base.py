@@ -55,6 +55,7 @@ class Objective(ABC):
 
     needs_reference = False
     has_probes = False
+    empty_weight = 0.0  # of a step without examples, among the steps that one line of metrics averages
     temperature = 1.0  # of the log-probs
     couples = False  # the loss is no sum over examples, so `loss` is only ever given a whole step, in its own order
 

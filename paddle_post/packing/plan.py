@@ -29,6 +29,7 @@ class Batching:
     max_seq_len: int
     examples_per_step: int | None = None  # None: a step is `packs_per_step` packs
     packs_per_step: int = 1
+    repeats: int = 1  # steps in a row that have the same `examples_per_step`
     buffer_size: int = 500
     greedy: bool = True
     seed: int | None = 0  # None keeps file order
@@ -74,7 +75,7 @@ class StepPlan:
         if size is None:
             return [index for pack in self._packed_steps[step - 1] for index in pack.examples]
         epoch = self._epoch_of(step)
-        first = (step - 1 - self._epoch_starts[epoch]) * size
+        first = (step - 1 - self._epoch_starts[epoch]) // self._batching.repeats * size
         return self._order(epoch)[first : first + size].tolist()
 
     def ends_epoch(self, step: int) -> bool:
@@ -91,7 +92,7 @@ class StepPlan:
     def _plan_epoch(self, epoch: int, wanted: int | None, ranks: Ranks) -> int:
         """Count the epoch's steps, or stop at more than `wanted`."""
         if self._batching.examples_per_step is not None:
-            return -(-len(self._order(0)) // self._batching.examples_per_step)
+            return -(-len(self._order(0)) // self._batching.examples_per_step) * self._batching.repeats
         packs = self._buffered_packs(epoch, ranks)
         steps = 0
         while (wanted is None or steps <= wanted) and (step := list(islice(packs, self._batching.packs_per_step))):

@@ -52,27 +52,35 @@ def names_function(entry: str) -> bool:
 
 
 def load_function(entry: str) -> "RewardFunction":
+    function = find_function(entry, "reward_funcs")
+    return RewardFunction(function, _name_of(function) if entry in _registered else entry.rpartition(":")[2])
+
+
+def find_function(entry: str, key: str) -> Callable[..., Any]:
+    """`entry` is a value of the setting `key`."""
     if entry in _registered:
-        return RewardFunction(_registered[entry], _name_of(_registered[entry]))
+        return _registered[entry]
     source, _, name = (f"{entry}:" if entry.endswith(".py") else entry).rpartition(":")
     if source == _IN_PYTHON:
         raise InputError(
-            f"reward_funcs: {entry} was given as a Python object, which only that program has. Write file.py:function."
+            f"{key}: {entry} was given as a Python object, which only that program has. Write file.py:function."
         )
-    module = _import_file(Path(source).expanduser())
-    function = getattr(module, name, None)
+    if not source:
+        raise InputError(f"{key}: {entry} names no file. Write file.py:function.")
+    module = _import_file(Path(source).expanduser(), key)
+    function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
-        own = (key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__)
+        own = (found for found, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__)
         raise InputError(
-            f"reward_funcs: {entry} names no function of that file. "
+            f"{key}: {entry} names no function of that file. "
             f"Write {source}:FUNCTION, with one of its own: {', '.join(own) or 'it has none'}."
         )
-    return RewardFunction(function, name)
+    return function
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, key: str) -> ModuleType:
     if not path.is_file():
-        raise InputError(f"reward_funcs: there is no file {path}. A relative path starts from {Path.cwd()}.")
+        raise InputError(f"{key}: there is no file {path}. A relative path starts from {Path.cwd()}.")
     try:
         path = path.resolve()
         name = f"reward_file_{value_digest([str(path), file_digest(path)])}"
@@ -89,13 +97,18 @@ def _import_file(path: Path) -> ModuleType:
                 raise
         return sys.modules[name]
     except (Exception, SystemExit) as error:
-        raise InputError(f"reward_funcs: importing {path} {_raised(error)}. Mend the file.") from None
+        raise InputError(f"{key}: importing {path} {what_was_raised(error)}. Mend the file.") from None
 
 
-def _raised(error: BaseException) -> str:
+def what_was_raised(error: BaseException) -> str:
     """With the user's own line: the last in the first file that is not ours."""
     frames = traceback.extract_tb(error.__traceback__)
-    plumbing = (__file__, str(Path(asyncio.__file__).parent), str(Path(asyncio.__file__).parents[1] / "concurrent"))
+    folders = (
+        Path(__file__).parents[1],
+        Path(asyncio.__file__).parent,
+        Path(asyncio.__file__).parents[1] / "concurrent",
+    )
+    plumbing = [f"{folder}/" for folder in folders]
     theirs = [frame for frame in frames if not frame.filename.startswith((*plumbing, "<frozen"))]
     lines = [f" ({frame.filename}, line {frame.lineno})" for frame in theirs if frame.filename == theirs[0].filename]
     return f"raised {type(error).__name__}: {str(error)[:500]}{lines[-1] if lines else ''}"
@@ -118,7 +131,7 @@ async def _awaited(result: Awaitable[Any]) -> Any:
     try:
         return await result
     except (SystemExit, asyncio.CancelledError) as error:  # the first would end the loop, with its caller waiting
-        raise _Fault(_raised(error)) from None
+        raise _Fault(what_was_raised(error)) from None
 
 
 class RewardFunction(Scorer):
@@ -204,7 +217,7 @@ class RewardFunction(Scorer):
         except _Fault:
             raise
         except (Exception, SystemExit) as error:
-            raise _Fault(_raised(error)) from None
+            raise _Fault(what_was_raised(error)) from None
         counts = {"returned": len(values)} | {f"logged, as {name},": len(extra) for name, extra in log.extras.items()}
         for did, count in counts.items():
             if count != len(replies):

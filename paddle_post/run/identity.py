@@ -20,6 +20,7 @@ _CONTENT = {
     "data": "the training examples (the file, the tokenizer or a data setting)",
     "reference": "the reference model",
     "adapter": "the LoRA settings",
+    "rewards": "the rewards",
     "start": "the checkpoint that it started from",
 }
 
@@ -37,8 +38,8 @@ class RunIdentity:
     def of(cls, settings: Settings, replicas: int, date: str, content: dict[str, str]) -> "RunIdentity":
         """`content` has the digests of the models, the adapter's form, the data and any starting checkpoint."""
         values, training = settings.as_dict(), settings.training
-        draws = settings.data.shuffle or settings.model.lora
-        keys = ["global_batch_size", "shuffle", "ref_model_update_steps", *["seed"] * draws]
+        draws = settings.data.shuffle or settings.model.lora or settings.is_online
+        keys = ["global_batch_size", "shuffle", "ref_model_update_steps", "num_iterations", *["seed"] * draws]
         schedule = [
             key
             for key in (*_SCHEDULE_KEYS.split(), *_PRECISION_KEYS, *TASKS[settings.task].loss_keys)

@@ -71,7 +71,7 @@ def means(sums: Mapping[str, float]) -> dict[str, float]:
     """A metric that had nothing to count is left out."""
     divisors = {name: sums.get(name + DIVISOR, sums["weight"]) for name in sums if not name.endswith(DIVISOR)}
     values = {name: sums[name] / divisor for name, divisor in divisors.items() if divisor and name != "weight"}
-    return values | {"examples": sums["examples"]}
+    return {"loss": 0.0} | values | {"examples": sums["examples"]}
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Throughput:
 
     def describe(self) -> str:
         return (
-            f"effective ratio: {self.real_tokens / self.computed_tokens:.4f}\n"
+            f"effective ratio: {self.real_tokens / max(self.computed_tokens, 1):.4f}\n"
             f"effective tokens per second: {self.real_tokens / self.seconds:.1f}\n"
             f"tokens per second: {self.computed_tokens / self.seconds:.1f}\n"
             f"model GFLOP/s: {self.flops / self.seconds / 1e9:.1f}"

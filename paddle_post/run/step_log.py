@@ -32,7 +32,7 @@ class StepLog:
         try:
             if os.path.lexists(self.path) and not self.is_ours:
                 set_aside(self.path.parent, [self.path])
-            if text := "".join(json.dumps(line) + "\n" for line in lines):
+            if text := "".join(json.dumps(line, default=str) + "\n" for line in lines):
                 with self.path.open("a") as file:
                     file.write(text)
         except OSError as error:

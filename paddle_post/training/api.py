@@ -1,24 +1,27 @@
 """Training from Python. Importing this does not import Paddle."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from paddle_post import arguments
 from paddle_post.arguments import DataArgument, ModelArgument, Settings, TrainingArguments, validate
+from paddle_post.arguments.online_options import OnlineOptions
 from paddle_post.arguments.paddlenlp_object import is_paddlenlp_arguments, with_paddlenlp_arguments
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import show_messages
 from paddle_post.data.rows import Rows, store_rows
-from paddle_post.training.callbacks import Callback
+from paddle_post.rewards import register
+from paddle_post.training.callbacks import Callback, Run
 from paddle_post.training.launch import train
 from paddle_post.training.paddlenlp_callbacks import PaddleNLPCallback, is_paddlenlp_callback
 
 Model = TypeVar("Model", bound=ModelArgument)
 Data = TypeVar("Data", bound=DataArgument)
 Training = TypeVar("Training", bound=TrainingArguments)
+Reward = str | Path | Callable[..., Any]
 
 # The keys that name the same data as each split's rows.
 _RIVALS = {
@@ -110,3 +113,50 @@ class RMTrainer(_Trainer[arguments.RMModelArgument, arguments.RMDataArgument, ar
     """Training of a reward model."""
 
     _task = "rm"
+
+
+class _OnlineTrainer(_Trainer[Model, Data, Training]):
+    def __init__(
+        self,
+        model_args: Model,
+        data_args: Data,
+        training_args: Training,
+        *,
+        reward_funcs: Reward | Iterable[Reward] | None = None,
+        rollout_func: Callable[[list[Any], Run], Mapping[str, Any]] | None = None,
+        train_rows: Rows | None = None,
+        dev_rows: Rows | None = None,
+        callbacks: Iterable[Callback] | Callback | None = None,
+    ) -> None:
+        """`reward_funcs` and `rollout_func` stand in for the settings of those names, and take functions too."""
+        given: dict[str, Any] = {}
+        if reward_funcs is not None:
+            listed = [reward_funcs] if isinstance(reward_funcs, str | Path) or callable(reward_funcs) else reward_funcs
+            given["reward_funcs"] = [str(one) if isinstance(one, str | Path) else register(one) for one in listed]
+        if rollout_func is not None:
+            given["rollout_func"] = register(rollout_func)
+        if twice := [key for key in given if getattr(training_args, key, None)]:
+            raise InputError(f"{twice[0]} is given to the trainer and in its training arguments. Keep one.")
+        if isinstance(training_args, OnlineOptions):
+            training_args = replace(training_args, **given)
+        super().__init__(
+            model_args, data_args, training_args, train_rows=train_rows, dev_rows=dev_rows, callbacks=callbacks
+        )
+
+
+class GRPOTrainer(
+    _OnlineTrainer[arguments.GRPOModelArgument, arguments.GRPODataArgument, arguments.GRPOTrainingArguments]
+):
+    """Group relative policy optimisation, on replies that the policy samples and that functions reward."""
+
+    _task = "grpo"
+
+
+class OnlineDPOTrainer(
+    _OnlineTrainer[
+        arguments.OnlineDPOModelArgument, arguments.OnlineDPODataArgument, arguments.OnlineDPOTrainingArguments
+    ]
+):
+    """Any preference loss, on sampled replies that are ranked by their rewards."""
+
+    _task = "online_dpo"

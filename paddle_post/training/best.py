@@ -29,7 +29,8 @@ class BestMetric:
     def of(cls, job: Job, known: Sequence[str]) -> "BestMetric":
         """A metric without a dev set's name is the first dev set's."""
         settings, first_dev_set = job.settings, next(iter(job.dev))
-        given, greater = settings.training.metric_for_best_model or "loss", settings.training.greater_is_better
+        given = settings.training.metric_for_best_model or ("reward" if settings.is_online else "loss")
+        greater = settings.training.greater_is_better
         bare, first = given.removeprefix("eval_"), f"eval_{first_dev_set}_" if first_dev_set else "eval_"
         spellings = (f"eval_{bare}", first + bare, first + _OTHER_NAMES.get(bare, bare))
         if (metric := next((name for name in spellings if name in known), None)) is None:
@@ -46,7 +47,7 @@ class BestMetric:
         if not loss.get("normalize_logps"):  # stored digests were made without this key
             loss.pop("normalize_logps", None)
         basis = value_digest([dev, loss])
-        return cls(metric, not metric.endswith("loss") if greater is None else greater, basis)
+        return cls(metric, not metric.endswith(("loss", "clipped_ratio")) if greater is None else greater, basis)
 
     def as_keys(self) -> dict[str, Any]:
         return {"metric_for_best_model": self.metric, "greater_is_better": self.greater_is_better}

@@ -20,7 +20,7 @@ _NOISE_KEYS = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_
 def build_engine(job: Job, model: InitialModel, frozen: bool = False) -> Engine:
     """Without its weights. `model` is the job's own, or its separate reference."""
     settings, options = job.settings, job.settings.model
-    if model is job.model:
+    if model is job.model and not frozen:
         _announce(job)
     dropout = None
     if model.lora and model.lora.dropout:

@@ -11,9 +11,8 @@ from paddle_post.parallel.engine import BatchOutput, Engine
 from paddle_post.run.dev_scores import Rewarded, write_dev_scores
 from paddle_post.run.metrics import DIVISOR, add_to, means
 from paddle_post.training.job import Job, ObjectiveExamples
-from paddle_post.training.loss import BatchLoss, total_counts
+from paddle_post.training.loss import BatchLoss, ReferenceScoring, total_counts
 from paddle_post.training.reference import Reference
-from paddle_post.training.reference_scores import ReferenceScores, reply_keys
 
 Metrics = dict[str, float]
 Forward = Callable[..., BatchOutput]  # as `Engine.forward`
@@ -34,8 +33,8 @@ class Evaluator:
         for name, data in job.dev.items():
             results, rewarded[name] = (untrained and self._of_reference(data)) or self._of_policy(data)
             (self._before if untrained and job.train else self._latest)[name] = results
-            line |= {_prefix(name) + metric: value for metric, value in results.items()}
-            shown = (f"{_prefix(name)}{metric} {results[metric]:.4f}" for metric in _SHOWN if metric in results)
+            line |= {eval_prefix(name) + metric: value for metric, value in results.items()}
+            shown = (f"{eval_prefix(name)}{metric} {results[metric]:.4f}" for metric in _SHOWN if metric in results)
             logger.info("Step %d: %s", step, ", ".join(shown))
         job.ranks.leader(lambda: write_dev_scores(job.settings.output_dir, step, rewarded, job.datasets.tokenizer))
         return line
@@ -46,7 +45,9 @@ class Evaluator:
         for name, after in self._latest.items():
             known = None if name in self._before else self._of_reference(self._job.dev[name])
             before = known[0] if known else self._before.get(name)
-            tables.append(_held_out_table(name, {"before": before, "after": after} if before else {"after": after}))
+            tables.append(
+                held_out_table(name, {"before": before, "after": after} if before else {"after": after}, _column)
+            )
         return "\n".join(tables)
 
     def _of_reference(self, data: ObjectiveExamples) -> tuple[Metrics, list[Rewarded]] | None:
@@ -54,7 +55,7 @@ class Evaluator:
         reference = self._reference
         if reference is None or not reference.is_starting_model or len(self._job.objective.token_terms(False)) > 1:
             return None
-        return self._measure(data, lambda batch, *_: BatchOutput({SCORE: reference.scores.of(reply_keys(batch))}))
+        return self._measure(data, lambda batch, *_: BatchOutput({SCORE: reference.scores.of_batch(batch)}))
 
     def _of_policy(self, data: ObjectiveExamples) -> tuple[Metrics, list[Rewarded]]:
         def forward(batch: Batch, *terms: TokenTerms) -> BatchOutput:
@@ -70,7 +71,7 @@ class Evaluator:
         totals: Metrics = {}
         rewarded: list[Rewarded] = []
         for batch, loss, output in _scored(
-            self._job, data, forward, self._reference.scores if self._reference else None
+            self._job, data, forward, self._reference.scores.of_batch if self._reference else None
         ):
             add_to(totals, loss.sums(output))
             if self._job.ranks.leads and (rewards := self._job.objective.rewards(loss.scores(output))):
@@ -92,12 +93,12 @@ def metric_names(job: Job) -> list[str]:
             add_to(totals, loss.sums(output))
             if all(value for key, value in totals.items() if key.endswith(DIVISOR)):
                 break
-        names += [_prefix(name) + metric for metric in means(totals)]
+        names += [eval_prefix(name) + metric for metric in means(totals)]
     return names
 
 
 def _scored(
-    job: Job, data: ObjectiveExamples, forward: Forward, reference: ReferenceScores | None
+    job: Job, data: ObjectiveExamples, forward: Forward, reference: ReferenceScoring | None
 ) -> Iterator[tuple[Batch, BatchLoss, BatchOutput]]:
     counts = total_counts(job.objective, job.dev_batches(data))  # of the whole set, as the layout sizes its batches
     for batch in job.dev_batches(data):
@@ -105,7 +106,7 @@ def _scored(
         yield batch, loss, forward(batch, loss.terms)
 
 
-def _prefix(name: str) -> str:
+def eval_prefix(name: str) -> str:
     return f"eval_{name}_" if name else "eval_"
 
 
@@ -124,9 +125,9 @@ def _column(metrics: Mapping[str, float]) -> dict[str, str]:
     return column | {"loss": f"{metrics['loss']:.4f}"}
 
 
-def _held_out_table(name: str, columns: Mapping[str, Mapping[str, float]]) -> str:
+def held_out_table(name: str, columns: Mapping[str, Metrics], shown: Callable[[Metrics], dict[str, str]]) -> str:
     """`columns` has the metrics under each heading, such as before and after."""
-    cells = {heading: _column(metrics) for heading, metrics in columns.items()}
+    cells = {heading: shown(metrics) for heading, metrics in columns.items()}
     title = f"Held out: {next(iter(columns.values()))['examples']} examples" + (f" of {name}" if name else "")
     rows = {title: list(cells)}
     rows |= {label: [column.get(label, "") for column in cells.values()] for label in [*cells.values()][-1]}

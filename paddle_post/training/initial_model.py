@@ -50,6 +50,7 @@ class InitialModel:
     new_head: bool = False  # the reward head is drawn from the seed
     quantization: Quantization | None = None  # in which its frozen projections are held
     others: Tensors = field(default_factory=dict)  # stored beside it, and saved again as they are
+    has_trained_adapter: bool = False  # or else any adapter starts as nothing
 
     @property
     def published_dtype(self) -> str:
@@ -202,6 +203,7 @@ def open_initial_model(settings: Settings, datasets: Datasets, ranks: Ranks) -> 
         new_head,
         quantization if lora else None,
         model.others if model else {},
+        has_trained_adapter=bool(lora and adapter),
     )
     if model and lora and settings.training.do_train:
         ends = source.end_ids(datasets.tokenizer)

@@ -1,13 +1,14 @@
 """Everything that can be read and checked before the model is built. Importing this does not import Paddle."""
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from paddle_post.arguments import TASKS, Settings
+from paddle_post.arguments.online_options import OnlineOptions
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.common.ranks import Ranks
@@ -19,6 +20,8 @@ from paddle_post.objectives import Objective
 from paddle_post.packing import Batch, Batching, Costs
 from paddle_post.packing.batch import batches_of
 from paddle_post.parallel.layout import Layout, choose_layout
+from paddle_post.rewards import Rewards
+from paddle_post.rewards.functions import find_function
 from paddle_post.training.initial_model import InitialModel, describe_model, open_initial_model, open_reference
 from paddle_post.training.pinning import at_commits
 from paddle_post.weights.quantizing import check_widths
@@ -82,6 +85,23 @@ class Job:
         return resolve_name(TASKS[self.settings.task].objective).for_job(self.settings, self.datasets)
 
     @cached_property
+    def rewards(self) -> Rewards:
+        """Of an online task, checked against its prompts."""
+        training = self.settings.training
+        assert isinstance(training, OnlineOptions)
+        rewards = Rewards(training, training.device)
+        if not training.rollout_func:  # which may add columns
+            for data in filter(None, (self.datasets.train, *self.datasets.dev.values())):
+                examples = (data[index] for index in range(len(data)))
+                rewards.check((example.row, example.prompt) for example in examples if example.prompt)
+        return rewards
+
+    @cached_property
+    def rollout_function(self) -> Callable[..., Any] | None:
+        entry = getattr(self.settings.training, "rollout_func", None)
+        return find_function(entry, "rollout_func") if entry else None
+
+    @cached_property
     def train(self) -> "ObjectiveExamples | None":
         return None if self.datasets.train is None else ObjectiveExamples(self.datasets.train, self.objective)
 
@@ -133,9 +153,11 @@ def batching_for(
     settings: Settings, spec: ModelSpec, layout: Layout, device: str, batch_per_step: int | None = None
 ) -> Batching:
     data, training = settings.data, settings.training
+    counts_packs = data.zero_padding and not settings.is_online
     return Batching(
         max_seq_len=data.max_seq_len,
-        examples_per_step=training.global_batch_size or (None if data.zero_padding else batch_per_step),
+        examples_per_step=training.global_batch_size or (None if counts_packs else batch_per_step),
+        repeats=getattr(training, "num_iterations", 1),
         packs_per_step=batch_per_step or 1,
         buffer_size=data.buffer_size,
         greedy=data.greedy_intokens,

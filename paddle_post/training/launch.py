@@ -89,8 +89,10 @@ def _train(
     from paddle_post.training import gpu_start  # these need Paddle, which has now been started
     from paddle_post.training.evaluator import metric_names
     from paddle_post.training.loop import TrainingLoop
+    from paddle_post.training.online_evaluator import online_metric_names
 
-    best_metric = BestMetric.of(job, metric_names(job)) if settings.tracks_best else None
+    names = online_metric_names if settings.is_online else metric_names
+    best_metric = BestMetric.of(job, names(job)) if settings.tracks_best else None
     with exclusive(settings.output_dir, ranks, all_write=settings.saves_model) as folder, gpu_start.kernels(job):
         start = choose_start(settings.training, identity, folder, named, ranks)
         upload(HubUpload.open)
@@ -164,7 +166,11 @@ def _prepare(
         job.model.check_checkpoint(named)
         if training.ignore_load_lr_and_optim or not training.do_train:
             content["start"] = file_digest(named / MANIFEST)
-    return job, replace(RunIdentity.of(settings, job.layout.replicas, date.isoformat(), content), commits=commits)
+    identity = replace(RunIdentity.of(settings, job.layout.replicas, date.isoformat(), content), commits=commits)
+    if settings.is_online:
+        ranks.each(lambda: job.rollout_function)
+        identity.schedule["rewards"] = ranks.each(lambda: job.rewards.digest)
+    return job, identity
 
 
 def _plan(job: Job, start: StartingPoint) -> StepPlan | None:

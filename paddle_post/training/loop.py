@@ -3,14 +3,14 @@
 import math
 import shutil
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paddle_post.common.errors import RunError
+from paddle_post.common.errors import RunError, SamplingFailed
 from paddle_post.common.log import Progress, logger
 from paddle_post.packing import StepPlan
 from paddle_post.run.folder import RunFolder
@@ -22,6 +22,7 @@ from paddle_post.training.best import BestCheckpoint, BestMetric
 from paddle_post.training.callbacks import Callback, Callbacks, Run
 from paddle_post.training.evaluator import Evaluator
 from paddle_post.training.job import Job
+from paddle_post.training.online_evaluator import OnlineEvaluator
 from paddle_post.training.stopping import Stopped, StopRequest, largest_over
 from paddle_post.training.trainer import Trainer
 from paddle_post.weights.checkpoint_format import METRICS, RunState
@@ -43,7 +44,11 @@ class TrainingLoop:
         self.job, self.start, self.plan, self.metrics, self.stop = job, start, plan, metrics, stop
         self.settings, self.args, self.ranks = job.settings, job.settings.training, job.ranks
         self.trainer = Trainer(job, start, plan, self._stop_if_asked, is_watched=any(job.ranks.gather(bool(callbacks))))
-        self.evaluator = Evaluator(job, self.trainer.engine, self.trainer.reference, self._stop_if_asked)
+        self.evaluator = (
+            OnlineEvaluator(job, self.trainer.engine, plan.total_steps if plan else 0, self._stop_if_asked)
+            if job.settings.is_online
+            else Evaluator(job, self.trainer.engine, self.trainer.reference, self._stop_if_asked)
+        )
         form = job.model.file_form(self.trainer.engine.config.untrained)
         self.saver, self.saved_at = Saver(self.trainer.engine, job.settings, save_options, form), time.monotonic()
         self.best = BestCheckpoint(best_metric, job.settings, start, job.ranks) if best_metric else None
@@ -57,7 +62,7 @@ class TrainingLoop:
         )
         self.callbacks = Callbacks([*callbacks, *([self.best] if self.best else [])], self.run, job.ranks)
         self.callbacks.restore(start.state.observers, keeps_stop=not start.changes)
-        self.examples_seen, self.warned_of_no_dev = 0, False
+        self.examples_seen, self.warned_of_no_dev, self.saved_step = 0, False, start.state.step
         if plan:
             self._count_examples(plan, range(1, start.state.step + 1))
 
@@ -67,7 +72,8 @@ class TrainingLoop:
         if self.plan is None:
             self._evaluate()
         else:
-            self._train(self.plan)
+            with self._saving_if_sampling_fails():
+                self._train(self.plan)
             result = self._conclude()
         if self.ranks.leads:
             self._print_summary()
@@ -87,6 +93,17 @@ class TrainingLoop:
                     line = self._log()
                 progress.advance(note=_note(line) if line else "")
                 self._save_or_stop(owes_evaluation)
+
+    @contextmanager
+    def _saving_if_sampling_fails(self) -> Iterator[None]:
+        try:
+            yield
+        except SamplingFailed as error:
+            if self.settings.saves_model and self.run.step > self.saved_step:
+                self._save_checkpoint(owes_evaluation=self.run.should_evaluate)
+            self.saver.finish()
+            way_on = f" Once that is mended, the same command goes on after step {self.saved_step}."
+            raise RunError(f"{error}{way_on * bool(self.saved_step)}") from None
 
     def _step(self, plan: StepPlan) -> None:
         run, args, step = self.run, self.args, self.run.step + 1
@@ -165,7 +182,7 @@ class TrainingLoop:
             keep=self.best.step if self.best else None,
             published=partial(self.callbacks.notify, "on_save"),
         )
-        self.saved_at = time.monotonic()
+        self.saved_at, self.saved_step = time.monotonic(), state.step
         logger.info("Saving paused training for %.1f s.", self.saved_at - began)
 
     def _write_state(self, state: RunState, folder: Path) -> None:
@@ -207,7 +224,7 @@ class TrainingLoop:
 
     def _count_examples(self, plan: StepPlan, steps: Sequence[int]) -> None:
         self.examples_seen += sum(len(plan.examples(step)) for step in steps)
-        self.run.epoch = self.examples_seen / len(self.job.train or ())
+        self.run.epoch = self.examples_seen / self.job.batching.repeats / len(self.job.train or ())
 
     def _stop_if_asked(self) -> None:
         if signal := largest_over(self.ranks, self.stop.signal)[0]:
@@ -216,4 +233,5 @@ class TrainingLoop:
 
 def _note(line: dict[str, Any]) -> str:
     norm = "overflowed" if line["grad_norm"] is None else f"{line['grad_norm']:.3g}"
-    return f"loss {line['loss']:.4f}, grad norm {norm}, {line['tokens_per_second']:.0f} tokens/s"
+    reward = f"reward {line['reward']:.3f}, " if "reward" in line else ""
+    return f"{reward}loss {line['loss']:.4f}, grad norm {norm}, {line['tokens_per_second']:.0f} tokens/s"

@@ -17,7 +17,8 @@ from paddle_post.parallel.engine import BatchOutput
 from paddle_post.parallel.pack_pass import PackLoss
 from paddle_post.run.metrics import DIVISOR, add_to
 from paddle_post.training.job import Job
-from paddle_post.training.reference_scores import ReferenceScores, reply_keys
+
+ReferenceScoring = Callable[[Batch], np.ndarray]  # the reference's score for each reply
 
 
 class BatchLoss:
@@ -28,7 +29,7 @@ class BatchLoss:
         job: Job,
         batch: Batch,
         forward: Callable[[Batch], BatchOutput],
-        reference: ReferenceScores | None,
+        reference: ReferenceScoring | None,
         loss_scale: float = 1.0,
         dev_counts: Counts | None = None,
     ) -> None:
@@ -36,12 +37,12 @@ class BatchLoss:
         self._objective, self._batch, self._forward, self._scale = job.objective, batch, forward, loss_scale
         self.terms = job.objective.token_terms(training=dev_counts is None)
         self._counts = dev_counts or total_counts(job.objective, [batch])
-        self._reference = reference.of(reply_keys(batch)) if reference else None
+        self._reference = reference(batch) if reference else None
         self._probes: tuple[list[Example], np.ndarray, np.ndarray] | None = None  # ours, and the reference's scores
         self._scored_probes: list[tuple[Batch, np.ndarray]] = []
         if probes := job.probes(batch):
             self._scored_probes = [(probes, own := forward(probes).scores)]
-            theirs = reference.of(reply_keys(probes)) if reference else own
+            theirs = reference(probes) if reference else own
             self._probes = (probes.examples(), own, theirs)
 
     def of_packs(self) -> PackLoss:

@@ -46,6 +46,9 @@ class ReferenceScores:
         self._logps = np.full(len(self._keys), np.nan)
         self.missing = int(self._awaited.sum())
 
+    def of_batch(self, batch: Batch) -> np.ndarray:
+        return self.of(reply_keys(batch))
+
     def of(self, keys: np.ndarray) -> np.ndarray:
         logps = self._logps[self._places(keys)]
         if np.isnan(logps).any():

@@ -19,12 +19,14 @@ from paddle_post.parallel.engine import BatchOutput, Engine
 from paddle_post.run.metrics import Throughput, add_to, means
 from paddle_post.run.resuming import StartingPoint
 from paddle_post.training.balancing import LoadBalancing
+from paddle_post.training.batches import Batches, StoredBatches
 from paddle_post.training.building import build_engine, load_weights
 from paddle_post.training.job import Job
 from paddle_post.training.loss import BatchLoss
 from paddle_post.training.optimizer import AdamW
 from paddle_post.training.reference import Reference
-from paddle_post.weights.checkpoint_format import REFERENCE_SCORES, RunState
+from paddle_post.training.sampled_batches import SampledBatches
+from paddle_post.weights.checkpoint_format import RunState
 
 
 class Trainer:
@@ -34,8 +36,9 @@ class Trainer:
         self, job: Job, start: StartingPoint, plan: StepPlan | None, check_stop: Callable[[], None], is_watched: bool
     ) -> None:
         """`check_stop` may raise while the reference is scored. `is_watched`: users' code can reach the weights."""
-        self.job, self._start, self._plan, self.step = job, start, plan, start.state.step
-        self.reference = Reference(job, start, plan, is_watched) if job.objective.needs_reference else None
+        self.job, self._start, self.step = job, start, start.state.step
+        scores_ahead = job.objective.needs_reference and not job.settings.is_online
+        self.reference = Reference(job, start, plan, is_watched) if scores_ahead else None
         self.engine = self._load(check_stop)
         self.optimizer = AdamW(self.engine, job.settings, plan.total_steps if plan else 0, start.state)
         if start.checkpoint and start.restores_optimizer:
@@ -44,7 +47,7 @@ class Trainer:
         self._balancing = LoadBalancing(job.model.spec, job.settings.training.router_aux_loss_coef, resumed)
         self._not_finite_at_start = self._count_not_finite()  # a published model may have such rows for unused tokens
 
-        self._batches: dict[int, Batch] = {}
+        self._batches = self._open_batches(plan) if plan else None
         self._unlogged = dict(start.state.unlogged)
         self._last_step: dict[str, Any] = {}
         rates = job.ranks.gather(ops.peak_flops(job.precision) if plan else None)
@@ -52,20 +55,25 @@ class Trainer:
         self.throughput, self._recent = Throughput(), Throughput()
 
     def train_step(self, step: int) -> None:
-        engine, optimizer, dropout = self.engine, self.optimizer, self.engine.config.dropout
-        reference_scores = self.reference.scores_for(step, engine) if self.reference else None
-        began, batch = time.monotonic(), self._batch(step)
+        assert self._batches
+        engine, optimizer, batches, dropout = self.engine, self.optimizer, self._batches, self.engine.config.dropout
+        reference = batches.begin_step(step)
+        began, batch = time.monotonic(), batches.of_step(step)
+        if not batch:
+            return self._step_without_gradient(step, batches, began)
         with dropout.during(step) if dropout else nullcontext():
-            loss = BatchLoss(self.job, batch, engine.forward, reference_scores, optimizer.loss_scale)
-            slopes = self._balancing.slopes(batch, optimizer.loss_scale)
-            output = engine.forward_backward(batch, loss.terms, loss.of_packs(), partial(self._batch, step + 1), slopes)
+            loss = BatchLoss(self.job, batch, engine.forward, reference, optimizer.loss_scale)
+            slopes, meanwhile = (
+                self._balancing.slopes(batch, optimizer.loss_scale),
+                partial(batches.look_ahead, step + 1),
+            )
+            output = engine.forward_backward(batch, loss.terms, loss.of_packs(), meanwhile, slopes)
         update = optimizer.step(step)
         sums = loss.sums(output)  # while a GPU updates
         self._balancing.finish_step(output, sums)
         if not math.isfinite(sums["loss"]) or update.diverged:
             raise self._divergence(step, batch, output)
-        if self.reference and reference_scores is None:
-            self.reference.keep(loss.scored_batches(output))
+        sums |= batches.finish_step(loss.scored_batches(output))
         self._record(step, sums, update.metrics, output, time.monotonic() - began)
 
     def take_metrics(self) -> dict[str, Any]:
@@ -77,9 +85,8 @@ class Trainer:
     def check_weights(self, on_an_example: bool = False) -> None:
         """Before a save, as no loss has yet seen the last update. Finite weights can still overflow in a pass."""
         is_finite = self._count_not_finite() <= self._not_finite_at_start
-        if is_finite and on_an_example and self._plan and self.job.train:
-            batch = Batch.of(self.job.train, self._plan.examples(self.step)[:1], self.job.batching)
-            is_finite = np.isfinite(self.engine.forward(batch).scores).all()
+        if is_finite and on_an_example and self._batches:
+            is_finite = np.isfinite(self.engine.forward(self._batches.small_batch(self.step)).scores).all()
         if not is_finite:
             raise Diverged(
                 f"After step {self.step} the model's numbers are not finite, so it was not saved. Lower learning_rate."
@@ -93,8 +100,8 @@ class Trainer:
         """What a checkpoint holds of ours beside `run_state` and the tensors."""
         self.optimizer.scalars_after(self.step).write(folder)
         self._balancing.write(folder)
-        if self.reference:
-            np.save(folder / REFERENCE_SCORES, self.reference.scores.entries())
+        if self._batches:
+            self._batches.write(folder, self.step)
 
     def load_checkpoint(self, folder: Path, engine: Engine) -> None:
         """All weights, or with LoRA those that train."""
@@ -117,14 +124,17 @@ class Trainer:
             self.load_checkpoint(checkpoint, engine)
         return engine
 
-    def _batch(self, step: int) -> Batch:
-        """The step's, packed and dealt. The next one's is made while a GPU still works on this one."""
-        assert self._plan and self.job.train
-        step = min(step, self._plan.total_steps)
-        if step not in self._batches:
-            self._batches = {step: Batch.of_step(self.job.train, self._plan, step, self.job.ranks)}
-            self.engine.micro_batches(self._batches[step])
-        return self._batches[step]
+    def _open_batches(self, plan: StepPlan) -> Batches:
+        if self.job.settings.is_online:
+            return SampledBatches(self.job, plan, self.engine, self._start)
+        return StoredBatches(self.job, plan, self.engine, self.reference)
+
+    def _step_without_gradient(self, step: int, batches: Batches, began: float) -> None:
+        """Where no sampled reply was better than another. Momentum and weight decay still move the weights."""
+        self.engine.parameters.expect_backward_passes(0)
+        update = self.optimizer.step(step)
+        sums = {"loss": 0.0, "weight": self.job.objective.empty_weight} | batches.finish_step([])
+        self._record(step, sums, update.metrics, BatchOutput({}), time.monotonic() - began)
 
     def _record(
         self, step: int, sums: dict[str, float], metrics: dict[str, Any], output: BatchOutput, seconds: float

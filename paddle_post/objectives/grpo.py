@@ -1,0 +1,180 @@
+"""GRPO and its relatives: each token of a reply is made likelier by the reply's advantage over its group."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_post.arguments import Settings
+from paddle_post.arguments.online_options import GRPOOptions
+from paddle_post.data import Datasets, Example
+from paddle_post.objectives.advantages import advantages
+from paddle_post.objectives.base import PLAIN_SCORES, Scores, TokenScores, TokenTerms
+from paddle_post.objectives.online import (
+    OnlineObjective,
+    ReplyGroup,
+    Rollout,
+    SampledExample,
+    check_group_size,
+    is_trainable,
+)
+from paddle_post.objectives.rankings import floats, pick
+from paddle_post.ops import to_device
+
+_CISPO_LIMIT = 5.0
+
+
+class _Credit(NamedTuple):
+    """What is known of a reply only from its whole step."""
+
+    advantage: float
+    loss_share: float  # of each of its tokens, in the step's loss
+    mean_share: float  # and in a mean over the step's tokens
+
+
+@dataclass(frozen=True, eq=False)
+class _Tree(SampledExample):
+    credits: tuple[_Credit, ...] = ()
+
+
+class GRPO(OnlineObjective):
+    """Each token's terms are divided already, so a step's examples have a weight of 1 together."""
+
+    empty_weight = 1.0
+
+    def __init__(self, options: GRPOOptions, max_seq_len: int) -> None:
+        check_group_size(options)
+        self._options, self._max_seq_len = options, max_seq_len
+        self.needs_reference, self.temperature = options.grpo_beta > 0, options.temperature
+
+    @classmethod
+    def for_job(cls, settings: Settings, datasets: Datasets) -> "GRPO":
+        assert isinstance(settings.training, GRPOOptions)
+        return cls(settings.training, settings.data.max_seq_len)
+
+    def examples(self, groups: Sequence[ReplyGroup]) -> list[_Tree]:
+        options, replies = self._options, sum(len(group.rollouts) for group in groups)
+        tokens = sum(one.length for group in groups for one in group.rollouts if is_trainable(one, options))
+
+        def credit(rollout: Rollout, advantage: float) -> _Credit:
+            divisors = {"grpo": replies * rollout.length, "dr_grpo": replies * options.max_completion_length}
+            return _Credit(advantage, 1 / divisors.get(options.grpo_loss_type, tokens), 1 / tokens)
+
+        trees = []
+        for group, leads in zip(
+            groups, advantages(np.array([group.rewards for group in groups]), options), strict=True
+        ):
+            credits = {
+                rollout: credit(rollout, advantage)
+                for rollout, advantage in zip(group.rollouts, leads.tolist(), strict=True)
+                if is_trainable(rollout, options) and (advantage or self.needs_reference)
+            }
+            for own in self._fitting_packs(list(credits)):
+                paths = tuple(rollout.as_reply() for rollout in own)
+                trees.append(_Tree(group.row, paths, rollouts=own, credits=tuple(credits[one] for one in own)))
+        return [replace(tree, weight=1 / len(trees)) for tree in trees]
+
+    def weight(self, examples: Sequence[Example]) -> float:
+        return sum(example.weight for example in examples)
+
+    def token_terms(self, training: bool) -> TokenTerms:
+        options = self._options
+        terms = {**PLAIN_SCORES, "loss": lambda tokens: _Tokens(tokens, options).loss()}
+        if self.needs_reference:
+            terms["kl"] = lambda tokens: _Tokens(tokens, options).mean_kl()
+        if options.num_iterations > 1:
+            terms["clip_ratio/low_mean"] = lambda tokens: _Tokens(tokens, options).clipped(from_above=False)
+            terms["clip_ratio/high_mean"] = lambda tokens: _Tokens(tokens, options).clipped(from_above=True)
+        return terms
+
+    def loss(self, scores: Scores) -> Tensor:
+        return scores.terms["loss"].sum()
+
+    def metrics(self, scores: Scores) -> dict[str, Tensor]:
+        sums = {name: values.sum() for name, values in scores.terms.items() if name not in (*PLAIN_SCORES, "loss")}
+        low, high = (sums.get(f"clip_ratio/{side}_mean", floats(0)) for side in ("low", "high"))
+        return sums | {"clip_ratio/region_mean": low + high}
+
+    def _fitting_packs(self, rollouts: Sequence[Rollout]) -> Iterator[tuple[Rollout, ...]]:
+        """A group is one tree, so that its prompt is computed once, unless no pack can hold that."""
+        own: list[Rollout] = []
+        for rollout in rollouts:
+            if own and len(rollout.prompt_ids) + sum(len(one.ids) for one in (*own, rollout)) > self._max_seq_len:
+                yield tuple(own)
+                own = []
+            own.append(rollout)
+        if own:
+            yield tuple(own)
+
+
+class _Tokens:
+    """The scored tokens of a pack. Every tensor has a number for each."""
+
+    def __init__(self, tokens: TokenScores, options: GRPOOptions) -> None:
+        trees, self._options, self._logps = cast(Sequence[_Tree], tokens.examples), options, tokens.scores
+        self._rollouts = [rollout for tree in trees for rollout in tree.rollouts]
+        self._lengths = np.array([rollout.length for rollout in self._rollouts])
+        credits = np.repeat([credit for tree in trees for credit in tree.credits], self._lengths, axis=0)
+        self._advantages, self._loss_shares, self._mean_shares = (floats(column.copy()) for column in credits.T)
+        self._old = self._stored("old_logps") if options.num_iterations > 1 else self._logps.detach()
+
+    def loss(self) -> Tensor:
+        options, ratios, (lowest, highest) = self._options, self._ratios, self._limits
+        if options.grpo_loss_type == "cispo":
+            gains = ratios.detach().clip(max=highest) * self._advantages * self._logps
+        else:
+            capped = ratios.clip(max=options.delta) if options.delta else ratios
+            gains = paddle.minimum(capped * self._advantages, ratios.clip(lowest, highest) * self._advantages)
+        if options.vllm_importance_sampling_correction and self._rollouts[0].sampler_logps is not None:
+            gains = gains * self._sampler_correction()
+        return (self._kl() * options.grpo_beta - gains if options.grpo_beta else -gains) * self._loss_shares
+
+    def mean_kl(self) -> Tensor:
+        return self._kl().detach() * self._mean_shares
+
+    def clipped(self, from_above: bool) -> Tensor:
+        ratios, advantages, (lowest, highest) = self._ratios, self._advantages, self._limits
+        is_clipped = (ratios > highest) & (advantages > 0) if from_above else (ratios < lowest) & (advantages < 0)
+        return is_clipped.astype("float64") * self._mean_shares
+
+    @property
+    def _limits(self) -> tuple[float, float]:
+        options = self._options
+        if options.grpo_loss_type == "cispo":
+            return 0.0, options.epsilon_high or _CISPO_LIMIT
+        return 1 - options.epsilon, 1 + (options.epsilon_high or options.epsilon)
+
+    @cached_property
+    def _ratios(self) -> Tensor:
+        """Of the policy's chance to that of the policy that sampled."""
+        logs = self._logps - self._old
+        if self._options.importance_sampling_level == "sequence":
+            logs = self._reply_sums(logs) / floats(np.repeat(self._lengths, self._lengths))
+        return logs.exp()
+
+    def _kl(self) -> Tensor:
+        """The estimate that is never negative."""
+        logs = self._stored("reference_logps") - self._logps
+        kl = logs.exp() - logs - 1
+        return kl * (self._logps - self._old).exp() if self._options.use_bias_correction_kl else kl
+
+    def _sampler_correction(self) -> Tensor:
+        options, logs = self._options, self._old - self._stored("sampler_logps")
+        logs = paddle.where(logs.isnan(), paddle.zeros_like(logs), logs)  # where the engine gave none
+        level, treatment = options.vllm_importance_sampling_mode.split("_")
+        ratios = (self._reply_sums(logs) if level == "sequence" else logs).exp()
+        lowest, highest = options.vllm_importance_sampling_clip_min, options.vllm_importance_sampling_clip_max
+        within = paddle.minimum(paddle.maximum(ratios, floats(lowest or 0)), floats(highest or np.inf))
+        return within if treatment == "truncate" else paddle.where(within == ratios, ratios, paddle.zeros_like(ratios))
+
+    def _stored(self, name: str) -> Tensor:
+        return floats(np.concatenate([getattr(rollout, name) for rollout in self._rollouts]))
+
+    def _reply_sums(self, values: Tensor) -> Tensor:
+        """Each token gets its reply's."""
+        owners = np.repeat(np.arange(len(self._lengths)), self._lengths)
+        return pick(paddle.index_add(floats(np.zeros(len(self._lengths))), to_device(owners), 0, values), owners)

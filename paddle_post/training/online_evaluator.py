@@ -1,0 +1,93 @@
+"""The rewards of replies to the dev prompts, and the table of them that ends a run."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from paddle_post.arguments.online_options import OnlineOptions
+from paddle_post.common.log import Progress, logger
+from paddle_post.data import Examples
+from paddle_post.parallel.engine import Engine
+from paddle_post.training.evaluator import Metrics, eval_prefix, held_out_table
+from paddle_post.training.group_sampler import GroupSampler, RewardedGroups, sample_metrics
+from paddle_post.training.job import Job
+
+_BATCHES_A_ROUND = 4  # that a replica writes before the ranks look for a signal to stop
+
+
+class OnlineEvaluator:
+    """Every evaluation makes the same draws, so that two of them differ by the weights alone."""
+
+    def __init__(self, job: Job, engine: Engine, total_steps: int, check_stop: Callable[[], None]) -> None:
+        self._job, self._options, self._check_stop = job, _options(job), check_stop
+        self._sampler = GroupSampler(job, engine, total_steps)
+        self._columns: dict[str, dict[str, Metrics]] = {name: {} for name in job.dev}
+
+    def evaluate(self, step: int, untrained: bool = False) -> Metrics:
+        line: Metrics = {"step": step}
+        for name, data in self._job.datasets.dev.items():
+            results = self._columns[name]["before" if untrained and self._job.train else "after"] = self._of(data, step)
+            line |= {eval_prefix(name) + metric: value for metric, value in results.items()}
+            shown = [metric for metric in results if metric == "reward" or metric.startswith("pass@")]
+            logger.info("Step %d: %s", step, ", ".join(f"{eval_prefix(name)}{one} {results[one]:.4f}" for one in shown))
+        return line
+
+    def summary(self) -> str:
+        known = ((name, columns) for name, columns in self._columns.items() if "after" in columns)
+        return "\n".join(held_out_table(name, columns, _column) for name, columns in known)
+
+    def _of(self, data: Examples, step: int) -> Metrics:
+        job, options, count = self._job, self._options, _replies_a_prompt(self._options)
+        size = max(_BATCHES_A_ROUND * options.sampling_batch_size * job.layout.replicas // count, 1)
+        samples: list[RewardedGroups] = []
+        with Progress("Evaluation", len(data), "prompt", plain=job.settings.training.disable_tqdm) as progress:
+            for first in range(0, len(data), size):
+                self._check_stop()
+                indices = range(first, min(first + size, len(data)))
+                seeds = [(job.settings.training.seed, 0, index) for index in indices]
+                samples.append(self._sampler.sample([data[index] for index in indices], seeds, count, step))
+                progress.advance(len(indices))
+        rewards = np.ma.masked_invalid([group.rewards for sample in samples for group in sample.groups])
+        metrics = sample_metrics(samples, job.rewards.names)
+        if len(means := rewards.mean(axis=1).compressed()) > 1:
+            metrics["reward_stderr"] = float(means.std(ddof=1) / math.sqrt(len(means)))
+        right = (rewards >= options.pass_threshold).filled(False).sum(axis=1).tolist()
+        for k in _pass_sizes(count):
+            metrics[f"pass@{k}"] = float(np.mean([pass_at(k, own, count) for own in right]))
+        return metrics | {"examples": len(data)}
+
+
+def pass_at(k: int, right: int, count: int) -> float:
+    """The chance that `k` of a prompt's `count` replies include one of the `right` ones."""
+    return 1 - math.comb(count - right, k) / math.comb(count, k)
+
+
+def online_metric_names(job: Job) -> list[str]:
+    """Those that can pick the best step."""
+    own = ["reward", *(f"pass@{k}" for k in _pass_sizes(_replies_a_prompt(_options(job))))]
+    own += [f"rewards/{name}/mean" for name in job.rewards.names]
+    own += ["completions/mean_length", "completions/clipped_ratio"]
+    return [eval_prefix(name) + metric for name in job.dev for metric in own]
+
+
+def _options(job: Job) -> OnlineOptions:
+    assert isinstance(job.settings.training, OnlineOptions)
+    return job.settings.training
+
+
+def _replies_a_prompt(options: OnlineOptions) -> int:
+    return options.num_generations_eval or options.num_generations
+
+
+def _pass_sizes(count: int) -> list[int]:
+    return sorted({*(2**power for power in range(count.bit_length())), count})
+
+
+def _column(metrics: Metrics) -> dict[str, str]:
+    column = {"mean reward": f"{metrics['reward']:.3f}"} if "reward" in metrics else {}
+    if "reward_stderr" in metrics:
+        column["  its 95% interval"] = f"±{1.96 * metrics['reward_stderr']:.3f}"
+    column |= {name: f"{value:.1%}" for name, value in metrics.items() if name.startswith("pass@")}
+    column["tokens a reply"] = f"{metrics['completions/mean_length']:.1f}"
+    return column | {"replies cut off": f"{metrics['completions/clipped_ratio']:.1%}"}
