@@ -92,6 +92,9 @@ class DataArgument:
     num_samples_each_epoch: int | None = setting(None, "Draws an epoch, when mix_strategy is random.")
     dev_datasets: list[dict[str, Any]] | None = setting(None, "Several dev sets, written like train_datasets.")
     dev_fraction: float = setting(0.0, "Hold out this share of the training prompts as a dev set.")
+    dev_group_by: str | None = source_setting(
+        None, "Rows that share this column's value stay on one side of dev_fraction. Default: the first question."
+    )
 
     dataset_format: str = source_setting("auto", "The layout of the rows.")
     dataset_encoding: str | None = source_setting(None, "The encoding of text files that are not UTF-8, such as gbk.")
@@ -99,6 +102,7 @@ class DataArgument:
         None, "Whether double quotes enclose a table's cells. Default: true; in a TSV file, as its cells suggest."
     )
     dataset_subset: str | None = source_setting(None, "The subset (configuration) of a hub data set.")
+    dataset_sheet: str | None = source_setting(None, "The sheet of a workbook. Default: the one with known columns.")
     dataset_split: str | None = source_setting(None, "The split to train on, or several joined by +. Default: train.")
     dev_dataset_split: str | None = setting(None, "The split to evaluate on. Default: dev, validation or test.")
     dataset_revision: str | None = source_setting(None, "The branch, tag or commit of a hub data set.")
@@ -123,6 +127,9 @@ class DataArgument:
     field_content: str | None = source_setting(None, "The key of the text in a message, or in one of field_replies.")
     role_names: dict[str, str] | None = source_setting(
         None, "The data's own role names, each with system, user, assistant or tool."
+    )
+    ignored_roles: list[str] | None = source_setting(
+        None, "Roles, such as internal notes, whose messages are left out."
     )
     field_chosen: str | None = source_setting(None, "The field with the better reply.")
     field_rejected: str | None = source_setting(None, "The field with the worse reply.")

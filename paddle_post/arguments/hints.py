@@ -82,6 +82,8 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "max_prompt_len", "prompts are cut only when long_samples is truncate"
     if not settings.evaluates:
         yield "dev_dataset_path dev_datasets dev_dataset_split eval_steps", "evaluation is off; do_eval turns it on"
+    if not data.dev_fraction:
+        yield "dev_group_by", "dev_fraction is unset"
     if data.dev_fraction and not data.dev_datasets:
         yield "dev_dataset_split", "dev_fraction makes the dev set"
     if settings.evaluation_strategy != "steps":

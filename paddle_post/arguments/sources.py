@@ -16,7 +16,7 @@ _OWN_KEYS = {
     "weight": Key("weight", "data", None, "", (float,), ()),
 }
 _SHORT_NAMES = {
-    **{name: f"dataset_{name}" for name in ("format", "encoding", "quoting", "subset", "split", "revision")},
+    **{name: f"dataset_{name}" for name in ("format", "encoding", "quoting", "subset", "sheet", "split", "revision")},
     "filter": "row_filter",
 }
 _NAMES_ELSEWHERE = {"type": "format", "data_files": "path", "prob": "weight", "max_samples": "max_rows"}

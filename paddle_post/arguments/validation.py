@@ -210,6 +210,10 @@ def _data_contradictions(data: DataArgument, evaluates: bool) -> Iterator[tuple[
         yield ["dev_dataset_path"], "dev_dataset_path is empty, but evaluation is on. Give the held-out file."
     for source in [vars(data), *(data.train_datasets or ()), *(data.dev_datasets or ())]:
         options = vars(data) | source
+        named = {role.strip().lower() for role in options["role_names"] or ()}
+        if both := [role for role in options["ignored_roles"] or () if role.strip().lower() in named]:
+            yield ["ignored_roles", "role_names"], f"ignored_roles and role_names both have {both[0]!r}. Keep one."
+            return
         if options.get("train_on_inputs") and options.get("last_turn_only"):
             yield (
                 ["train_on_inputs", "last_turn_only"],

@@ -67,6 +67,7 @@ class Sample:
     text: str | None = None
     tokens: TokenPath | None = None
     row: int = 0
+    dev_group: str = ""  # its row's value of dev_group_by
     uncounted_tokens: int = 0  # about how many were taken from the middle of huge texts, before tokenising
     notes: set[str] = field(default_factory=set)  # for the report
     left_out: list[tuple[Candidate, str]] = field(default_factory=list)  # with the reason

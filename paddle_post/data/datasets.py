@@ -119,7 +119,12 @@ def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: 
             training = _mixture(sources, parts, data) if is_drawn else parts[0]
     if dev:
         dev_sets |= {source.name: prepared(source) for source in dev_sources(data, settings.task)}
-    overlaps = {name: _overlap(training, examples, name) for name, examples in dev_sets.items() if training is not None}
+    overlaps = {
+        # With dev_group_by, the user has said that a shared opening, such as a greeting, is no overlap.
+        name: _overlap(training, examples, name, "groups" if data.dev_fraction and not name else "prompts")
+        for name, examples in dev_sets.items()
+        if training is not None
+    }
     return Datasets(tokenizer, training, dev_sets, stores, overlaps)
 
 
@@ -136,8 +141,8 @@ def _mixture(sources: Sequence[Source], parts: Sequence[PreparedData | Subset], 
     return mixture
 
 
-def _overlap(train: Split, dev: Split, name: str) -> dict[str, int]:
-    examples, prompts = (_count_among(dev.column(column), train.column(column)) for column in ("digests", "prompts"))
+def _overlap(train: Split, dev: Split, name: str, questions: str) -> dict[str, int]:
+    examples, prompts = (_count_among(dev.column(column), train.column(column)) for column in ("digests", questions))
     if prompts or examples:
         logger.warning(
             "%s: %s of its %s are in the training data, and %s open with a question that is. Scores on them flatter.",

@@ -1,4 +1,4 @@
-"""`dev_fraction`: a dev set taken from the training sources, by whole prompts."""
+"""`dev_fraction`: a dev set taken from the training sources, by whole prompts or by the groups of a column."""
 
 import copy
 import hashlib
@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from paddle_post.common.errors import InputError
+from paddle_post.common.log import logger
 from paddle_post.data.example import Example, permutation
 from paddle_post.data.report import report_of
 from paddle_post.data.store.prepared import PreparedData
 from paddle_post.data.tally import Tally, count_repeats
 
+_FEW = 10  # examples by which a small dev set may be off
 _COUNTED_COLUMNS = ("records", "lengths", "scored_counts", "labels", "pairs", "longer_wins")
 
 
@@ -61,18 +63,23 @@ class Subset:
 def hold_out(stores: Sequence[PreparedData], fraction: float) -> tuple[list[Subset], list[Subset]]:
     """The training and the held-out part of each store.
 
-    Prompts are ordered by their digests, and the first are held out. So a prompt falls on one side in every source,
+    Groups are ordered by their digests, and the first are held out. So a group falls on one side in every source,
     whatever the seed and the order of the rows.
     """
-    prompts = np.concatenate([store.column("prompts") for store in stores])
-    count = min(max(round(fraction * len(prompts)), 1), len(prompts))
-    last = np.partition(prompts, count - 1)[count - 1]
-    if last == prompts.max():
-        earlier = prompts[prompts < last]
+    groups = np.concatenate([store.column("groups") for store in stores])
+    count = min(max(round(fraction * len(groups)), 1), len(groups))
+    alike = "have the same dev_group_by" if any(store.has_groups for store in stores) else "open with the same question"
+    remedy = "Set dev_group_by to a column that tells them apart, such as a ticket's number, or give a dev file."
+    last = np.partition(groups, count - 1)[count - 1]
+    if last == groups.max():
+        earlier = groups[groups < last]
         if not len(earlier):
-            raise InputError("dev_fraction: all the examples open with the same question. Give a dev file instead.")
+            raise InputError(f"dev_fraction: all the examples {alike}. {remedy}")
         last = earlier.max()
-    held = [store.column("prompts") <= last for store in stores]
+    held = [store.column("groups") <= last for store in stores]
+    taken = sum(int(mask.sum()) for mask in held)
+    if abs(taken - count) > max(count / 2, _FEW):
+        logger.warning("dev_fraction holds out %d examples in place of %d, as many %s. %s", taken, count, alike, remedy)
     return (
         [Subset(store, ~mask, is_held_out=False) for store, mask in zip(stores, held, strict=True)],
         [Subset(store, mask, is_held_out=True) for store, mask in zip(stores, held, strict=True)],

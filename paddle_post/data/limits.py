@@ -10,6 +10,7 @@ SKIPPED_CHARACTERS = 200_000_000  # a longer row is not even read to its end
 BLANK_LINES = 1_100_000
 BLANK_CHARACTERS = 100_000_000
 ARROW_BATCH_BYTES = 4_000_000_000  # once unpacked; a compressed batch cannot be read in parts
+WORKBOOK_BYTES = 1_000_000_000  # once unpacked; its texts are all held in memory
 ROWS_AFTER_INVALID = 100_000  # read only to count the rows like it
 
 TEMPLATE_CHARACTERS = 1_000_000  # of its source, and of any value that it makes beyond ten times the conversation

@@ -47,6 +47,7 @@ REASONS = INVALID_REASONS | {
     "left_out_by_format": "left out by the registered format's function",
     "not_sampled": "outside the sample of max_rows",
     "held_out": "held out by dev_fraction",
+    "ignored_role": "a message whose role is in ignored_roles",
     "above_header": "a line above the table's header",
     "repeated_header": "a line that repeats the table's header",
     "not_checked": "after an invalid row",
@@ -86,7 +87,9 @@ FILE_NOTES = {
         "double quotes around a cell are kept as text. The file also reads with quoting; to remove them, set "
         "dataset_quoting to true"
     ),
-    "encoding_not_used": "dataset_encoding has no effect on Parquet and Arrow",
+    "other_sheets": "only the visible sheet with known columns is read, and dataset_sheet would name another",
+    "sheet_not_used": "dataset_sheet has no effect on a file that is not a workbook",
+    "encoding_not_used": "dataset_encoding has no effect on Parquet, Arrow and workbooks",
     "quoting_not_used": "dataset_quoting has no effect on a file that is not CSV or TSV",
 }
 _TOTALS = ("examples", "tokens", "scored_tokens", "duplicates", "pairs", "longer_wins", "desirable", "undesirable")
@@ -210,6 +213,8 @@ def _warnings(source: Source, report: dict[str, Any]) -> list[str]:
         warnings.append(f"The longer reply wins {wins:.0%} of the pairs, so the model may learn length alone.")
     if source.options.replacements and not report["replaced"]:
         warnings.append("replacements has no effect: no row holds any of its texts.")
+    if source.options.ignored_roles and "ignored_role" not in report["parts_dropped"]:
+        warnings.append("ignored_roles has no effect: no list of messages in use has any of its roles.")
     if source.options.languages and not any(name.startswith("oasst") for name in report["formats"]):
         warnings.append("languages has no effect: this is not Open-Assistant data. row_filter can test a column.")
     if report["formats"].keys() <= {"text", "pretokenized"}:

@@ -11,9 +11,7 @@ from paddle_post.inference.text import TextCodec
 from paddle_post.inference.thinking import Thinking
 from tests.data.helpers import CHATML, chat, oracle, oracle_ids, real_template, text_of, write_tokenizer
 
-PROMPT = (
-    'Acme\'s "desk": {{ 1 + 1 }} {% endif %} {# x #} C:\\new\\u1234 %s\r\n\nRéponds 简短 \U0001f600\u2028<tool_call>.'
-)
+PROMPT = 'Acme\'s "desk": {{ 1 + 1 }} {% endif %} {# x #} C:\\new\\u1234 %s\r\n\nRéponds 简短 \U0001f600\u2028.'
 TOOLS = [{"type": "function", "function": {"name": "lookup", "description": "Finds.", "parameters": {}}}]
 EXCHANGE = chat("One?", "A.", "Two?", "B.")
 

@@ -16,6 +16,7 @@ from paddle_post.common.log import logger
 from paddle_post.data.sources import Source
 
 DATA_NAME = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|arrow|feather)(\.gz|\.zstd?)?", re.IGNORECASE)
+WORKBOOK_NAME = re.compile(r".*\.xls[xm]", re.IGNORECASE)
 CARD = "README.md"
 
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
@@ -28,9 +29,16 @@ Fetch = Callable[[Sequence[str]], object]
 
 
 def data_files(paths: Iterable[Path]) -> list[Path]:
-    """In natural order: part-2 comes before part-10."""
-    found = {path for path in paths if DATA_NAME.fullmatch(path.name) and path.name not in _METADATA}
+    """In natural order: part-2 comes before part-10. Workbooks count only where they are not beside their exports."""
+    paths = [path for path in paths if path.name not in _METADATA]
+    found = {path for path in paths if DATA_NAME.fullmatch(path.name)}
+    found = found or {path for path in paths if WORKBOOK_NAME.fullmatch(path.name) and not is_excels_lock(path)}
     return in_order(path for path in found if not path.is_dir())
+
+
+def is_excels_lock(path: Path) -> bool:
+    """It lies beside a workbook while that is open."""
+    return path.name.startswith("~$")
 
 
 def in_order(paths: Iterable[Path]) -> list[Path]:
@@ -153,7 +161,7 @@ def _files_by_name(folder: Path, source: Source, fetch: Fetch, within: str | Non
         fetch([f"{prefix}*"])
         if not _matching(root, "**"):
             raise InputError(
-                f"{source.key}: {source.path} has no JSON, CSV, TSV, Parquet or Arrow file"
+                f"{source.key}: {source.path} has no JSON, CSV, TSV, Parquet, Arrow or Excel file"
                 f"{f' in the subset {within!r}' if within else ''}. Give a folder that has, or a glob of files."
             )
         files = in_order(set(_matching(root, "**")) - set(named(*_TRAIN_SPLITS, *_DEV_SPLITS)))

@@ -10,7 +10,15 @@ from typing import NamedTuple
 from paddle_post.common import commits
 from paddle_post.common.errors import InputError
 from paddle_post.common.snapshots import HubError, cause_of, downloading
-from paddle_post.data.containers.folders import CARD, DATA_NAME, data_files, folder_files, in_order
+from paddle_post.data.containers.folders import (
+    CARD,
+    DATA_NAME,
+    WORKBOOK_NAME,
+    data_files,
+    folder_files,
+    in_order,
+    is_excels_lock,
+)
 from paddle_post.data.sources import Source
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -46,7 +54,7 @@ def _locate(source: Source) -> SourceFiles:
         raise InputError(f"{source.key}: {path} is no folder, so it has no dev part. Set dev_fraction.")
     if is_glob:
         matches = [Path(name) for name in glob.glob(str(path), recursive=True)]
-        files = in_order(match for match in matches if match.is_file())
+        files = in_order(match for match in matches if match.is_file() and not is_excels_lock(match))
         if path.name in ("*", "**"):  # says nothing of the kind of file, so a README must not count
             files = data_files(files)
         if not files:
@@ -59,7 +67,8 @@ def _locate(source: Source) -> SourceFiles:
 
 def is_hub_name(name: str) -> bool:
     path = Path(name)
-    if not _HUB_NAME.fullmatch(name) or DATA_NAME.fullmatch(path.name) or os.path.exists(path):
+    is_file_name = DATA_NAME.fullmatch(path.name) or WORKBOOK_NAME.fullmatch(path.name)
+    if not _HUB_NAME.fullmatch(name) or is_file_name or os.path.exists(path):
         return False
     return len(path.parts) == 1 or not os.path.isdir(path.parent)
 

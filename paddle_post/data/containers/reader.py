@@ -16,15 +16,15 @@ from paddle_post.data.containers.records import ENCODING_REMEDY, Expected, Item,
 from paddle_post.data.containers.tables import find_header, read_table
 
 _GZIP, _ZSTD = b"\x1f\x8b", (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
+_ZIP = b"PK\x03\x04"
 _ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _OTHER_CONTAINERS = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet",
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file",
     **{b"BZh%d" % level: "compressed with bzip2" for level in range(1, 10)},
     b"\xfd7zXZ": "compressed with xz",
     b"version https://git-lfs": "a Git LFS pointer to data that was never fetched",
 }
-_CONTAINERS = "Give JSON Lines, JSON, CSV or TSV (plain, gzip or zstd), Parquet or Arrow."
+_CONTAINERS = "Give JSON Lines, JSON, CSV or TSV (plain, gzip or zstd), Parquet, Arrow or an .xlsx workbook."
 
 
 def check_encoding(name: str | None) -> None:
@@ -83,6 +83,15 @@ class RecordReader:
         for magic, kind in _OTHER_CONTAINERS.items():
             if head.startswith(magic):
                 raise InputError(f"{path} is {kind}. {_CONTAINERS}")
+        if head.startswith(_ZIP):
+            from paddle_post.data.containers.workbooks import read_workbook  # slow to import
+
+            return chain(
+                self._idle("encoding", "quoting"), read_workbook(self._bytes(path, stack), path, self._expected)
+            )
+        return chain(self._idle("sheet"), self._items_without_sheets(path, stack, head))
+
+    def _items_without_sheets(self, path: Path, stack: ExitStack, head: bytes) -> Iterator[Item]:
         if head.startswith(_ARROW):
             from paddle_post.data.containers.arrow import read_arrow  # slow to import
 

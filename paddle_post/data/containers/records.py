@@ -33,6 +33,7 @@ class Expected(NamedTuple):
     single_fields: frozenset[str]  # in a row, these are never a list of texts or of lists
     encoding: str | None
     quoting: bool | None
+    sheet: str | None = None
     has_text_lines: bool = False  # a .txt file has a text a line
     keeps_case: bool = False  # of the names of a table's columns
 
@@ -46,6 +47,18 @@ class NoRow(NamedTuple):
 
 class Cell(str):
     """A table's text, which may be a list or an object written out."""
+
+
+class UnclearCell(Cell):
+    """A workbook's date, formatted number or error. It will do as a number or a name, but is not what was typed."""
+
+    holds: str
+
+    @classmethod
+    def of(cls, text: str, holds: str) -> "UnclearCell":
+        cell = cls(text)
+        cell.holds = holds
+        return cell
 
 
 def is_undecoded(text: str) -> bool:

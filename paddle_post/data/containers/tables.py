@@ -2,7 +2,8 @@
 
 import csv
 import itertools
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from paddle_post.data.containers.records import Blanks, Cell, Expected, Item, No
 from paddle_post.data.conversation import InvalidRow
 
 _SEPARATORS = ",\t;|"
-_LINES_SEARCHED = 20
+LINES_SEARCHED = 20
 _ROWS_COMPARED = 100_000
 _HEADER_CHARACTERS = 1 << 16
 # Programs that quote a cell only where it needs them do so for these. Excel does so for commas in any file.
@@ -34,17 +35,28 @@ class _BrokenQuotes(InputError):
     pass
 
 
+def known_names(cells: Sequence[str], fields: frozenset[str]) -> int:
+    """Up to two. A title may be a field's name too, so two known names come before one."""
+    return min(len({cell.strip().lower() for cell in cells} & fields), 2)
+
+
+def column_names(titles: Sequence[str], path: Path, line: int, expected: Expected) -> list[str]:
+    names = [title.strip().lower() for title in titles]
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"{path}, line {line}: the header has two columns named {repeated[0]!r}. Rename one.")
+    return [title.strip() for title in titles] if expected.keeps_case else names
+
+
 def find_header(text: TextIO, fields: frozenset[str]) -> Header | None:
-    """A title may be a field's name too, so two known names come before one."""
-    lines = [text.readline(_HEADER_CHARACTERS).replace("\0", "") for _ in range(_LINES_SEARCHED)]
+    lines = [text.readline(_HEADER_CHARACTERS).replace("\0", "") for _ in range(LINES_SEARCHED)]
     found = []
     for (number, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
         if line.lstrip().startswith("{"):  # JSON Lines below a title
             break
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-        if known := len({cell.strip().lower() for cell in cells} & fields):
+        if known := known_names(cells, fields):
             padded = len(cells) > 1 and line.count(f"{separator} ") >= len(cells) - 1
-            found.append((-min(known, 2), number, -len(cells), Header(number, separator, padded, '"' in line)))
+            found.append((-known, number, -len(cells), Header(number, separator, padded, '"' in line)))
     return min(found, key=lambda entry: entry[:3])[3] if found else None
 
 
@@ -62,12 +74,7 @@ def read_table(reopen: Callable[[], TextIO], path: Path, header: Header, expecte
     is_undecided = quoting is None and header.separator == "\t" and not header.quoted
     rows = _rows(text, path, header, quoting is not False and not is_undecided)
     line, titles = next(rows, (0, []))
-    names = [title.strip().lower() for title in titles]
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise InputError(f"{path}, line {line}: the header has two columns named {repeated[0]!r}. Rename one.")
-    if expected.keeps_case:
-        names = [title.strip() for title in titles]
-    width = _width(titles)
+    names, width = column_names(titles, path, line, expected), _width(titles)
     while row := next(rows, None):
         line, cells = row
         if is_undecided and any(cell.startswith('"') for cell in cells):  # the readings agree up to here

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from paddle_post.data.containers.json_text import WrittenFloat, check_nesting
-from paddle_post.data.containers.records import ENCODING_REMEDY, Cell
+from paddle_post.data.containers.records import ENCODING_REMEDY, Cell, UnclearCell
 from paddle_post.data.conversation import InvalidRow
 
 Row = dict[str, Any]
@@ -101,6 +101,8 @@ def as_text(value: Any, name: str) -> str:
     if type(value) is not str:
         if isinstance(value, WrittenFloat):
             return value.text
+        if isinstance(value, UnclearCell):
+            raise InvalidRow(f"the cell of {name} holds {value.holds}. Format it as Text, and type it again")
         if type(value) not in (int, float, Cell):
             raise InvalidRow(f"{name} is {kind_of(value)}. Make it text")
         value = str(value)

@@ -19,6 +19,7 @@ class Reading:
     trains: bool = True  # false where only the prompts are wanted, so that masks and verdicts don't matter
     unused_fields: set[str] = field(default_factory=set)
     skipped: list[tuple[int, str]] = field(default_factory=list)  # parts of the rows at hand, by row, with the reason
+    ignored_messages: int = 0  # in the rows at hand
 
     @cached_property
     def ignored_fields(self) -> frozenset[str]:

@@ -16,7 +16,7 @@ from paddle_post.data.formats.comparisons import is_raw_webgpt, raw_webgpt_row
 from paddle_post.data.formats.fields import Row, as_number, as_object, has, is_blank
 from paddle_post.data.formats.filters import RowFilter
 from paddle_post.data.formats.format import Format, Reading
-from paddle_post.data.formats.mapping import FieldMapping
+from paddle_post.data.formats.mapping import MISSING, FieldMapping, look_up
 from paddle_post.data.formats.registry import FORMATS, FormatDetector, named_format
 from paddle_post.data.formats.shared_fields import SHARED_FIELDS, apply_shared_fields
 from paddle_post.data.formats.tools import settle_calls
@@ -42,8 +42,10 @@ class SampleReader:
         if split_by_column and options.dataset_split:
             conditions["split"] = options.dataset_split.split("+")
         self._filter = RowFilter(conditions) if conditions else None
-        self._filter_columns = {column.lower().partition(".")[0] for column in conditions}
-        self._guards_split = not options.dataset_split and "split" not in self._filter_columns
+        self._setting_columns = {column.lower().partition(".")[0] for column in conditions}
+        self._guards_split = not options.dataset_split and "split" not in self._setting_columns
+        if options.dev_group_by:
+            self._setting_columns.add(options.dev_group_by.strip().lower().partition(".")[0])
         self.has_filter = bool(conditions)
 
     def expected(self) -> Expected:
@@ -57,6 +59,7 @@ class SampleReader:
             frozenset((*_SINGLE_FIELDS, *(name.strip().lower() for name in mapped if name))),
             options.dataset_encoding,
             options.dataset_quoting,
+            options.dataset_sheet,
         )
 
     def unseen_settings(self) -> list[str]:
@@ -87,6 +90,15 @@ class SampleReader:
         if ignored := self.reading.ignored_fields:
             row = {key: item for key, item in row.items() if key not in ignored}
         return given, self._mapping.apply(row)
+
+    def dev_group_of(self, record: Record) -> str:
+        """The same whether a number comes typed or as text, and in any letter case."""
+        column = str(self._source.options.dev_group_by)
+        given, _ = self._given_and_mapped(parse_row(record.value) if record.is_json else record.value, filtered=False)
+        value = look_up(as_object(given, "the row"), column)
+        if value is MISSING or is_blank(value):
+            raise InvalidRow(f"the row has no value for {column!r}, which dev_group_by names. Give it one")
+        return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip().lower()
 
     def format_of(self, row: Row) -> Format:
         return self._named or self._detector.format_of(row)
@@ -125,7 +137,7 @@ class SampleReader:
         )
         for sample in samples:
             if others:
-                unread = [key for key in others if key not in SHARED_FIELDS and key not in self._filter_columns]
+                unread = [key for key in others if key not in SHARED_FIELDS and key not in self._setting_columns]
                 unused = {*unread, *apply_shared_fields(sample, row, read, self.reading, is_mapped)}
                 if len(self.reading.unused_fields) < _FIELDS_REMEMBERED:
                     self.reading.unused_fields.update(unused)

@@ -37,7 +37,9 @@ def as_turns(value: Any, name: str, role: Role, reading: Reading, before: Turns 
     if isinstance(value, str) and _WRITTEN_OBJECTS.match(value) and (turns := _written(value, name, reading, before)):
         return turns
     if isinstance(value, list | dict):
-        return as_messages([value] if isinstance(value, dict) else value, name, reading, before)
+        items = [value] if isinstance(value, dict) else value
+        _refuse_all_ignored(items, name, reading)
+        return as_messages(items, name, reading, before)
     return (Message(role, as_text(value, name)),)
 
 
@@ -47,7 +49,8 @@ def _written(text: str, name: str, reading: Reading, before: Turns) -> Turns:
     if isinstance(parsed, str) and in_table and _WRITTEN_MESSAGES.match(text):
         raise InvalidRow(f"{name} looks like messages, but is not valid JSON. Write the cell as JSON")
     items = parsed if isinstance(parsed, list) else [parsed]
-    roles = [_written_role(item, reading) for item in items]
+    _refuse_all_ignored(items, name, reading)
+    roles = [_written_role(item, reading) for item in items if not _is_ignored(item, reading)]
     if "" in roles or not (any(roles) or (in_table and not before)):
         return ()
     if not before:
@@ -78,8 +81,11 @@ def as_messages(value: Any, name: str, reading: Reading, before: Turns = ()) -> 
     """`before` is the prompt, where these messages may go on from it."""
     is_mapped = reading.options.role_names or reading.options.field_role or reading.options.field_content
     items, messages = as_list(value, name), list(before)
-    functions = _FunctionRole(items, reading)
+    functions, ignores = _FunctionRole(items, reading), reading.options.ignored_roles
     for number, item in enumerate(items, 1):
+        if ignores and _is_ignored(unpacked(item), reading):
+            reading.ignored_messages += 1
+            continue
         # Nearly every message is just this, and millions of rows make the shortcut worth having.
         if type(item) is dict and len(item) == 2 and not is_mapped:
             role, content = item.get("role"), item.get("content")
@@ -91,15 +97,28 @@ def as_messages(value: Any, name: str, reading: Reading, before: Turns = ()) -> 
     return tuple(messages[len(before) :])
 
 
+def _is_ignored(item: Any, reading: Reading) -> bool:
+    if not reading.options.ignored_roles or not isinstance(item, dict):
+        return False
+    message = {str(key).strip().lower(): value for key, value in item.items()}
+    role = message.get(_keys(message, reading)[0])
+    return role is not None and _spelling(role) in map(_spelling, reading.options.ignored_roles)
+
+
+def _refuse_all_ignored(items: list[Any], name: str, reading: Reading) -> None:
+    if reading.options.ignored_roles and items and all(_is_ignored(unpacked(item), reading) for item in items):
+        raise InvalidRow(f"{name} has only messages whose role is in ignored_roles. Give it another")
+
+
 def alternating(texts: list[str]) -> Turns:
     return tuple(Message("assistant" if index % 2 else "user", text) for index, text in enumerate(texts))
 
 
-def as_role(value: Any, name: str, reading: Reading) -> Role:
+def as_role(value: Any, name: str, reading: Reading, otherwise: str = "") -> Role:
     given = as_text(value, f"the role of {name}")
     if (role := _own_role(given, reading) or _ROLES.get(_spelling(given))) is None:
         spelt = given.strip().lower()[:40]
-        raise InvalidRow(f"{name} has the role {spelt!r}. Say in role_names whether it is user or assistant")
+        raise InvalidRow(f"{name} has the role {spelt!r}. Say in role_names whether it is user or assistant{otherwise}")
     return role
 
 
@@ -173,7 +192,8 @@ def _awaits_result(turns: Sequence[Message]) -> bool:
 
 def _as_messages(message: Row, name: str, reading: Reading) -> list[Message]:
     role_key, content_key = _keys(message, reading)
-    role, content = as_role(message[role_key], name, reading), message.get(content_key)
+    role = as_role(message[role_key], name, reading, ", or leave it out with ignored_roles")
+    content = message.get(content_key)
     taken = (role_key, content_key, *reading.ignored_fields)
     others = {key: item for key, item in message.items() if key not in taken and not is_blank(item)}
     if _spelling(message[role_key]) in _CALL_ROLES and not others.keys() & _CALL_KEYS:

@@ -44,11 +44,13 @@ COLUMNS = {
 LATER_COLUMNS = ("margins",)
 # A store of prompts has these too: each example's `PromptRow` as JSON, and where it ends.
 PROMPT_COLUMNS = COLUMNS | {"details": "u1", "detail_ends": "<i8"}
+GROUP_COLUMN = {"groups": "<u8"}  # only with dev_group_by: a digest of each example's value
+ALL_COLUMNS = PROMPT_COLUMNS | GROUP_COLUMN
 LEVEL_BELOW = {"path_ends": "ids", "reply_ends": "path_ends", "example_ends": "reply_ends", "detail_ends": "details"}
 
 
 def columns_of(source: Source) -> dict[str, str]:
-    return PROMPT_COLUMNS if source.has_prompts else COLUMNS
+    return (PROMPT_COLUMNS if source.has_prompts else COLUMNS) | (GROUP_COLUMN if source.options.dev_group_by else {})
 
 
 class ColumnBuilder:
@@ -87,6 +89,8 @@ class ColumnBuilder:
         values["example_ends"].append(len(values["reply_ends"]))
         values["digests"].append(digest.digest()[:8])
         values["prompts"].append(hashlib.sha256(_first_question(sample)).digest()[:8])
+        if "groups" in values:
+            values["groups"].append(hashlib.sha256(ascii(sample.dev_group).encode()).digest()[:8])
         label = -1 if example.label is None else example.label
         wins = [counts[winner] > counts[loser] for winner, loser in untied_pairs(example)] if len(counts) > 1 else []
         sizes = (fitted.length, sum(counts), fitted.is_cut, len(wins), sum(wins))
@@ -97,7 +101,7 @@ class ColumnBuilder:
         values = self._values | dict(zip(names, zip(*self._examples, strict=True), strict=False))
         return {
             name: np.frombuffer(b"".join(values[name]), kind)
-            if name in ("ids", "scored", "digests", "prompts", "details")
+            if name in ("ids", "scored", "digests", "prompts", "groups", "details")
             else np.array(values[name], kind)
             for name, kind in self._columns.items()
         }

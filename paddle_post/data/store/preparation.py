@@ -26,11 +26,16 @@ from paddle_post.data.store.prepared import PreparedData, is_store, open_store
 from paddle_post.data.store.writer import StoreWriter
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
+# In the cache key only where they are set, so that what was prepared before them is still found.
+_LATER_OPTIONS = ("dataset_sheet", "dev_group_by", "ignored_roles")
+
 
 def prepare(
     source: Source, tokenizer: ChatTokenizer, cache_dir: Path, *, date: datetime.date, plain_progress: bool = False
 ) -> PreparedData:
     """`date` is the day that templates see."""
+    if source.is_dev or not source.options.dev_fraction:  # nothing is held out of it, so it needs no such column
+        source = replace(source, options=replace(source.options, dev_group_by=None))
     digests, made_with = DigestMemory(cache_dir), _made_with(source, tokenizer)
     if custom := custom_format(source.options.dataset_format):
         source = replace(source, custom=custom, options=replace(source.options, dataset_format="auto"))
@@ -76,10 +81,11 @@ def prepare(
 def _made_with(source: Source, tokenizer: ChatTokenizer) -> dict[str, Any]:
     """All but the data that decides the examples."""
     options = source.options
+    given = {own.name: getattr(options, own.name) for own in fields(options) if own.metadata.get("per_source")}
     return {
         "task": source.task,
         "tokenizer": tokenizer.digest,
-        "options": {own.name: getattr(options, own.name) for own in fields(options) if own.metadata.get("per_source")},
+        "options": {name: value for name, value in given.items() if value is not None or name not in _LATER_OPTIONS},
         "max_seq_len": options.max_seq_len,
         "max_prompt_len": options.max_prompt_len if options.long_samples == "truncate" else None,
         "long_samples": options.long_samples,

@@ -14,10 +14,10 @@ from paddle_post.common.files import value_digest
 from paddle_post.data.example import Example, PromptRow, TokenPath, permutation
 from paddle_post.data.report import report_of
 from paddle_post.data.store.columns import (
+    ALL_COLUMNS,
     COLUMNS,
     LATER_COLUMNS,
     MANIFEST,
-    PROMPT_COLUMNS,
     SKIPPED,
     STORE_KIND,
     STORE_VERSION,
@@ -35,9 +35,8 @@ class PreparedData:
         self.max_token_id: int = manifest["max_token_id"]
         self.tally = Tally.from_json(manifest["tally"])
         # As plain arrays: slicing a memmap is several times slower.
-        self._arrays = {
-            name: np.asarray(np.memmap(folder / name, PROMPT_COLUMNS[name], "r")) for name in _held(manifest)
-        }
+        self._arrays = {name: np.asarray(np.memmap(folder / name, ALL_COLUMNS[name], "r")) for name in _held(manifest)}
+        self.has_groups = "groups" in self._arrays
 
     @cached_property
     def report(self) -> dict[str, Any]:
@@ -69,8 +68,8 @@ class PreparedData:
         return permutation(len(self), seed, epoch)
 
     def column(self, name: str) -> np.ndarray:
-        """One of the arrays that have a value an example."""
-        return self._arrays[name]
+        """One of the arrays that have a value an example. Without dev_group_by, a group is a first question."""
+        return self._arrays["prompts" if name == "groups" and not self.has_groups else name]
 
     def skipped_rows(self) -> Iterator[dict[str, Any]]:
         with jsonlines.open(self.folder / SKIPPED) as entries:
@@ -93,7 +92,7 @@ class PreparedData:
 
 def _held(manifest: dict[str, Any]) -> list[str]:
     required = COLUMNS.keys() - LATER_COLUMNS
-    return [name for name in PROMPT_COLUMNS if name in manifest["checksums"] or name in required]
+    return [name for name in ALL_COLUMNS if name in manifest["checksums"] or name in required]
 
 
 def is_store(folder: Path) -> bool:

@@ -36,6 +36,7 @@ class _Work:
     unit: Unit
     drafts: list[Draft] = field(default_factory=list)
     losses: list[tuple[Sequence[int], RowError]] = field(default_factory=list)  # with the rows that each touches
+    ignored_messages: int = 0
 
 
 class RowCounter:
@@ -106,7 +107,13 @@ class ChunkProcessor:
             return work
         earlier = len(work.losses)
         try:
+            reader.reading.ignored_messages = 0
             samples = reader.samples(rows)
+            work.ignored_messages = reader.reading.ignored_messages
+            if reader.reading.options.dev_group_by:
+                groups = {record.row: reader.dev_group_of(record) for record in unit if record.row in rows}
+                for sample in samples:
+                    sample.dev_group = groups[sample.row]
             for row, reason in reader.reading.skipped:
                 work.losses.append(((row,), UselessRow(reason)))
             for sample in samples:
@@ -147,6 +154,8 @@ class ChunkProcessor:
                 notes.update((sample.row, note) for note in sample.notes)
         for row, note in sorted(notes):
             tally.note(note, records[row])
+        for _ in range(work.ignored_messages if used else 0):
+            tally.drop_part("ignored_role", records[min(used)])
         if not work.losses and len(used) == len(records):
             return
 

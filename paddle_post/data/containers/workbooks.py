@@ -1,0 +1,141 @@
+"""Excel workbooks. The sheet to read is the one with a header that names fields we know."""
+
+import datetime
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from openpyxl import load_workbook
+
+from paddle_post.common.errors import InputError
+from paddle_post.data import limits
+from paddle_post.data.containers.records import Blanks, Cell, Expected, Item, NoRow, UnclearCell, too_large
+from paddle_post.data.containers.tables import LINES_SEARCHED, column_names, known_names
+
+_PLAIN_NUMBER = re.compile(r"General|@|[#,]*0(\.[0#]+)?", re.IGNORECASE)
+
+_Rows = Iterator[tuple[int, list[Cell]]]
+
+
+def read_workbook(file: BinaryIO, path: Path, expected: Expected) -> Iterator[Item]:
+    with _opening(path):
+        if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > limits.WORKBOOK_BYTES:
+            raise InputError(f"{path} unpacks to over {limits.WORKBOOK_BYTES:,} bytes. Save its sheet as CSV.")
+        sheets = load_workbook(file, read_only=True, data_only=True, keep_links=False).worksheets
+    if expected.sheet:
+        sheet = _named_sheet(sheets, path, expected.sheet)
+    else:
+        sheet = _only_sheet_of_data(sheets, path, expected)
+        if any(next(_rows(other, path), None) for other in sheets if other is not sheet):
+            yield 1, NoRow("other_sheets", is_note=True), False, 0
+    if not (header := _header(sheet, path, expected)[1]):
+        raise _no_header(path, [sheet])
+    titles: list[Cell] = []
+    for line, cells in _rows(sheet, path):
+        size = sum(map(len, cells))
+        if line < header:
+            yield line, NoRow("above_header"), False, 0
+        elif line == header:
+            titles, names = cells, column_names(cells, path, line, expected)
+        elif cells == titles:
+            yield line, NoRow("repeated_header"), False, 0
+        elif size > limits.ROW_CHARACTERS:
+            yield line, too_large(), False, size
+        else:
+            named = {name: cells[i] if i < len(cells) else Cell() for i, name in enumerate(names) if name}
+            others = {f"column {i + 1}": cell for i, cell in enumerate(cells) if cell and not any(names[i : i + 1])}
+            yield line, named | others, False, size
+
+
+def _named_sheet(sheets: list[Any], path: Path, name: str) -> Any:
+    for sheet in sheets:
+        if sheet.title.strip().lower() == name.strip().lower():
+            return sheet
+    raise InputError(f"dataset_sheet: {path} has no sheet {name!r}. Give one of {_titles(sheets)}.")
+
+
+def _only_sheet_of_data(sheets: list[Any], path: Path, expected: Expected) -> Any:
+    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    known = [_header(sheet, path, expected)[0] for sheet in visible]
+    if not any(known):
+        raise _no_header(path, visible)
+    best = [sheet for sheet, count in zip(visible, known, strict=True) if count == max(known)]
+    if len(best) > 1:
+        raise InputError(
+            f"{path} has data on the sheets {_titles(best)}. Name one in dataset_sheet, or list each as a source of "
+            "train_datasets with its `sheet`."
+        )
+    return best[0]
+
+
+def _header(sheet: Any, path: Path, expected: Expected) -> tuple[int, int]:
+    """How sure it is, and its line. Both are 0 where there is none."""
+    rows = islice(_rows(sheet, path), LINES_SEARCHED)
+    found = [(known, line) for line, cells in rows if (known := known_names(cells, expected.fields))]
+    return max(found, key=lambda entry: entry[0], default=(0, 0))
+
+
+def _no_header(path: Path, sheets: list[Any]) -> InputError:
+    return InputError(
+        f"{path} has no header with known columns on {_titles(sheets)}. Add a header, or name its columns with "
+        "field_human and field_model, or the other field_ keys."
+    )
+
+
+def _titles(sheets: list[Any]) -> str:
+    return ", ".join(repr(sheet.title) for sheet in sheets)
+
+
+def _rows(sheet: Any, path: Path) -> _Rows:
+    """Each row that is not blank, with the number that Excel shows."""
+    sheet.reset_dimensions()  # some programs record too small a size
+    blanks, rows = Blanks(path), enumerate(sheet.iter_rows(), 1)
+    while True:
+        with _opening(path):
+            batch = [(line, list(map(_as_cell, row))) for line, row in islice(rows, LINES_SEARCHED)]
+        if not batch:
+            return
+        for line, cells in batch:
+            if text := "".join(cells).strip():
+                blanks.saw_row(len(text))
+                yield line, cells
+            blanks.saw_blank(line, not text, len(cells))
+
+
+def _as_cell(cell: Any) -> Cell:
+    value = cell.value
+    if value is None:
+        return Cell()
+    if cell.data_type == "e":
+        return UnclearCell.of(value, f"the error {value}, as when Excel takes text for a formula")
+    if isinstance(value, str):  # Excel writes a carriage return as this code
+        return Cell(re.sub(r"(_x000D_|\r)\n?", "\n", value))
+    if isinstance(value, bool):
+        return Cell(str(value).upper())
+    if isinstance(value, int | float):
+        text = f"{value:.15g}" if isinstance(value, float) else str(value)  # Excel keeps 15 digits
+        is_as_shown = _PLAIN_NUMBER.fullmatch(cell.number_format)
+    else:
+        text = str(value).removesuffix(" 00:00:00") if isinstance(value, datetime.datetime) else str(value)
+        is_as_shown = cell.number_format.replace("\\", "").lower() == "yyyy-mm-dd"
+    return Cell(text) if is_as_shown else UnclearCell.of(text, f"{text}, which Excel shows as {cell.number_format!r}")
+
+
+@contextmanager
+def _opening(path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of styles and other features that we do not read
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl lets through those of zipfile and its XML parser
+        cause = str(error).partition("\n")[0][:200]
+        raise InputError(
+            f"{path} is a zip archive, but no whole Excel workbook ({cause}). Unpack it, or save it again as .xlsx."
+        ) from None

@@ -1,0 +1,110 @@
+"""Excel workbooks as people keep them give the examples of the clean rows."""
+
+import datetime
+import pickle
+import zipfile
+from pathlib import Path
+
+import pytest
+from openpyxl import Workbook
+
+from paddle_post.common.errors import InputError
+from paddle_post.data import limits
+from paddle_post.data.containers.records import UnclearCell
+
+HEADER = ["prompt", "completion"]
+ROWS = [["2 + 3?", 5], ["0.1 + 0.2?", 0.1 + 0.2], ["Is it?", True], ["Réponds:\nvite", "Oui,_x000D_\nvite."]]
+CLEAN = [("2 + 3?", "5"), ("0.1 + 0.2?", "0.3"), ("Is it?", "TRUE"), ("Réponds:\nvite", "Oui,\nvite.")]
+
+
+@pytest.fixture
+def book(write):
+    def save(name="rows.xlsx", hidden=(), formats=(), **sheets):
+        workbook = Workbook()
+        workbook.remove(workbook.active)
+        for title, rows in sheets.items():
+            sheet = workbook.create_sheet(title)
+            sheet.sheet_state = "hidden" if title in hidden else "visible"
+            for row in rows:
+                sheet.append(row)
+            for cell, format in dict(formats).items():
+                sheet[cell].number_format = format
+        workbook.save(write(name, b""))
+        return Path(name)
+
+    return save
+
+
+@pytest.fixture
+def clean(sft):
+    return sft([dict(zip(HEADER, row, strict=True)) for row in CLEAN]).fingerprint
+
+
+def test_a_messy_sheet_gives_the_clean_rows(sft, book, clean):
+    title, header = [["Prompt"], [], ["Exported in March"]], [None, " Prompt ", "COMPLETION", "Rated on"]
+    rows = [[None, *row, datetime.datetime(2024, 3, 9, 8, 30)] for row in ROWS]
+    data = [*title, header, rows[0], [], [None, " "], [*rows[1], "a remark"], header, *rows[2:], [None, "Lost?"]]
+    prepared = sft(book(Notes=[["text"], ["How to rate"]], Data=data, Old=[HEADER, *ROWS], hidden=["Old"]))
+    report = prepared.report
+    assert prepared.fingerprint == clean and report["other_sheets"] == 1
+    assert report["parts_dropped"] == {"above_header": 2, "repeated_header": 1}
+    assert report["unused_fields"] == ["column 5", "rated on"]
+    assert (report["rows_read"], *(entry["line"] for entry in prepared.skipped_rows())) == (5, 12)
+
+
+def test_several_sheets_of_data_need_a_name(sft, book, clean, load):
+    path = book(March=[HEADER, *ROWS], April=[HEADER, ["Other?", "Yes."]])
+    with pytest.raises(InputError, match=r"data on the sheets 'March', 'April'. Name one in dataset_sheet"):
+        sft(path)
+    with pytest.raises(InputError, match=r"no sheet 'May'. Give one of 'March', 'April'"):
+        sft(path, dataset_sheet="May")
+    dev = [{"path": path.name, "sheet": "April"}]
+    datasets = load(train_dataset_path=path.name, dataset_sheet="march", dev_datasets=dev, do_eval=True)
+    assert datasets.train.fingerprint == clean and len(datasets.dev["rows"]) == 1
+    assert sft([{"text": "A."}], dataset_sheet="March").report["sheet_not_used"] == 1
+
+
+@pytest.mark.parametrize(
+    ("value", "format", "message"),
+    [
+        (0.15, "0%", "0.15, which Excel shows as '0%'"),
+        (7, "000", "7, which Excel shows as '000'"),
+        (datetime.datetime(2024, 1, 2), "d-mmm", "2024-01-02, which Excel shows as 'd-mmm'"),
+        ("#NAME?", "General", "the error #NAME"),
+    ],
+)
+def test_a_reply_that_excel_has_changed_is_not_learnt(sft, book, value, format, message):
+    with pytest.raises(InputError, match=f"line 3 .row 2.: the cell of 'completion' holds {message}"):
+        sft(book(Data=[HEADER, ROWS[0], ["How much?", value]], formats={"B3": format}))
+    assert pickle.loads(pickle.dumps(UnclearCell.of("7", message))).holds == message  # as on its way to a worker
+
+
+def test_formatted_numbers_do_as_scores(run, book):
+    rows = [["q", "a", "b", "score a", "score b"], ["Colour?", "Seven.", "Blue.", 0.15, 0.9]]
+    keys = {"field_human": "q", "field_replies": ["a", "b"], "field_score": "score a,score b"}
+    expected = run([{"prompt": "Colour?", "chosen": "Blue.", "rejected": "Seven."}])
+    assert run(book(Data=rows, formats={"D2": "0%", "E2": "0%"}), **keys).fingerprint == expected.fingerprint
+
+
+def test_folders_and_globs_pass_over_lock_files_and_exported_workbooks(sft, book, write, clean):
+    book("data/train.xlsx", Data=[HEADER, *ROWS])
+    write("data/~$train.xlsx", b"\x05owner")
+    assert sft(Path("data")).fingerprint == sft(Path("data/*.xlsx")).fingerprint == clean
+    write("data/train.csv", "prompt,completion\nOne?,Yes.\n")
+    assert len(sft(Path("data"))) == 1
+    with pytest.raises(InputError, match=r"there is no file missing.xlsx"):
+        sft(Path("missing.xlsx"))
+
+
+def test_what_is_no_usable_workbook_is_refused(sft, book, monkeypatch):
+    whole = book(Data=[HEADER, *ROWS]).read_bytes()
+    with zipfile.ZipFile("other.zip", "w") as archive:
+        archive.writestr("rows.csv", "prompt,completion")
+    for source in (whole[:-100], Path("other.zip")):
+        with pytest.raises(InputError, match="no whole Excel workbook"):
+            sft(source)
+    with pytest.raises(InputError, match="no header with known columns on 'Data'"):
+        sft(book(Data=ROWS))
+    monkeypatch.setattr(limits, "WORKBOOK_BYTES", 1000)
+    with pytest.raises(InputError, match="unpacks to over 1,000 bytes"):
+        sft(whole)
