@@ -20,7 +20,7 @@ from paddle_post.common.ranks import Ranks
 from paddle_post.data import Examples, load_datasets
 from paddle_post.evaluation.group_file import VERSION, GroupFile, Stamp
 from paddle_post.evaluation.group_lines import LEFT_OUT
-from paddle_post.evaluation.group_sampler import GroupSampler
+from paddle_post.evaluation.line_sampler import LineSampler
 from paddle_post.inference.sampling import SAMPLING_KEYS
 from paddle_post.parallel.fleet_ranks import join_ranks
 from paddle_post.rewards import Rewards
@@ -59,7 +59,7 @@ def sample(settings: Settings, output: Path, overwrite: bool = False, config_fil
         ranks.each(lambda: rewards.check((one.row, one.prompt) for one in examples if one.prompt))
 
         longest = int(prompts.column("lengths").max())
-        sampler = GroupSampler(settings, options, datasets.tokenizer, longest, rewards, date)
+        sampler = LineSampler(settings, options, datasets.tokenizer, longest, rewards, date)
         stamp = ranks.leader(lambda: Stamp(VERSION, date.isoformat(), sampler.digest(prompts), len(prompts)))
         if ranks.leader(lambda: file.is_finished(stamp)):
             logger.info("%s holds this sample already. With --overwrite it is made again.", output)
@@ -84,7 +84,7 @@ def _check_keys(settings: Settings) -> None:
 
 
 def _write(
-    sampler: GroupSampler, prompts: Examples, file: GroupFile, stamp: Stamp, settings: Settings, ranks: Ranks
+    sampler: LineSampler, prompts: Examples, file: GroupFile, stamp: Stamp, settings: Settings, ranks: Ranks
 ) -> None:
     """Blocks start at the same prompts after a resume, so that their replies are batched, and rounded, alike."""
     done, size = ranks.leader(lambda: file.open(stamp, sampler.block)), sampler.group_size

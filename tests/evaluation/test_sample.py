@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from paddle_post.cli import main
-from paddle_post.evaluation import group_sampler
+from paddle_post.evaluation import line_sampler
 from tests.data.helpers import chat
 from tests.evaluation.commands import command, edited, untied
 from tests.launching import launch_commands
@@ -115,13 +115,13 @@ def test_a_stopped_run_goes_on_to_the_same_file(setup, sample, tmp_path, monkeyp
         fcntl.flock(file, fcntl.LOCK_EX)
         assert "another job" in sample(output, status=2)
 
-    rows, groups = [], group_sampler.GroupSampler.groups
+    rows, groups = [], line_sampler.LineSampler.groups
 
     def noting(self, examples, progress):
         rows.extend(example.row for example in examples)
         return groups(self, examples, progress)
 
-    monkeypatch.setattr(group_sampler.GroupSampler, "groups", noting)
+    monkeypatch.setattr(line_sampler.LineSampler, "groups", noting)
     sample(output)
     assert output.read_bytes() == setup[1].read_bytes() and not partial.exists()
     assert "already" in sample(output)

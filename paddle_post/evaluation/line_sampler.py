@@ -1,4 +1,4 @@
-"""Groups of replies from a stored model, with their rewards."""
+"""The lines of a sample: groups of replies from a stored model, with their rewards."""
 
 import copy
 import datetime
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _BATCHES_A_BLOCK = 4
 
 
-class GroupSampler:
+class LineSampler:
     def __init__(
         self,
         settings: Settings,
