@@ -16,9 +16,8 @@ from paddle_post.common.runtime import start_paddle
 start_paddle("cpu")  # before a test module imports Paddle untuned
 sys.modules.setdefault("kernels", None)  # or bitsandbytes, which peft imports, asks the hub for code to run
 
-from tests.shortcuts import measure_peak_rate_once, skip_waits_for_the_disk  # noqa: E402
+from tests.shortcuts import skip_waits_for_the_disk  # noqa: E402
 
-measure_peak_rate_once()
 skip_waits_for_the_disk()
 
 pytest_plugins = ["tests.tiers"]

@@ -23,9 +23,7 @@ def import_product():
     import paddle_post.cli
     import paddle_post.training.launch
     import paddle_post.training.loop  # noqa: F401
-    from tests.shortcuts import measure_peak_rate_once
 
-    measure_peak_rate_once()
     gc.freeze()  # a collection would copy every page into the fork
 
 

@@ -102,6 +102,7 @@ def add_weight_gradient(total: Tensor, left: Tensor, right: Tensor, precision: P
     matmul(left, right, "TN", total, add=True, precision=precision, rounds=not has_fast(precision))
 
 
+@cache
 def peak_flops(precision: Precision) -> float | None:
     """This process's FLOP/s on a square product that stays in the cache: the median of those that fit in 0.1 s."""
     size = 768 if machine.thread_count() <= 8 else 2048
