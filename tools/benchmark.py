@@ -1,47 +1,95 @@
 """Speed and memory beside TRL and torch on this CPU. Run nothing else meanwhile. See docs/performance.md."""
 
 import argparse
+import json
 import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import attention, cases, passes
+from benchmarks import attention, passes
+from benchmarks.cases import CASES, HH_FILE, SMALL_MODEL, Case
+from benchmarks.comparison import Comparison
+from benchmarks.results import Results
 
 from paddle_post.common import machine
 from paddle_post.weights.model_folder import fetch_model
 
-PARTS = [*cases.CASES, "ideas", "attention", "memory"]
+_PASSES = ["ideas", "attention", "memory"]
+_USUAL = [*(name for name, case in CASES.items() if case.is_usual), *_PASSES]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, files = parser.add_argument, ", ".join(sorted({case.file for case in CASES.values()}))
+    add("data", type=Path, nargs="?", help=f"A folder that holds {files}.")
+    add("--only", nargs="+", choices=[*CASES, *_PASSES], default=_USUAL, help=f"Default: {' '.join(_USUAL)}.")
+    add("--model", help="For every case, in place of its own model.")
+    add("--rows", type=int, help="For every case, in place of its own number.")
+    add("--runs", type=int, default=3, help="Of each trainer. With 0, only TRL's variant is chosen.")
+    precision = "bfloat16" if machine.has_bfloat16() else "float32"
+    add("--precision", choices=["float32", "bfloat16"], default=precision, help="Of every trainer's matmuls.")
+    add("--trl", type=json.loads, default={}, help='Choices that the trial is not to make, as {"weights": "float32"}.')
+    add("--without-trl", action="store_true")
+    add("--peer-checkout", type=Path, help="Another checkout of paddle-post, to run beside this one.")
+    add("--results", type=Path, default=Path("output/benchmark.jsonl"), help="Each trial and run adds a line to it.")
+    add("--summary", action="store_true", help="Only print what the results file holds.")
+    args = parser.parse_args()
+    if args.summary:
+        if not args.results.is_file():
+            parser.error(f"There is no {args.results}.")
+        return args
+
+    needs = {name: case.file for name, case in CASES.items()} | {"ideas": HH_FILE}
+    for file in (needs[part] for part in args.only if part in needs):
+        if not args.data or not (args.data / file).is_file():
+            parser.error(f"Give a folder that holds {file}. docs/performance.md says where it comes from.")
+    if args.peer_checkout and not (args.peer_checkout / "paddle_post").is_dir():
+        parser.error(f"{args.peer_checkout} is not a checkout of paddle-post.")
+    if args.runs < 0 or (args.rows is not None and args.rows < 1):
+        parser.error("--rows must be at least 1, and --runs at least 0.")
+    if args.precision == "bfloat16" and not machine.has_bfloat16():
+        parser.error("This CPU does not multiply in bfloat16.")
+    choices = [case.trl_choices(args.precision) for name, case in CASES.items() if name in args.only]
+    if not isinstance(args.trl, dict):
+        parser.error("--trl takes a JSON object.")
+    for key, value in args.trl.items():
+        if not any(value in own.get(key, []) for own in choices):
+            parser.error(f"--trl: none of these cases can have {key} {value}. They have {json.dumps(choices)}.")
+    return args
+
+
+def compare(name: str, case: Case, model: Path, args: argparse.Namespace, work: Path) -> None:
+    comparison = Comparison(name, case, model, args.data, args.precision, work, Results(args.results))
+    if args.peer_checkout:
+        comparison.add_checkout(args.peer_checkout.resolve())
+    if case.has_trl and not args.without_trl:
+        comparison.add_trl(args.trl)
+    comparison.run(args.runs)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    files = ", ".join(sorted({case.file for case in cases.CASES.values()}))
-    parser.add_argument("data", type=Path, help=f"A folder that holds {files}.")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, help="For every case, in place of its own number.")
-    parser.add_argument("--default_padding", action="store_true", help="Also run TRL with its default padding.")
-    args = parser.parse_args()
-    needs = {name: case.file for name, case in cases.CASES.items()} | {"ideas": cases.HH_FILE}
-    for file in (needs[part] for part in args.only if part in needs):
-        if not (args.data / file).is_file():
-            parser.error(f"{args.data} has no {file}. docs/performance.md says where it comes from.")
-    model = fetch_model(args.model, "--model")
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # neither side is timed on the network
+    args = parse_arguments()
+    if args.summary:
+        print(Results(args.results).summary())
+        return
+    names = {part: args.model or (CASES[part].model if part in CASES else SMALL_MODEL) for part in args.only}
+    models = {name: fetch_model(name, "--model") for name in set(names.values())}
+    # Neither side is timed on the network.
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", USE_HUB_KERNELS="NO")
     print(machine.describe())
-    for part in args.only:
+    for part, name in names.items():
         print(f"\n{part}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             if part == "ideas":
-                passes.compare_ideas(model, args.data / cases.HH_FILE, Path(folder))
+                passes.compare_ideas(models[name], args.data / HH_FILE, Path(folder))
             elif part == "attention":
                 attention.compare()
             elif part == "memory":
-                passes.show_memory(model)
+                passes.show_memory(models[name])
             else:
-                case = replace(cases.CASES[part], size=args.rows or cases.CASES[part].size)
-                cases.compare(case, model, args.data, Path(folder), args.default_padding)
+                case = replace(CASES[part], model=name, size=args.rows or CASES[part].size)
+                compare(part, case, models[name], args, Path(folder))
 
 
 if __name__ == "__main__":

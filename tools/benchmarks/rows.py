@@ -57,6 +57,17 @@ def oasst_lists(path: Path) -> Iterator[Row]:
         yield from lists_from(json.loads(line)["prompt"], [])
 
 
+def gsm8k_prompts(path: Path, shots: int = 0) -> Iterator[Row]:
+    """Each question comes after the same `shots` worked examples, which are the file's last rows."""
+    problems = [json.loads(line) for line in path.read_bytes().splitlines()]
+    first_shot, examples = len(problems) - shots, []
+    for problem in problems[first_shot:]:
+        examples += [_turn("user", problem["question"]), _turn("assistant", problem["answer"])]
+    for problem in problems[:first_shot]:
+        answer = problem["answer"].rpartition("#### ")[2].replace(",", "")
+        yield {"prompt": [*examples, _turn("user", problem["question"])], "answer": answer}
+
+
 def as_pairs(lists: Iterable[Row]) -> list[Row]:
     """Every comparison in ranked lists, for a trainer that reads only pairs."""
     return [

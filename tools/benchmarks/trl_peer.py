@@ -1,7 +1,7 @@
-"""The peer: TRL's trainers, without gradient checkpointing, which would slow them."""
+"""The peer: TRL's trainers, without gradient checkpointing and padding to 128 tokens, which would slow them."""
 
 import json
-import time
+import runpy
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +11,70 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
-_TRAINERS = {"dpo": "DPO", "sft": "SFT", "rm": "Reward"}
-_PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+from paddle_post.common import machine
+
+_TRAINERS = {"dpo": "DPO", "sft": "SFT", "rm": "Reward", "grpo": "GRPO"}
+_PAGES_A_REPLY = 5  # of 256 tokens, with its prompt. Left to itself, the paged cache takes half the free memory.
 
 
-def _trainer(
-    task: str, model: str, rows: str, output: str, lora_rank: int, batch: int, micro_batch: int, **options: Any
+def classes(task: str) -> tuple[Any, Any]:
+    """The config's and the trainer's, which TRL imports only now."""
+    return getattr(trl, f"{_TRAINERS[task]}Config"), getattr(trl, f"{_TRAINERS[task]}Trainer")
+
+
+def make_trainer(
+    task: str,
+    model: str,
+    rows: str,
+    output: str,
+    batch: int,
+    keys: dict[str, Any],
+    precision: str,
+    variant: dict[str, Any],
 ) -> Any:
-    config = getattr(trl, f"{_TRAINERS[task]}Config")(
+    """The job that our `keys` describe."""
+    torch.set_num_threads(machine.thread_count())
+    options, parts = dict(variant), {}
+    loading = {"dtype": getattr(torch, options.pop("weights"))}
+    if experts := options.pop("experts_implementation", None):
+        loading["experts_implementation"] = experts
+    if task == "grpo":
+        batch *= keys["num_generations"]
+        options |= {key: keys[key] for key in ("num_generations", "max_completion_length")}
+        options["transformers_continuous_batching_config"] = {
+            "num_blocks": _PAGES_A_REPLY * batch,
+            "max_batch_tokens": 1024,
+        }
+        functions = (name.rsplit(":", 1) for name in keys["reward_funcs"])
+        parts["reward_funcs"] = [runpy.run_path(file)[function] for file, function in functions]
+    else:
+        options["max_length"] = None
+    if keys.get("lora"):  # the reference is then the model with its adapter turned off
+        rank = keys["lora_rank"]
+        parts["peft_config"] = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=keys["lora_target_modules"])
+
+    # An adapter is float32. Where no weight is, autocast only adds casts, and it breaks continuous batching.
+    autocasts = precision == "bfloat16" and (variant["weights"] == "float32" or "peft_config" in parts)
+    micro_batch = min(options.pop("micro_batch"), batch)
+    config_class, trainer_class = classes(task)
+    config = config_class(
         output_dir=output,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=batch // micro_batch,
+        gradient_accumulation_steps=-(-batch // micro_batch),
         num_train_epochs=1,
         learning_rate=1e-6,
-        max_length=None,
+        bf16=autocasts,
         use_cpu=True,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
+        pad_to_multiple_of=None,
         save_strategy="no",
         logging_steps=1,
         report_to=[],
         **options,
     )
     kind, head = (AutoModelForSequenceClassification, {"num_labels": 1}) if task == "rm" else (AutoModelForCausalLM, {})
-    parts = {"model": kind.from_pretrained(model, dtype=torch.float32, **head)}
-    if lora_rank:  # the reference is then the model with its adapter turned off
-        parts["peft_config"] = LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules=_PROJECTIONS)
-    elif task == "dpo":
-        parts["ref_model"] = kind.from_pretrained(model, dtype=torch.float32)
-    return getattr(trl, f"{_TRAINERS[task]}Trainer")(
+    return trainer_class(
+        model=kind.from_pretrained(model, **loading, **head),
         args=config,
         train_dataset=Dataset.from_list([json.loads(line) for line in Path(rows).read_bytes().splitlines()]),
         processing_class=PreTrainedTokenizerFast.from_pretrained(model),
@@ -46,35 +82,8 @@ def _trainer(
     )
 
 
-def train(**settings: Any) -> dict[str, float]:
-    trainer = _trainer(**settings)
-    result = trainer.train()
+def train(**job: Any) -> dict[str, Any]:
+    trainer = make_trainer(**job)
+    trainer.train()
     trainer.save_model()
-    return {"seconds": result.metrics["train_runtime"], "rows": len(trainer.train_dataset)}
-
-
-def probe(precisions: list[bool], **settings: Any) -> list[dict[str, Any]]:
-    """The seconds of the rows' passes, for each value of `bf16`. The micro-batch doubles until it is no faster."""
-    trials: list[dict[str, Any]] = []
-    for bf16 in precisions:
-        trainer = _trainer(**settings, bf16=bf16, micro_batch=1)
-        rows = list(trainer.train_dataset)
-        _passes(trainer, rows[:1], 1)  # the first pass also allocates the gradients
-        size, previous = 1, float("inf")
-        while size <= len(rows):
-            seconds = _passes(trainer, rows, size)
-            trials.append({"seconds": seconds, "micro_batch": size, "bf16": bf16})
-            if seconds >= previous:
-                break
-            size, previous = 2 * size, seconds
-    return trials
-
-
-def _passes(trainer: Any, rows: list[Any], size: int) -> float:
-    began = time.monotonic()
-    trainer.model.train()
-    for first in range(0, len(rows), size):
-        with torch.autocast("cpu", torch.bfloat16, enabled=trainer.args.bf16):
-            loss = trainer.compute_loss(trainer.model, trainer.data_collator(rows[first : first + size]))
-        loss.backward()
-    return time.monotonic() - began
+    return {"rows": len(trainer.train_dataset), "steps": [line for line in trainer.state.log_history if "loss" in line]}
