@@ -8,7 +8,7 @@ import pytest
 
 from paddle_post.cli import main
 from paddle_post.common.errors import InputError
-from tests.tiny import assert_identical_run, snapshot, weights
+from tests.tiny import TEMPLATE, assert_identical_run, snapshot, weights
 
 MINE = '{"mine": true}\n'
 NAMES = """tokenizer.json chat_template.jinja generation_config.json run.json skipped_rows.jsonl data_report.json
@@ -61,11 +61,12 @@ def test_a_checkpoint_that_links_into_a_replaced_run_is_refused(tiny, tmp_path, 
 def test_an_input_under_one_of_our_names_is_refused_whatever_the_flag(tiny, tmp_path, key, name, capsys):
     path = tmp_path / "out" / name
     config = tiny.config(path.parent, overwrite_output_dir=True, **({key: path} if key else {}))
-    put(path, config.read_text())
+    usable = {"chat_template": TEMPLATE, "train_dataset_path": tiny.train_path.read_text(), "": config.read_text()}
+    put(path, usable[key])
     assert main(["dpo", str(config if key else path)]) == 2
     said = capsys.readouterr().err
     assert "holds the input" in said and name in said and "different run" not in said
-    assert snapshot(path.parent) == {path: config.read_bytes()}
+    assert snapshot(path.parent) == {path: usable[key].encode()}
 
 
 @pytest.mark.parametrize("name", NAMES)
