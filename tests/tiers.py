@@ -16,6 +16,7 @@ def slow(reason):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="also run the tests on models of several gigabytes")
     parser.addoption("--quick", action="store_true", help="run only the quick tier, which tests/tiers.py describes")
 
 

@@ -13,13 +13,13 @@ from paddle_post.cli import main
 from paddle_post.models.families import parse_spec
 from paddle_post.models.placement import Placement, flat_regions
 from tests.oracles import reply_tokens, sequence_logp
-from tests.shared_data import shared_file, smollm2
+from tests.shared_data import ROOT, shared_file, smollm2
 from tests.tiny import read_lines, write_model, write_rows
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
-def assert_scores_match(config, model_name, conversations):
+def assert_scores_match(config, model_name, conversations, rtol=1e-4, atol=0):
     output = config.with_suffix(".jsonl")
     assert main(["score", "dpo", str(config), "--output", str(output)]) == 0
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
@@ -30,7 +30,7 @@ def assert_scores_match(config, model_name, conversations):
         tokens = [reply_tokens(tokenizer, side) for side in sides]
         with torch.no_grad():
             expected = [float(sequence_logp(model, *each)) for each in tokens]
-        np.testing.assert_allclose(line["logps"], expected, rtol=1e-4)
+        np.testing.assert_allclose(line["logps"], expected, rtol=rtol, atol=atol)
         assert line["tokens"] == [len(reply) for _, reply in tokens]
 
 
@@ -62,6 +62,23 @@ def test_smollm2_on_hh_rlhf(tiny, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", rows)
     config = tiny.config(tmp_path / "out", model_name_or_path=smollm2(), train_dataset_path=path)
     assert_scores_match(config, smollm2(), [[turns(row["chosen"]), turns(row["rejected"])] for row in rows])
+
+
+def test_a_real_mixture_of_experts(request, tiny, tmp_path):
+    if not request.config.getoption("large"):
+        pytest.skip("it downloads 2.7 GB and takes 8 GiB of memory; --large runs it")
+    name, rows = "ibm-granite/granite-3.1-1b-a400m-instruct", read_lines(ROOT / "examples/direct_answers/dev.jsonl")[:2]
+    system = {"role": "system", "content": "Be brief."}  # or else the template writes one with today's date
+    sides = [
+        [
+            [system, {"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]
+            for side in ("chosen", "rejected")
+        ]
+        for row in rows
+    ]
+    path = write_rows(tmp_path / "rows.jsonl", [{"chosen": chosen, "rejected": rejected} for chosen, rejected in sides])
+    config = tiny.config(tmp_path / "out", model_name_or_path=name, train_dataset_path=path)
+    assert_scores_match(config, name, sides, rtol=0, atol=5e-4)
 
 
 def test_both_spellings_of_rope(tiny):
