@@ -90,15 +90,24 @@ def test_a_job_page_opens_with_a_config_that_trains(page, checkout):
     assert [main(words) for words in others] == [0] * len(others)
 
 
-def test_the_tutorial_runs(checkout, capsys, monkeypatch):
+def test_the_task_file_of_the_evaluation_page_runs(checkout, capsys, monkeypatch):
     pytest.importorskip("lm_eval", reason="the extra [eval] is not installed")
     monkeypatch.setattr("paddle_post.cli.evaluate_command.user_cache_path", checkout.joinpath)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", checkout / "datasets")
+    text = (DOCS / "evaluation.md").read_text().split("\n## Your own task\n")[1].split("\n## ")[0]
+    save_files(text, checkout)
+    assert [main(words) for words in commands(text)] == [0]
+    assert re.search(r"\| direct_answers +\| acc +\| 40 ", capsys.readouterr().out)
+
+
+def test_the_tutorial_runs(checkout, monkeypatch):
+    monkeypatch.setattr("paddle_post.cli.compare_command.user_cache_path", checkout.joinpath)
     text = (DOCS / "tutorial.md").read_text()
     save_files(text, checkout)
     for words in commands(text):
         assert main(words) == 0, words
     report = json.loads((checkout / "output/help_desk/data_report.json").read_text())["train"]
-    assert (report["rows_read"], report["dropped"]["identical_replies"]) == (61, 1)
-    assert re.search(r"\| direct_answers +\| acc +\| 40 ", capsys.readouterr().out)
+    assert (report["rows_read"], report["dropped"]["tie"]) == (61, 1)
+    compared = json.loads((checkout / "output/compared.json").read_text())
+    assert compared["prompts"] == 15 and list(compared["models"][1]["rewards"]) == ["agreement", "pattern"]
     assert (checkout / "output/help_desk.html").exists()

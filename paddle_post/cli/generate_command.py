@@ -8,8 +8,7 @@ from paddle_post.cli.row_flags import add_row_flags, given_row_flags, row_option
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import make_folder, refuse_foreign_output
 from paddle_post.common.ranks import launched_ranks
-
-_LINE_KEYS = {"row", "sample", "model", "prompt", "reply", "finish", "token_ids"}
+from paddle_post.data.formats.generated import GENERATED_KEYS, REQUEST_KEYS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,17 +22,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, metavar="FILE", help="Write the replies as JSON Lines instead.")
     add("--max_new_tokens", type=at_least(1), metavar="N", help="Default: 512.")
     add("--stop", action="append", type=some_text, metavar="TEXT", help="End a reply before this. May be repeated.")
+    add_sampling_flags(parser, "sampling; the defaults are the model's generation config", seed="a new one each time")
+    add_row_flags(parser)
+    add_model_flags(parser)
 
-    add = parser.add_argument_group("sampling; the defaults are the model's generation config").add_argument
+
+def add_sampling_flags(parser: argparse.ArgumentParser, title: str, seed: str) -> None:
+    add = parser.add_argument_group(title).add_argument
     add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token.")
     add("--top_k", type=int, metavar="K", help="Draw from the K likeliest tokens; 0 for all.")
     add("--top_p", type=float, metavar="P", help="Draw from the likeliest tokens that add up to P.")
     add("--min_p", type=float, metavar="P", help="Draw from the tokens with at least P of the likeliest one's chance.")
     add("--repetition_penalty", type=float, metavar="R", help="Above 1, it lowers the tokens that have occurred.")
     add("--num_samples", type=at_least(1), metavar="N", help="Replies to each prompt. Default: 1.")
-    add("--seed", type=at_least(0), metavar="N", help="Default: a new one each time.")
-    add_row_flags(parser)
-    add_model_flags(parser)
+    add("--seed", type=at_least(0), metavar="N", help=f"Default: {seed}.")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -73,4 +75,4 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
     if args.output and args.prompts and args.output.resolve() == args.prompts.expanduser().resolve():
         raise InputError(f"--output: {args.output} is the file of prompts. Give another file.")
     if args.output:
-        refuse_foreign_output(args.output, "--output", lambda keys: keys == _LINE_KEYS)
+        refuse_foreign_output(args.output, "--output", lambda keys: keys - {*REQUEST_KEYS} == {*GENERATED_KEYS})

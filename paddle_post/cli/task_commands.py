@@ -10,7 +10,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import refuse_foreign_output
 
 # Of the lines that each command writes.
-_SCORE_KEYS = {"row", "logps", "rewards", "tokens", "replies"}
+_SCORE_KEYS = {"row", "logps", "rewards", "tokens", "replies", "model", "prompt_row", "sample"}
 _INSPECT_KEYS = {"row", "paths", "source", "ranks", "weight", "margin", "label", "prompt", "columns", "answer"}
 
 

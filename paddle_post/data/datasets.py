@@ -88,12 +88,13 @@ def load_tokenizer(settings: Settings) -> ChatTokenizer:
     return tokenizer
 
 
-def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: bool) -> Datasets:
-    """Reads only the splits asked for. `date` is the day that templates see."""
+def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: bool, as_task: str = "") -> Datasets:
+    """Reads only the splits asked for. `date` is the day that templates see. `as_task` shapes the examples."""
     data, tokenizer = settings.data, load_tokenizer(settings)
     stores: list[tuple[str, Path]] = []
 
     def prepared(source: Source) -> PreparedData:
+        source = replace(source, task=as_task or source.task)
         if source.has_prompts:
             source = replace(source, reply_room=settings.reply_room)
         elif getattr(settings.training, "list_loss", None) == "best_worst":  # so the other replies cost nothing

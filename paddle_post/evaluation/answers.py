@@ -2,15 +2,18 @@
 
 import datetime
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from paddle_post.common.errors import RunError
-from paddle_post.common.files import make_folder, read_json_object, write_json
+from paddle_post.common.errors import InputError, RunError
+from paddle_post.common.files import make_folder, read_json_object, value_digest, write_json
+from paddle_post.common.log import Progress, logger
+from paddle_post.common.ranks import Ranks
 
 _VERSION = 1
+Request = TypeVar("Request")
 
 
 def _folder(cache_dir: Path) -> Path:
@@ -38,6 +41,36 @@ class AnswerCache:
                 file.write(b"\n" + json.dumps(answers).encode())  # the break comes first, to end a torn line
         except OSError as error:
             raise RunError(f"Cannot write to {self._path}: {error.strerror}. Run again to go on from here.") from None
+
+
+class KeptAnswers:
+    """The first rank keeps them, and tells the others what it knows."""
+
+    def __init__(self, ranks: Ranks, cache_dir: Path | None, digest: Callable[[Path], str]) -> None:
+        own_dir, self._ranks = cache_dir if ranks.leads else None, ranks
+        self._cache = ranks.each(lambda: AnswerCache(own_dir, digest(own_dir) if own_dir else ""))
+        self._cache.known = ranks.leader(lambda: self._cache.known)
+
+    def of(
+        self,
+        title: str,
+        keys: Sequence[str],
+        requests: Sequence[Request],
+        ask: Callable[[Sequence[Request]], Iterator[Mapping[int, Any]]],
+    ) -> list[Any]:
+        """Asks only for what is not kept. None where `ask` gives no answer."""
+        known, distinct = self._cache.known, dict(zip(keys, requests, strict=True))
+        missing = [key for key in distinct if key not in known]
+        if len(set(self._ranks.gather(value_digest(missing)))) > 1:
+            raise InputError(f"{title}: the ranks made different requests. Seed whatever the task draws at random.")
+        if cached := len(distinct) - len(missing):
+            logger.info("%s: %d of %d requests are in the cache.", title, cached, len(distinct))
+        if missing:
+            with Progress(title, len(distinct), "request", done=cached) as progress:
+                for answers in ask([distinct[key] for key in missing]):
+                    self._cache.add({missing[number]: answer for number, answer in answers.items()})
+                    progress.advance(len(answers))
+        return [known.get(key) for key in keys]
 
 
 def first_day(cache_dir: Path, evaluation_digest: str) -> datetime.date:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -15,10 +15,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import value_digest
-from paddle_post.common.log import Progress, logger
+from paddle_post.common.log import logger
 from paddle_post.data.conversation import InvalidRow, Message
 from paddle_post.data.tokens.layout import Span
-from paddle_post.evaluation.answers import AnswerCache
+from paddle_post.evaluation.answers import KeptAnswers
 from paddle_post.evaluation.task_generation import TaskGeneration
 from paddle_post.inference.model import InferenceOptions, LanguageModel
 from paddle_post.inference.requests import Continuation, Prompt
@@ -154,7 +154,7 @@ class PaddlePostLM(LM):
         for task, count in cut.items():
             self._report(task, "cut_prompts", count)
         keys = [_key(request.ids, request.scored) for request in requests]
-        answers = map(tuple, self._answered("Scoring", keys, requests, self.model.score))
+        answers = map(tuple, self._answers.of("Scoring", keys, requests, self.model.score))
         return [next(answers) if len(after) else (0.0, True) for _, _, after in pairs]
 
     def _replies(self, task: str, requests: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
@@ -190,41 +190,15 @@ class PaddlePostLM(LM):
             keys.append(_key(ids, rules))
         self._report(task, "cut_prompts", cut)
 
-        completions = self._answered(task, keys, prompts, model.complete)
-        answers = [ending.answer(reply) for ending, (reply, _) in zip(endings, completions, strict=True)]
-        self._report(task, "unfinished_replies", sum(not stopped for _, stopped in completions))
+        completions = self._answers.of(task, keys, prompts, model.complete)
+        answers = [ending.answer(reply) for ending, (reply, *_) in zip(endings, completions, strict=True)]
+        self._report(task, "unfinished_replies", sum(not stopped for _, stopped, *_ in completions))
         self._report(task, "unfinished_thinking", sum(is_open for _, is_open in answers))
         return [cut_at(text, ending.stops) for ending, (text, _) in zip(endings, answers, strict=True)]
 
     @cached_property
-    def _answers(self) -> AnswerCache:
-        """The first rank keeps them, and tells the others what it knows."""
-        cache_dir = self._cache_dir if self.model.ranks.leads else None
-        answers = self.model.ranks.each(
-            lambda: AnswerCache(cache_dir, self.model.digest(cache_dir) if cache_dir else "")
-        )
-        answers.known = self.model.ranks.leader(lambda: answers.known)
-        return answers
-
-    def _answered(
-        self,
-        title: str,
-        keys: Sequence[str],
-        requests: Sequence[Request],
-        ask: Callable[[Sequence[Request]], Iterator[dict[int, Any]]],
-    ) -> list[Any]:
-        known, distinct = self._answers.known, dict(zip(keys, requests, strict=True))
-        missing = [key for key in distinct if key not in known]
-        if len(set(self.model.ranks.gather(value_digest(missing)))) > 1:
-            raise InputError(f"{title}: the ranks made different requests. Seed whatever the task draws at random.")
-        if cached := len(distinct) - len(missing):
-            logger.info("%s: %d of %d requests are in the cache.", title, cached, len(distinct))
-        if missing:
-            with Progress(title, len(distinct), "request", done=cached) as progress:
-                for answers in ask([distinct[key] for key in missing]):
-                    self._answers.add({missing[number]: answer for number, answer in answers.items()})
-                    progress.advance(len(answers))
-        return [known[key] for key in keys]
+    def _answers(self) -> KeptAnswers:
+        return KeptAnswers(self.model.ranks, self._cache_dir, self.model.digest)
 
     def _report(self, task: str, trouble: str, count: int) -> None:
         if count:

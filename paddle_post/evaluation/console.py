@@ -9,12 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import atomic_file
 from paddle_post.common.log import Progress, logger
-from paddle_post.data.conversation import InvalidRow, Message, Turns
+from paddle_post.data.conversation import InvalidRow, Message, TemplateInputs, Turns
 from paddle_post.data.formats.fields import as_text
+from paddle_post.data.formats.generated import REQUEST_KEYS
+from paddle_post.data.tokens.prompts import message_fields
 from paddle_post.evaluation.prompt_files import Question
 from paddle_post.evaluation.replies import GeneratedReply, ReplyGenerator
 from paddle_post.inference.requests import Prompt
@@ -133,6 +136,12 @@ def _side_by_side(writers: Sequence[ReplyGenerator], replies: Sequence[Generated
     return "\n".join([*wrapped(*names), *wrapped(*["-" * width] * len(writers)), *wrapped(*texts)])
 
 
+def _request(turns: Turns, context: TemplateInputs) -> dict[str, Any]:
+    """What the model saw beyond a user's message, so that `score` sees the same."""
+    parts = (list(map(message_fields, turns)) if len(turns) > 1 else None, *context)
+    return {key: part for key, part in zip(REQUEST_KEYS, parts, strict=True) if part}
+
+
 def _save(
     path: Path,
     writers: Sequence[ReplyGenerator],
@@ -143,9 +152,10 @@ def _save(
         with atomic_file(path) as file:
             for number, (question, sample) in enumerate(asked):
                 for writer, own in zip(writers, replies, strict=True):
-                    text, ids, finish = own[number]
+                    text, ids, finish, _ = own[number]
                     line = {"row": question.row, "sample": sample + 1, "model": writer.model.name}
                     line |= {"prompt": question.turns[-1].content, "reply": text, "finish": finish, "token_ids": ids}
+                    line |= _request(writer.turns(question), question.context)
                     file.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror}.") from None

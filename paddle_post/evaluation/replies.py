@@ -2,15 +2,16 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from paddle_post.common.errors import InputError
+from paddle_post.common.files import value_digest
 from paddle_post.common.log import logger
-from paddle_post.data.conversation import NO_CONTEXT, InvalidRow, Message
+from paddle_post.data.conversation import NO_CONTEXT, InvalidRow, Message, Turns
 from paddle_post.evaluation.prompt_files import Question
 from paddle_post.inference.model import LanguageModel
-from paddle_post.inference.requests import Prompt
+from paddle_post.inference.requests import Completion, Prompt
 from paddle_post.inference.sampling import CUTOFF_KEYS
 from paddle_post.inference.text import cut_at
 from paddle_post.packing.trie import Ints
@@ -31,6 +32,11 @@ class GeneratedReply(NamedTuple):
     text: str
     ids: list[int]
     finish: str  # "stop", "length" for max_new_tokens, or "context"
+    sampled_ids: list[int]  # with the stop token
+
+
+class PromptTooLong(InputError):
+    pass
 
 
 class ReplyGenerator:
@@ -58,7 +64,9 @@ class ReplyGenerator:
         ids, settings = self._ids(question), self._settings
         room = self.model.max_length - len(ids)
         if room < 1:
-            raise InputError(f"{question.where}: the prompt's {len(ids)} tokens fill {self.model.limit}. Shorten it.")
+            raise PromptTooLong(
+                f"{question.where}: the prompt's {len(ids)} tokens fill {self.model.limit}. Shorten it."
+            )
         prompt = Prompt(
             ids=ids,
             max_new_tokens=min(settings.max_new_tokens, room),
@@ -67,6 +75,10 @@ class ReplyGenerator:
             ends_after=self._has_stop,
         )
         return [replace(prompt, seed=(self._seed, question.row, sample)) for sample in range(settings.num_samples)]
+
+    def turns(self, question: Question) -> Turns:
+        system = self._settings.system
+        return (Message("system", system), *question.turns) if system else question.turns
 
     def _ids(self, question: Question) -> Ints:
         turns, codec, system = question.turns, self.model.codec, self._settings.system
@@ -77,7 +89,7 @@ class ReplyGenerator:
         if system and turns[0].role == "system":
             raise InputError(f"{question.where} has a system message of its own. Remove that, or --system.")
         try:
-            chat = codec.render((Message("system", system), *turns) if system else turns, question.context)
+            chat = codec.render(self.turns(question), question.context)
         except InvalidRow as error:
             raise InputError(f"{question.where}: {error}.") from None
         return codec.chat_ids(*chat)
@@ -89,12 +101,19 @@ class ReplyGenerator:
     def replies(self, prompts: Sequence[Prompt]) -> Iterator[dict[int, GeneratedReply]]:
         """By prompt, as they finish."""
         for completions in self.model.complete(prompts):
-            replies = {}
-            for number, (ids, stopped, *_) in completions.items():
-                cause = "length" if len(ids) == self._settings.max_new_tokens else "context"
-                text = cut_at(self.model.codec.decode(ids), self._stops)
-                replies[number] = GeneratedReply(text, ids, "stop" if stopped else cause)
-            yield replies
+            yield {number: self.reply(completion) for number, completion in completions.items()}
+
+    def reply(self, completion: Completion) -> GeneratedReply:
+        ids = completion.ids
+        cause = "length" if len(ids) == self._settings.max_new_tokens else "context"
+        text = cut_at(self.model.codec.decode(ids), self._stops)
+        return GeneratedReply(text, ids, "stop" if completion.stopped else cause, completion.sampled_ids)
+
+    def key(self, prompt: Prompt) -> str:
+        """Of all that decides a model's completion."""
+        ending = [prompt.max_new_tokens, sorted(prompt.stop_ids), self._stops]
+        seed = prompt.seed if prompt.sampling.temperature else None
+        return value_digest(["reply", prompt.ids.tolist(), ending, asdict(prompt.sampling), seed])
 
     def stream(self, prompt: Prompt, show: Callable[[str], object]) -> GeneratedReply:
         """Shows the text as it comes, but for an end that may yet become a stop or another character."""

@@ -35,10 +35,13 @@ if TYPE_CHECKING:
 _USUAL_CONTEXT = 4096  # of a config that gives none
 
 
-def turns_of(prompt: PromptRow) -> Turns:
-    if isinstance(prompt.prompt, str):
-        return (Message("user", prompt.prompt),)
-    return as_messages(prompt.prompt, "the prompt", Reading("single", DataArgument(), trains=False))
+def _conversation(row: PromptRow) -> tuple[Turns, TemplateInputs]:
+    """All that the policy saw."""
+    request = row.request or {}
+    prompt, context = request.get("prompt", row.prompt), (request.get("tools"), request.get("chat_template_kwargs"))
+    if isinstance(prompt, str):
+        return (Message("user", prompt),), TemplateInputs(*context)
+    return as_messages(prompt, "the prompt", Reading("single", DataArgument(), trains=False)), TemplateInputs(*context)
 
 
 class RewardModel(Scorer):
@@ -60,7 +63,8 @@ class RewardModel(Scorer):
 
     def notice(self, row: int, prompt: PromptRow) -> None:
         """A template refuses a conversation for its roles, so each order of them is tried once."""
-        roles = () if isinstance(prompt.prompt, str) else tuple(str(turn.get("role")) for turn in prompt.prompt)
+        whole = (prompt.request or {}).get("prompt", prompt.prompt)
+        roles = () if isinstance(whole, str) else tuple(str(turn.get("role")) for turn in whole)
         if roles not in self._tried_roles:
             try:
                 self._ids(prompt, "Yes.")
@@ -69,9 +73,8 @@ class RewardModel(Scorer):
             self._tried_roles.add(roles)
 
     def _ids(self, prompt: PromptRow, reply: str) -> Ints:
-        earlier = (turn._replace(trained=False) if turn.role == "assistant" else turn for turn in turns_of(prompt))
-        tools = prompt.columns.get("tools")
-        context = TemplateInputs(tools if isinstance(tools, list) and tools else None)
+        turns, context = _conversation(prompt)
+        earlier = (turn._replace(trained=False) if turn.role == "assistant" else turn for turn in turns)
         path = self._renderer.paths((*earlier, Message("assistant", reply)), context, set())[-1]
         return self._tokenizer.vocabulary.encode([path.text], [path.quoted])[0].ids
 

@@ -43,11 +43,13 @@ class Job:
     reference_model: InitialModel | None  # a separate one
 
     @classmethod
-    def prepare(cls, settings: Settings, ranks: Ranks, date: datetime.date, *, train: bool, dev: bool) -> "Job":
+    def prepare(
+        cls, settings: Settings, ranks: Ranks, date: datetime.date, *, train: bool, dev: bool, as_task: str = ""
+    ) -> "Job":
         """Call `agree_on_commits` first."""
         layout = layout_for(settings, ranks)
         settings = ranks.each(lambda: at_commits(settings))
-        datasets = ranks.each(lambda: load_datasets(settings, date, train=train, dev=dev))
+        datasets = ranks.each(lambda: load_datasets(settings, date, train=train, dev=dev, as_task=as_task))
         seen = ranks.gather([data.fingerprint for data in filter(None, (datasets.train, *datasets.dev.values()))])
         if others := [rank for rank, prints in enumerate(seen) if prints != seen[0]]:
             raise InputError(f"Rank {others[0]} read other examples than rank 0. Give every node the same files.")

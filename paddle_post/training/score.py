@@ -19,6 +19,7 @@ from paddle_post.parallel.fleet_ranks import join_ranks
 from paddle_post.training.job import Job, layout_for
 from paddle_post.training.out_of_memory import explaining_out_of_memory
 from paddle_post.training.pinning import agree_on_commits
+from paddle_post.training.score_summary import ScoreSummary, read_origins
 
 
 def score(settings: Settings, output: Path) -> None:
@@ -45,13 +46,17 @@ def _with_every_reply(settings: Settings) -> Settings:
 
 
 def _score(settings: Settings, ranks: Ranks, output: Path) -> None:
-    job = Job.prepare(settings, ranks, ranks.leader(datetime.date.today), train=True, dev=False)
+    origins, date = ranks.leader(lambda: read_origins(settings)), ranks.leader(datetime.date.today)
+    # The replies of `generate` stand alone, as SFT's do.
+    job = Job.prepare(settings, ranks, date, train=True, dev=False, as_task="sft" if origins else "")
     if job.model.new_head:
         raise InputError("model_name_or_path has no reward head, so its scores would be random. Train one with rm.")
     _ = job.device
     # A reward is read where the objective reads it. Log-probs are those of the replies as they are.
     data = job.train if job.model.spec.reward_head else job.datasets.train
     assert data is not None and job.datasets.train is not None
+
+    summary = ScoreSummary(settings, origins, job.model.spec.reward_head)
 
     from paddle_post.training import gpu_start  # these need Paddle
     from paddle_post.training.building import build_engine, load_weights
@@ -72,8 +77,15 @@ def _score(settings: Settings, ranks: Ranks, output: Path) -> None:
         for batch in batches_of(data, job.batching):
             for index, scores in zip(batch.indices, batch.by_example(engine.finite_scores(batch)), strict=True):
                 if file:
-                    file.write(json.dumps(_line(job, job.datasets.train[index], scores.tolist())).encode() + b"\n")
+                    example = job.datasets.train[index]
+                    line = _line(job, example, scores.tolist())
+                    if origin := origins.get(example.row):
+                        line |= {"model": origin.model, "prompt_row": origin.prompt_row, "sample": origin.sample}
+                    file.write(json.dumps(line).encode() + b"\n")
+                    summary.add(example, scores.tolist(), line["tokens"])
             progress.advance(len(batch))
+    if ranks.leads:
+        print(summary.text())
     logger.info("The scores are in %s", output)
 
 

@@ -1,4 +1,4 @@
-"""`generate` and `evaluate` on two tensor ranks of each of two replicas, against one process."""
+"""`generate`, `compare` and `evaluate` on two tensor ranks of each of two replicas, against one process."""
 
 import json
 import random
@@ -11,6 +11,7 @@ import yaml
 from paddle_post.cli import main
 from tests.evaluation.commands import edited, untied
 from tests.launching import launch_commands
+from tests.released.comparing import assert_holds
 from tests.tiny import WORDS, read_lines, write_rows
 
 pytestmark = pytest.mark.slow
@@ -40,6 +41,8 @@ def outputs(tiny, tmp_path_factory):
         yield [*generate, "--prompts", prompts, "--output", output / "greedy"]
         yield [*generate, "--prompts", prompts, "--temperature", 1, "--seed", 1, "--output", output / "sampled"]
         yield [*generate, "--prompt", "for one replica", "--output", output / "single"]
+        models, judged = [model, tiny.model()], ["--reward_funcs", "length", "--judge", model, "--max_new_tokens", 4]
+        yield ["compare", *models, "--prompts", prompts, *judged, "--no_cache", "--output", output / "compared.json"]
         if find_spec("lm_eval"):
             yield ["evaluate", model, "--tasks", *tasks, "--cache_dir", output / "cache", "--output", output / "scores"]
 
@@ -56,6 +59,12 @@ def outputs(tiny, tmp_path_factory):
 def test_the_replies_are_those_of_one_process(outputs, name):
     expected, actual = (read_lines(folder / name) for folder in outputs)
     assert actual == expected and any(line["token_ids"] for line in expected)
+
+
+def test_a_comparison_is_that_of_one_process(outputs):
+    expected, actual = (json.loads((folder / "compared.json").read_text())["replies"] for folder in outputs)
+    assert_holds(actual, expected)
+    assert any(entry["models"][1]["rewards"]["judge"] != 0.5 for entry in expected)
 
 
 def test_the_answers_and_scores_are_those_of_one_process(outputs):

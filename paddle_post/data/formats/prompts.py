@@ -72,6 +72,10 @@ class PromptReader(SampleReader):
         self.formats[format.name if format else "prompt"] += len(rows)
         if format:
             self._check_split(row, format)
+        return self._with_columns(rows, format)
+
+    def _with_columns(self, rows: dict[int, Row], format: Format | None) -> Sequence[Sample]:
+        row = next(iter(rows.values()))
         samples, read = self._read(rows, format)
         key = first_key(row, tuple(key for key in _PROMPT_KEYS if key in read))
         for sample in samples:
@@ -89,9 +93,12 @@ class PromptReader(SampleReader):
         self.reading.unused_fields.difference_update(row)  # the rewards get them
         return samples
 
-    def prompts(self, rows: dict[int, Row]) -> Sequence[Sample]:
+    def prompts(self, rows: dict[int, Row], with_columns: bool = False) -> Sequence[Sample]:
         """Of one row, or of the rows of a group, whatever split they name. Each has one candidate, the prompt."""
-        samples, _ = self._read(rows, self._format_or_none(next(iter(rows.values()))))
+        format = self._format_or_none(next(iter(rows.values())))
+        if with_columns:
+            return self._with_columns(rows, format)
+        samples, _ = self._read(rows, format)
         for sample in samples:
             _keep_prompt(sample)
         return samples

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
-from paddle_post.data.conversation import InvalidRow, Sample, Turns, UselessRow, ranked
+from paddle_post.data.conversation import InvalidRow, RowError, Sample, Turns, UselessRow, ranked
 from paddle_post.data.formats.chosen_rejected import PROMPT_KEYS, prompt_fields, prompt_of, whole
 from paddle_post.data.formats.fields import (
     Row,
@@ -48,8 +48,15 @@ def is_side_name(column: str) -> bool:
 
 def verdict_scores(row: Row, key: str, columns: Sequence[str], reading: Reading) -> list[float]:
     """Of two replies, which come from `columns`. Raises `UselessRow` where neither won."""
-    if not reading.trains:
-        return _SCORES["first"]
+    try:
+        return _stated_scores(row, key, columns, reading)
+    except RowError:
+        if reading.trains:
+            raise
+        return _SCORES["first"]  # its prompt can be answered all the same
+
+
+def _stated_scores(row: Row, key: str, columns: Sequence[str], reading: Reading) -> list[float]:
     if key in WINNER_FLAGS:
         first, second = (as_truth(required(row, flag), repr(flag)) for flag in WINNER_FLAGS)
         place = "tie" if first == second else "first" if first else "second"

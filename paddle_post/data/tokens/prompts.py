@@ -19,7 +19,7 @@ class PromptEncoder(SampleEncoder):
 
     def draft(self, sample: Sample) -> Draft:
         self._cleaner.clean_prompt(sample)
-        sample.prompt = _prompt_row(sample)
+        sample.prompt = prompt_row(sample)
         (candidate,) = sample.candidates
         candidate = candidate._replace(turns=self.renderer.prerendered.prompt(candidate.turns, sample.context))
         if self._truncates:
@@ -60,10 +60,10 @@ class PromptFitter:
         return [Fitted(example, sample.candidates, example_length(replies), is_cut)]
 
 
-def _prompt_row(sample: Sample) -> PromptRow:
+def prompt_row(sample: Sample) -> PromptRow:
     assert sample.columns
     turns, (others, answer, is_text) = sample.candidates[0].turns, sample.columns
-    messages = list(map(_message_fields, turns))
+    messages = list(map(message_fields, turns))
     request = None
     if sample.context != NO_CONTEXT or (is_text and len(turns) > 1):
         parts = {"prompt": messages, "tools": sample.context.tools, "chat_template_kwargs": sample.context.variables}
@@ -71,7 +71,7 @@ def _prompt_row(sample: Sample) -> PromptRow:
     return PromptRow(turns[-1].content if is_text else messages, others, answer, request)
 
 
-def _message_fields(turn: Message) -> dict[str, Any]:
+def message_fields(turn: Message) -> dict[str, Any]:
     """In OpenAI's layout."""
     calls = [
         {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,0 +1,188 @@
+"""`compare`."""
+
+import argparse
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from platformdirs import user_cache_path
+
+from paddle_post.arguments.keys import KEYS
+from paddle_post.arguments.reward_options import RewardOptions
+from paddle_post.cli.generate_command import add_sampling_flags
+from paddle_post.cli.model_flags import add_model_flags, at_least, from_flags, some_text
+from paddle_post.cli.row_flags import add_row_flags, given_row_flags, row_options
+from paddle_post.common.errors import InputError, RunError
+from paddle_post.common.files import atomic_file, make_folder, read_json_object, write_json
+from paddle_post.common.log import logger
+from paddle_post.common.ranks import Ranks
+
+if TYPE_CHECKING:
+    from paddle_post.evaluation.compare.judges import Judge
+    from paddle_post.evaluation.prompt_files import Question
+
+_ENDPOINT_FLAGS = ("judge_model", "judge_timeout", "judge_concurrency")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Each model is compared with the first. With no reward and no judge, the score is agreement."
+    add, keys = parser.add_argument, KEYS["grpo"]
+    about = "Rows as in training data, a .txt with a prompt a line, or a run's folder for its dev set."
+    add("--prompts", type=Path, metavar="FILE", required=True, help=about)
+    add("--output", type=Path, metavar="FILE", required=True, help="The JSON file. An .html page goes beside it.")
+    add("--system", type=some_text, metavar="TEXT", help="A system message.")
+    add("--max_new_tokens", type=at_least(1), metavar="N", help="Default: 512.")
+    add("--stop", action="append", type=some_text, metavar="TEXT", help="End a reply before this. May be repeated.")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--cache_dir", type=Path, metavar="FOLDER", help="Keeps replies and verdicts. Default: the user's cache.")
+    add("--no_cache", action="store_true", help="Neither read nor keep them.")
+
+    add = parser.add_argument_group("rewards").add_argument
+    add("--reward_funcs", nargs="+", action="extend", metavar="REWARD", help=keys["reward_funcs"].help)
+    add("--reward_weights", nargs="+", metavar="WEIGHT", help="One for each reward. Adds their weighted total.")
+    add("--reward_pattern", type=some_text, metavar="REGEX", help=keys["reward_pattern"].help)
+    add("--reward_length", type=at_least(1), metavar="N", help=keys["reward_length"].help)
+    add("--field_answer", type=some_text, metavar="FIELD", help=keys["field_answer"].help)
+
+    add = parser.add_argument_group("a judge, who is asked in both orders").add_argument
+    add("--judge", type=some_text, metavar="MODEL|URL", help="A chat model, or an OpenAI-compatible base URL.")
+    add("--judge_criteria", type=some_text, metavar="TEXT", help="The question, as in 'Which reply is more polite?'")
+    add("--judge_model", type=some_text, metavar="NAME", help="The server's model. Its key is read from JUDGE_API_KEY.")
+    add("--judge_timeout", type=_seconds, metavar="SECONDS", help="For each of three tries. Default: 120.")
+    add("--judge_concurrency", type=at_least(1), metavar="N", help="Questions at once. Default: 4.")
+    add_sampling_flags(parser, "sampling; without --temperature, the models take the likeliest tokens", seed="0")
+    add_row_flags(parser)
+    add_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from paddle_post.evaluation.compare.job import ComparisonJob  # not needed for --help
+    from paddle_post.evaluation.replies import GenerationOptions, ReplyGenerator
+    from paddle_post.inference.model import InferenceOptions, LanguageModel
+    from paddle_post.inference.sampling import SAMPLING_KEYS
+    from paddle_post.rewards import Rewards
+
+    output = args.output.expanduser()
+    page = _check_output(output)
+    _refuse_idle_flags(args)
+    cache_dir = None if args.no_cache else (args.cache_dir or user_cache_path("paddle-post")).expanduser()
+    questions = _questions(args)
+    options = _reward_options(args, questions)
+    with ExitStack() as stack:
+        rewards = stack.enter_context(closing(Rewards(options, args.device or "auto"))) if options else None
+        sampling = {key: getattr(args, key) for key in SAMPLING_KEYS} | {"temperature": args.temperature or 0.0}
+        seed = (args.seed or 0) if args.temperature else args.seed
+        settings = from_flags(GenerationOptions, args, sampling=sampling, seed=seed)
+        writers = [
+            ReplyGenerator(LanguageModel(name, from_flags(InferenceOptions, args)), settings) for name in args.models
+        ]
+        ranks = writers[0].model.ranks
+        judge = _judge(args, cache_dir, ranks)
+        make_folder(output.parent, "--output")
+        job = ComparisonJob(
+            writers=writers, rewards=rewards, with_total=bool(args.reward_weights), judge=judge, cache_dir=cache_dir
+        )
+        results = job.run(questions)
+    ranks.leader(lambda: _write(results, output, page))
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 86400:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, above 0 and up to a day")
+
+
+def _check_output(output: Path) -> Path:
+    """Gives the page's path. We replace only an earlier comparison."""
+    from paddle_post.report.comparison import PAGE_OPENING
+
+    def is_ours(path: Path) -> bool:
+        with suppress(InputError, OSError), path.open("rb") as file:
+            start = file.read(1024)
+            if path != output:
+                return not start or PAGE_OPENING in start
+            return not start or (b'"models"' in start and "rows_too_long" in read_json_object(path))
+        return False
+
+    if output.is_dir() or output.suffix.lower() == ".html":
+        raise InputError(f"--output: {output} is not a name for a JSON file. Give one; the page goes beside it.")
+    page = output.with_suffix(".html") if output.suffix.lower() == ".json" else Path(f"{output}.html")
+    for path in (output, page):
+        if path.exists() and not (path.is_file() and is_ours(path)):
+            raise InputError(f"--output: {path} exists, and is not an earlier comparison. Give another name.")
+    return page
+
+
+def _refuse_idle_flags(args: argparse.Namespace) -> None:
+    from paddle_post.evaluation.compare.endpoint import is_url
+
+    needs = {
+        **dict.fromkeys(_ENDPOINT_FLAGS, ("a URL as --judge", is_url(args.judge or ""))),
+        **dict.fromkeys(("reward_weights", "reward_pattern", "reward_length"), ("--reward_funcs", args.reward_funcs)),
+        "judge_criteria": ("--judge", args.judge),
+        "judge": ("two models or more", len(args.models) > 1),
+    }
+    for flag, (what, is_there) in needs.items():
+        if getattr(args, flag) is not None and not is_there:
+            raise InputError(f"--{flag} needs {what}. Give that, or remove the flag.")
+
+
+def _questions(args: argparse.Namespace) -> list["Question"]:
+    from paddle_post.arguments.tasks import GRPODataArgument
+    from paddle_post.evaluation.compare.held_out import held_out_questions
+    from paddle_post.evaluation.prompt_files import read_questions
+
+    path = args.prompts.expanduser()
+    if not path.is_dir():
+        options = GRPODataArgument(**vars(row_options(args)), field_answer=args.field_answer)
+        return read_questions(path, options=options, for_rewards=True)
+    if given := [*given_row_flags(args), *["field_answer"] * bool(args.field_answer)]:
+        raise InputError(f"--{given[0]} is for a file. A run's dev set is read as the run read it; remove the flag.")
+    return held_out_questions(path)
+
+
+def _reward_options(args: argparse.Namespace, questions: list["Question"]) -> RewardOptions | None:
+    def listed(flag: str) -> Any:
+        """Each word may be a list itself, as training takes them."""
+        try:
+            return [item for word in getattr(args, flag) or () for item in KEYS["grpo"][flag].convert(word) or ()]
+        except ValueError as error:
+            raise InputError(f"--{flag} {error}") from None
+
+    if args.reward_funcs:
+        weights = listed("reward_weights") or None
+        return from_flags(RewardOptions, args, reward_funcs=listed("reward_funcs"), reward_weights=weights)
+    if args.judge:
+        return None
+    if any(question.prompt and question.prompt.answer for question in questions):
+        logger.info("The score is agreement with the file's own replies. See --reward_funcs and --judge for others.")
+        return RewardOptions(reward_funcs=["agreement"])
+    logger.warning("Nothing scores the replies, as the rows have no answers. Give --reward_funcs or --judge.")
+    return None
+
+
+def _judge(args: argparse.Namespace, cache_dir: Path | None, ranks: Ranks) -> "Judge | None":
+    from paddle_post.evaluation.compare.endpoint import EndpointJudge, EndpointOptions, is_url
+    from paddle_post.evaluation.compare.judges import LocalJudge
+    from paddle_post.inference.model import InferenceOptions
+
+    if not args.judge:
+        return None
+    if is_url(args.judge):
+        return EndpointJudge(from_flags(EndpointOptions, args), args.judge_criteria, cache_dir, ranks)
+    shared = argparse.Namespace(**{key: getattr(args, key) for key in ("device", "dtype", "tensor_parallel_degree")})
+    return LocalJudge(args.judge, from_flags(InferenceOptions, shared), args.judge_criteria, cache_dir)
+
+
+def _write(results: dict[str, Any], output: Path, page: Path) -> None:
+    from paddle_post.report.comparison import comparison_page, comparison_text
+
+    try:
+        write_json(output, results)
+        with atomic_file(page) as file:
+            file.write(comparison_page(results).encode(errors="backslashreplace"))
+    except OSError as error:
+        raise RunError(f"Cannot write {output} and its page: {error.strerror}.") from None
+    print(comparison_text(results))
+    logger.info("The figures are in %s, and the replies side by side in %s", output, page)

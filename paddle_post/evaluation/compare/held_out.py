@@ -1,0 +1,51 @@
+"""The prompts that a run was evaluated on, and never trained on."""
+
+import datetime
+from collections import defaultdict
+from pathlib import Path
+
+from paddle_post.arguments import load_settings
+from paddle_post.common.errors import InputError
+from paddle_post.data import load_datasets
+from paddle_post.data.conversation import Message
+from paddle_post.data.sources import dev_sources, train_sources
+from paddle_post.evaluation.prompt_files import Question, questions_of_rows
+from paddle_post.run.folder import RunFolder
+
+
+def held_out_questions(folder: Path) -> list[Question]:
+    identity = RunFolder(folder).identity
+    if identity is None:
+        raise InputError(f"--prompts: {folder} is a folder that holds no run. Give a file, or a run's output_dir.")
+    settings = load_settings([str(folder / "args.json")], identity.steps["task"])
+    data = settings.data
+    if not (settings.evaluates or data.dev_fraction):
+        raise InputError(f"--prompts: the run in {folder} had no dev set. Give a file of prompts that it did not see.")
+    try:
+        datasets = load_datasets(
+            settings, datetime.date.fromisoformat(identity.date), train=bool(data.dev_fraction), dev=True
+        )
+    except InputError as error:
+        raise InputError(f"--prompts: cannot read the dev set of the run in {folder}. {error}") from None
+    if datasets.train and identity.steps.get("data") not in (None, datasets.train.fingerprint):
+        raise InputError(
+            f"--prompts: the data of the run in {folder} has changed, so the rows that it held out are not known. "
+            "Restore the data, or give a file of prompts."
+        )
+
+    questions, of_files = [], {source.name: source for source in dev_sources(data, settings.task)}
+    of_training = {source.name: source for source in train_sources(data, settings.task)}
+    for name, examples in datasets.dev.items():
+        rows = defaultdict(set)
+        for example in map(examples.__getitem__, range(len(examples))):
+            rows[example.source_name].add(example.row)
+        for source_name, own in rows.items():
+            questions += questions_of_rows(of_files.get(name) or of_training[source_name], own)
+    system = settings.as_dict().get("system_prompt")
+    return [_with_system(question, system) if system else question for question in questions]
+
+
+def _with_system(question: Question, system: str) -> Question:
+    """The trained model's template adds it. Its base must be asked the same."""
+    is_there = question.turns[0].role == "system"
+    return question if is_there else question._replace(turns=(Message("system", system), *question.turns))

@@ -1,0 +1,120 @@
+"""Each model answers, and the replies are scored."""
+
+import datetime
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_post.common.errors import InputError
+from paddle_post.common.files import value_digest
+from paddle_post.common.log import Progress, logger
+from paddle_post.evaluation.answers import KeptAnswers, first_day
+from paddle_post.evaluation.compare.judges import Contest, Judge
+from paddle_post.evaluation.compare.results import ModelReplies, results
+from paddle_post.evaluation.prompt_files import Question
+from paddle_post.evaluation.replies import GeneratedReply, PromptTooLong, ReplyGenerator
+from paddle_post.inference.requests import Completion, Prompt
+from paddle_post.rewards import Answered, Rewards
+
+_PROMPTS_A_CALL = 256  # of the rewards, so that there is progress to show
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparisonJob:
+    writers: Sequence[ReplyGenerator]
+    rewards: Rewards | None
+    with_total: bool
+    judge: Judge | None
+    cache_dir: Path | None
+
+    def run(self, questions: Sequence[Question]) -> dict[str, Any]:
+        """The content of the output file. The models are loaded one at a time, and only for replies not yet kept."""
+        ranks = self.writers[0].model.ranks
+        self._keep_the_date()
+        asked, prompts, left_out = self._prompts(questions)
+        if rewards := self.rewards:
+            ranks.leader(lambda: rewards.check((one.row, one.prompt) for one in questions if one.prompt))
+        replies = [self._answer(writer, own) for writer, own in zip(self.writers, prompts, strict=True)]
+        scores = ranks.leader(lambda: self._reward(asked, replies))
+        models = [
+            ModelReplies(writer.model.name, own, own_scores)
+            for writer, own, own_scores in zip(self.writers, replies, scores, strict=True)
+        ]
+        if self.judge:
+            contests = [
+                Contest(question.turns, first.text, other.text)
+                for own in replies[1:]
+                for question, first, other in zip(asked, replies[0], own, strict=True)
+            ]
+            return results(asked, models, left_out, self.judge.judge(contests))
+        return results(asked, models, left_out, None)
+
+    def _keep_the_date(self) -> None:
+        models, cache_dir = [writer.model for writer in self.writers], self.cache_dir
+        if cache_dir is None or not any(model.codec.tokenizer.uses_date for model in models):
+            return
+
+        def day() -> datetime.date:
+            return first_day(cache_dir, value_digest(["compare", models[0].digest(cache_dir)]))
+
+        date = models[0].ranks.leader(day)
+        for model in models:
+            model.codec.date = date
+
+    def _prompts(self, questions: Sequence[Question]) -> tuple[list[Question], list[list[Prompt]], list[int]]:
+        """The questions, once for each sample; each model's prompts for them; and the rows that are left out."""
+        asked: list[Question] = []
+        prompts: list[list[Prompt]] = [[] for _ in self.writers]
+        too_long: list[tuple[int, PromptTooLong]] = []
+        for question in questions:
+            try:
+                by_model = [writer.prompts(question) for writer in self.writers]
+            except PromptTooLong as error:
+                too_long.append((question.row, error))
+                continue
+            asked += [question] * len(by_model[0])
+            for own, samples in zip(prompts, by_model, strict=True):
+                own += samples
+        if not asked:
+            raise InputError(f"No prompt leaves room for a reply. {too_long[0][1]}")
+        if too_long:
+            logger.warning(
+                "%d of %d prompts are left out. The first: %s", len(too_long), len(questions), too_long[0][1]
+            )
+        return asked, prompts, [row for row, _ in too_long]
+
+    def _answer(self, writer: ReplyGenerator, prompts: Sequence[Prompt]) -> list[GeneratedReply]:
+        model = writer.model
+        kept = KeptAnswers(model.ranks, self.cache_dir, model.digest)
+        completions = kept.of(model.name, list(map(writer.key, prompts)), prompts, model.complete)
+        model.unload()
+        return [writer.reply(Completion(*fields)) for fields in completions]
+
+    def _reward(
+        self, asked: Sequence[Question], replies: Sequence[list[GeneratedReply]]
+    ) -> list[dict[str, np.ndarray]]:
+        """For each model, each reward's scores."""
+        if self.rewards is None:
+            return [{} for _ in replies]
+        scores = []
+        with Progress("Rewarding", len(asked) * len(replies), "reply") as progress:
+            for own in replies:
+                answered = [
+                    Answered(question.row, question.prompt, reply.text, reply.sampled_ids)
+                    for question, reply in zip(asked, own, strict=True)
+                    if question.prompt
+                ]
+                starts = [index for index, one in enumerate(asked) if not index or one is not asked[index - 1]]
+                edges, parts = [*starts[::_PROMPTS_A_CALL], len(asked)], []
+                for start, end in pairwise(edges):
+                    parts.append(self.rewards.score(answered[start:end]))
+                    progress.advance(end - start)
+                columns = np.concatenate([part.by_function for part in parts]).T
+                total = {"weighted total": np.concatenate([part.total for part in parts])} if self.with_total else {}
+                scores.append(dict(zip(self.rewards.names, columns, strict=True)) | total)
+        self.rewards.close()  # a reward model's memory is the judge's next
+        return scores

@@ -1,0 +1,106 @@
+"""From scored replies to the output file's figures."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paddle_post.common.intervals import FEWEST_PROMPTS, paired_difference
+from paddle_post.evaluation.compare.judges import Judged, transcript
+from paddle_post.evaluation.prompt_files import Question
+from paddle_post.evaluation.replies import GeneratedReply
+
+_PAIRED_KEYS = ("difference", "low", "high", "win_rate", "win_rate_low", "win_rate_high")
+
+
+class ModelReplies(NamedTuple):
+    name: str
+    replies: list[GeneratedReply]
+    scores: dict[str, np.ndarray]  # NaN where a reply has none
+
+
+def results(
+    asked: Sequence[Question], models: Sequence[ModelReplies], left_out: list[int], judged: Judged | None
+) -> dict[str, Any]:
+    """`judged` has each later model's contests with the first, one model after another."""
+    numbers: dict[str, int] = {}
+    prompts = np.array([numbers.setdefault(repr((one.turns, one.context)), len(numbers)) for one in asked])
+    judge = "judge" if "judge" not in models[0].scores else "the judge"
+    if judged:
+        shares = [np.full(len(asked), 0.5), *np.split(judged.shares, len(models) - 1)]
+        models = [one._replace(scores=one.scores | {judge: own}) for one, own in zip(models, shares, strict=True)]
+    summaries = [_summary(model, models[0], prompts, judge) for model in models]
+    if judged:
+        for summary, decided in zip(summaries[1:], np.split(judged.order_decided, len(models) - 1), strict=True):
+            summary["rewards"][judge]["order_decided"] = int(decided.sum())
+    return {
+        "models": summaries,
+        "prompts": len(numbers),
+        "rows_too_long": left_out,
+        "notes": _notes(summaries, len(numbers), len(asked), judge if judged else None),
+        "replies": [_entry(question, place, models) for place, question in enumerate(asked)],
+    }
+
+
+def _summary(model: ModelReplies, first: ModelReplies, prompts: np.ndarray, judge: str) -> dict[str, Any]:
+    rewards, lengths = {}, [len(reply.ids) for reply in model.replies]
+    same_replies = [reply.text for reply in model.replies] == [reply.text for reply in first.replies]
+    for name, scores in model.scores.items():
+        known = scores[~np.isnan(scores)]
+        figures: dict[str, Any] = {"mean": float(known.mean()) if len(known) else None} | dict.fromkeys(_PAIRED_KEYS)
+        figures |= {"scored": len(known), "unscored": len(scores) - len(known), "verdict": "not scored"}
+        reach = 0.0 if same_replies else 0.5 if name == judge else None
+        if paired := paired_difference(first.scores[name], scores, prompts, reach):
+            figures |= dict(zip(_PAIRED_KEYS, (*paired.difference, *paired.win_rate), strict=True))
+            figures |= {"wins": paired.wins, "ties": paired.ties, "losses": paired.losses}
+            figures |= {"verdict": paired.verdict, "prompts_needed": paired.prompts_needed}
+        rewards[name] = figures
+    return {
+        "name": model.name,
+        "rewards": rewards,
+        "mean_tokens": float(np.mean(lengths)),
+        "median_tokens": float(np.median(lengths)),
+        "never_stopped": float(np.mean([reply.finish != "stop" for reply in model.replies])),
+    }
+
+
+def _entry(question: Question, place: int, models: Sequence[ModelReplies]) -> dict[str, Any]:
+    turns = question.turns
+    return {
+        "row": question.row,
+        "prompt": turns[0].content if len(turns) == 1 else transcript(turns),
+        "answer": question.prompt and question.prompt.answer,
+        "models": [
+            {
+                "reply": model.replies[place].text,
+                "tokens": len(model.replies[place].ids),
+                "finish": model.replies[place].finish,
+                "rewards": {name: None if np.isnan(own[place]) else own[place] for name, own in model.scores.items()},
+            }
+            for model in models
+        ],
+    }
+
+
+def _notes(summaries: Sequence[dict[str, Any]], prompts: int, replies: int, judge: str | None) -> list[str]:
+    notes = []
+    if prompts < FEWEST_PROMPTS and len(summaries) > 1:
+        notes.append(f"These are too few prompts to tell models apart: {prompts}. A verdict needs {FEWEST_PROMPTS}.")
+    if replies > prompts:
+        notes.append(f"A model's {replies} replies answer {prompts} distinct prompts. The intervals count each once.")
+    for summary in summaries:
+        if (share := summary["never_stopped"]) > 0.1:
+            notes.append(
+                f"{summary['name']}: {share:.0%} of its replies never stopped, and were scored as they were cut. "
+                "Read some, and raise --max_new_tokens if they are sound."
+            )
+        for name, figures in summary["rewards"].items():
+            if count := figures["unscored"]:
+                again = " The same command asks for these again." if name == judge else ""
+                notes.append(f"{summary['name']}: {name} left {count} of {replies} replies without a score.{again}")
+            if figures.get("order_decided", 0) > figures["scored"] / 2:
+                notes.append(
+                    f"{summary['name']}: the judge chose the same place in both orders on {figures['order_decided']} "
+                    f"of {figures['scored']} prompts, so it can hardly tell these replies apart."
+                )
+    return notes

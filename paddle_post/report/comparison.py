@@ -1,0 +1,84 @@
+"""What `compare` found, as text and as a page with the replies side by side."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+PAGE_OPENING = b'initial-scale=1">\n<title>Comparison: '
+_MOST_SHOWN = 300
+
+
+def _number(value: float | None, sign: str = "") -> str:
+    return "-" if value is None else f"{value:{sign}.{0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 3}f}"
+
+
+def _reward_row(name: str, figures: dict[str, Any]) -> list[str]:
+    if figures["difference"] is None:
+        return [name, _number(figures["mean"]), "-", "-", figures["verdict"]]
+    difference, win_rate = _number(figures["difference"], "+"), f"{figures['win_rate']:.0%}"
+    if figures["low"] is not None:
+        difference += f" ({_number(figures['low'], '+')} to {_number(figures['high'], '+')})"
+        win_rate += f" ({figures['win_rate_low']:.0%} to {figures['win_rate_high']:.0%})"
+    needed = f"; it takes about {figures['prompts_needed']:,}" if figures["prompts_needed"] else ""
+    return [name, _number(figures["mean"]), difference, win_rate, figures["verdict"] + needed]
+
+
+def _tables(models: Sequence[dict[str, Any]]) -> list[list[list[str]]]:
+    """Each has its header first."""
+    first, *others = models
+    tables = [
+        [
+            [name, "mean", "difference (95%)", "win rate (95%)", "verdict"],
+            [first["name"], _number(figures["mean"]), "", "", ""],
+            *(_reward_row(model["name"], model["rewards"][name]) for model in others),
+        ]
+        for name, figures in first["rewards"].items()
+    ]
+    lengths = [
+        [model["name"], f"{model['mean_tokens']:.1f}", f"{model['median_tokens']:g}", f"{model['never_stopped']:.0%}"]
+        for model in models
+    ]
+    return [*tables, [["replies", "mean tokens", "median", "never stopped"], *lengths]]
+
+
+def comparison_text(results: dict[str, Any]) -> str:
+    blocks = [f"Prompts: {results['prompts']:,}"]
+    for table in _tables(results["models"]):
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        blocks.append("\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in table))
+    return "\n\n".join(filter(None, [*blocks, "\n".join(results["notes"])]))
+
+
+def _largest_changes_first(entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """By any score, in units of its own spread; then by stopping, by length, and by whether the text changed."""
+
+    def changes(values: Any) -> np.ndarray:
+        return np.nan_to_num(np.abs(values - values[:, :1])).max(axis=1)
+
+    def table(key: str) -> list[list[Any]]:
+        return [[own[key] for own in entry["models"]] for entry in entries]
+
+    by_score = np.zeros(len(entries))
+    for name in entries[0]["models"][0]["rewards"]:
+        scores = np.array([[own[name] for own in row] for row in table("rewards")], np.float64)
+        if not np.isnan(scores).all() and (spread := np.nanstd(scores)):
+            by_score = np.maximum(by_score, changes(scores) / spread)
+    by_text, by_stop = ([len(set(row)) for row in table(key)] for key in ("reply", "finish"))
+    order = np.lexsort(-np.array([by_text, changes(np.array(table("tokens"))), by_stop, by_score]))
+    return [entries[index] for index in order]
+
+
+def comparison_page(results: dict[str, Any]) -> str:
+    """It holds no script and fetches nothing, and all text in it is escaped."""
+    loader = FileSystemLoader(Path(__file__).parent / "templates")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["number"] = _number
+    return environment.get_template("comparison.html.jinja").render(
+        results=results,
+        names=[model["name"] for model in results["models"]],
+        tables=_tables(results["models"]),
+        entries=_largest_changes_first(results["replies"])[:_MOST_SHOWN],
+    )
