@@ -117,3 +117,24 @@ reasoning_sft:
   eval_steps: 500
   save_minutes: 30
   save_total_limit: 2
+
+# GRPO on word problems that examples/arithmetic/write.py makes. A reply gets 1 if its answer is right.
+arithmetic_grpo:
+  model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+  train_dataset_path: data/arithmetic/train.jsonl
+  dev_dataset_path: data/arithmetic/dev.jsonl
+  output_dir: output/arithmetic_grpo
+  use_flash_attention: true
+  use_attn_mask_start_row_indices: true
+  bf16: true
+  reward_funcs: [math]
+  num_generations: 8
+  max_completion_length: 48
+  temperature: 0.7
+  global_batch_size: 8
+  max_steps: 30
+  learning_rate: 2e-5
+  log_completions: true
+  do_eval: true
+  eval_on_start: true
+  num_generations_eval: 1

@@ -118,6 +118,9 @@ def _train(
                 result = TrainingLoop(job, start, plan, best_metric, options, callbacks, metrics, stop).complete()
             except Diverged as error:
                 raise ranks.leader(partial(_record_divergence, folder, job, start, error)) from None
+            finally:
+                if settings.is_online:
+                    job.rewards.close()
             ranks.leader(lambda: _finish_folder(folder, job, start, plan, result))
         upload(HubUpload.push)  # after the run is recorded as finished, so that a failure loses nothing
         return ranks.leader(metrics.latest) | result

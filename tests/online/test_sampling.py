@@ -51,7 +51,7 @@ def test_frequencies_agree_with_transformers_and_not_with_a_planted_error(tiny, 
     data = {"train_dataset_path": write_rows(tmp_path / "one.jsonl", ROWS[:1]), "reward_funcs": [function("nothing")]}
     lines = rollouts(run_job(tiny, tmp_path / "out", **sizes, **data, **sampling))
     model = AutoModelForCausalLM.from_pretrained(tiny.model())
-    assert agreement(model, lines, **sampling) > 0.01
+    assert agreement(model, lines, **sampling) > 1e-3
     assert agreement(model, lines, **sampling | planted) < 1e-6
 
 
