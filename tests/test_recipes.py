@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 
@@ -169,3 +170,14 @@ def test_reasoning_then_the_suite(here):
     assert main([*evaluation, "--gen_kwargs", "max_gen_toks=4"]) == 0
     samples = read_lines(here / "output/reasoning_eval/samples.jsonl")
     assert len(samples) == 3 and all("<|start_header_id|>assistant" in str(line["arguments"]) for line in samples)
+
+
+def test_grpo(tiny, here, monkeypatch):
+    shutil.copytree(tiny.model(), here / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.setattr("sys.argv", ["write.py", "data/arithmetic"])
+    runpy.run_path(str(ROOT / "examples/arithmetic/write.py"), run_name="__main__")
+    train, dev = (read_lines(here / f"data/arithmetic/{split}.jsonl") for split in ("train", "dev"))
+    assert len({tuple(re.findall(r"\d+", row["question"])) for row in train + dev}) == 1200
+    put(here / "data/arithmetic/dev.jsonl", dev[:3])
+    follow("GRPO", compare=["--max_new_tokens", "4"])
+    assert list(metrics(here / "output/arithmetic_grpo", "eval_rewards/math/mean")) == [0, 3]

@@ -10,6 +10,8 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from paddle_post.arguments import TASKS, Settings
+from paddle_post.arguments.online_options import OnlineOptions
+from paddle_post.arguments.reward_options import RewardOptions
 from paddle_post.common.files import write_json
 from paddle_post.doctor.small_config import small_config
 from paddle_post.models.families import parse_spec
@@ -61,6 +63,12 @@ _SHORT_RUN: dict[str, Any] = {
     "resume_from_checkpoint": None,
     "ignore_load_lr_and_optim": False,
 }
+_ONLINE_RUN = {
+    "rollout_func": f"{__file__}:made_up_replies",
+    "max_completion_length": 4,
+    "mask_truncated_completions": False,
+    "num_generations_eval": 1,
+}
 
 
 def miniature_settings(settings: Settings, folder: Path) -> Settings:
@@ -73,7 +81,17 @@ def miniature_settings(settings: Settings, folder: Path) -> Settings:
     follows: dict[str, Any] = (
         {"ref_model_update_steps": SAVED_STEP} if vars(settings.training).get("ref_model_update_steps", 0) > 0 else {}
     )
+    if isinstance(settings.training, OnlineOptions):
+        follows |= vars(RewardOptions(reward_funcs=["length"])) | _ONLINE_RUN
+        follows["num_generations"] = min(settings.training.num_generations, 8)
     return Settings(model, data, replace(settings.training, **_SHORT_RUN | follows))
+
+
+def made_up_replies(prompts: Sequence[Any], run: Any) -> dict[str, Any]:
+    """In place of sampled ones, which rounding would make differ between layouts."""
+    rngs = [random.Random(f"{prompt} {number}") for prompt in prompts for number in range(run.args.num_generations)]
+    replies = [rng.choices(range(256), k=rng.randint(1, 4)) for rng in rngs]
+    return {"completion_ids": replies, "logprobs": None}
 
 
 def _keeping(group: Any, keys: Sequence[str], **others: Any) -> Any:

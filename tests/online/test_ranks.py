@@ -25,7 +25,7 @@ CASES = {
     "stage2-dpo": ("dpo", 2, {"sharding": "stage2"}),
     "tensor": ("full", 2, TP2),
     "sequence-qlora": ("qlora", 2, TP2 | {"sequence_parallel": True}),
-    "virtual-pipeline": ("full", 2, PP2 | {"virtual_pp_degree": 2}),
+    "virtual-pipeline": ("full", 3, {"pipeline_parallel_degree": 3, "virtual_pp_degree": 2}),
     "context": ("dpo", 2, CP2),
     "experts": ("experts", 2, EP2),
     "experts-pipeline": ("experts", 4, EP2 | PP2),
@@ -35,14 +35,14 @@ CASES = {
 
 def keys_of(tiny, job):
     family, _, own = JOBS[job]
-    model = tiny.model(num_hidden_layers=5) if family == "dense" else folder_of(family, tiny)
+    model = tiny.model(num_hidden_layers=7) if family == "dense" else folder_of(family, tiny)
     return RUN | own | {"model_name_or_path": ending_often(model)}
 
 
 @pytest.fixture(scope="module")
 def runs(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("online")
-    for ranks in (2, 4):
+    for ranks in (2, 3, 4):
         own = {name: (job, keys) for name, (job, count, keys) in CASES.items() if count == ranks}
         launch_cases(
             ranks,

@@ -11,7 +11,10 @@ from transformers import AutoModelForCausalLM
 
 import paddle_post
 from paddle_post import Callback, InputError, RunError
+from paddle_post.arguments import load_settings
 from paddle_post.cli import main
+from paddle_post.common.ranks import ONE_PROCESS
+from paddle_post.doctor.rehearsal import Rehearsal
 from paddle_post.objectives.advantages import advantages
 from paddle_post.parallel.engine import Engine
 from paddle_post.training.sampled_batches import SampledBatches
@@ -191,6 +194,12 @@ def test_bad_replies_of_a_rollout_function_are_named(tiny, tmp_path, change, mes
     (tmp_path / "engine.py").write_text(f"def serve(prompts, run):\n    return {json.dumps(replies)}")
     with pytest.raises(RunError, match=message):
         run_job(tiny, tmp_path / "out", rollout_func=f"{tmp_path}/engine.py:serve")
+
+
+@pytest.mark.parametrize("task", ["grpo", "online_dpo"])
+def test_the_doctor_rehearses_an_online_job(tiny, tmp_path, task):
+    settings = load_settings([str(config(tiny, tmp_path / "out", num_generations=2))], task)
+    assert "a resume are within" in str(Rehearsal(settings, ONE_PROCESS).run())
 
 
 def test_a_users_file_is_not_taken_for_our_rollouts(tiny, tmp_path):
