@@ -129,7 +129,7 @@ arithmetic_grpo:
   bf16: true
   reward_funcs: [math]
   num_generations: 8
-  max_completion_length: 48
+  max_completion_length: 24
   temperature: 0.7
   global_batch_size: 8
   max_steps: 30

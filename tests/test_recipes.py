@@ -177,7 +177,7 @@ def test_grpo(tiny, here, monkeypatch):
     monkeypatch.setattr("sys.argv", ["write.py", "data/arithmetic"])
     runpy.run_path(str(ROOT / "examples/arithmetic/write.py"), run_name="__main__")
     train, dev = (read_lines(here / f"data/arithmetic/{split}.jsonl") for split in ("train", "dev"))
-    assert len({tuple(re.findall(r"\d+", row["question"])) for row in train + dev}) == 1200
+    assert len({tuple(re.findall(r"\d+", row["prompt"][-1]["content"])) for row in train + dev}) == 1200
     put(here / "data/arithmetic/dev.jsonl", dev[:3])
     follow("GRPO", compare=["--max_new_tokens", "4"])
     assert list(metrics(here / "output/arithmetic_grpo", "eval_rewards/math/mean")) == [0, 3]

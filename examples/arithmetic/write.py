@@ -19,13 +19,21 @@ DIFFERENCES = (
     "A class has {} pupils, and {} of them go home. How many stay?",
     "A rope is {} feet long, and {} feet are cut off. How long is the rest?",
 )
+# Two worked examples keep the replies short, so that the gain is not just in finishing before the limit.
+SHOTS = (
+    {"role": "user", "content": "A pond has 71 ducks, and 8 fly away. How many are still there?"},
+    {"role": "assistant", "content": "71 - 8 = 63"},
+    {"role": "user", "content": "A box has 64 red pens and 25 blue pens. How many pens are in it?"},
+    {"role": "assistant", "content": "64 + 25 = 89"},
+)
 SIZES = {"dev": 200, "train": 1000}
 
 
 def problem(larger, smaller, rng):
     adds = rng.random() < 0.5
     question = rng.choice(SUMS if adds else DIFFERENCES).format(larger, smaller)
-    return {"question": question, "answer": str(larger + smaller if adds else larger - smaller)}
+    prompt = [*SHOTS, {"role": "user", "content": question}]
+    return {"prompt": prompt, "answer": str(larger + smaller if adds else larger - smaller)}
 
 
 if __name__ == "__main__":
