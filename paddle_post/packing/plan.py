@@ -12,9 +12,11 @@ import numpy as np
 from paddle_post.common.ranks import ONE_PROCESS, Ranks
 from paddle_post.data.example import Example, Examples, Order, permutation
 from paddle_post.packing.packer import Costs, Packer
+from paddle_post.packing.trie import common_length
 
 # A batch of several times as many examples is packed in groups, which ranks can take one each.
 _GROUP_EXAMPLES = 256
+_PACK_OVER_PREFIX = 4  # each pack computes again what all prompts start with, so it is this much longer
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,14 @@ class StepPlan:
         packs = _packs_of(packer, window)
         # Otherwise packs of many short examples would tend to come first.
         return [packs[index] for index in permutation(len(packs), batching.seed, epoch, first + 1)]
+
+
+def around_prefix(batching: Batching, prompts: Sequence[list[int]]) -> Batching:
+    """For trees of sampled replies, each of which has one of these prompts."""
+    if not batching.preferred_pack_tokens or len(prompts) < 2:
+        return batching
+    prefix = common_length(np.array(min(prompts)), np.array(max(prompts)))
+    return replace(batching, preferred_pack_tokens=max(batching.preferred_pack_tokens, _PACK_OVER_PREFIX * prefix))
 
 
 def pack_examples(

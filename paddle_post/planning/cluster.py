@@ -12,10 +12,11 @@ class Rates(NamedTuple):
     within_node: float
     between_nodes: float
     to_host: float
+    memory: float  # read while replies are sampled
 
 
 # The peaks are an H100's in bf16, and one core's.
-_RATES = {"gpu": Rates(989e12, 0.4, 200e9, 25e9, 20e9), "cpu": Rates(125e9, 0.4, 1e9, 1e9, 1e9)}
+_RATES = {"gpu": Rates(989e12, 0.4, 200e9, 25e9, 20e9, 2e12), "cpu": Rates(125e9, 0.4, 1e9, 1e9, 1e9, 10e9)}
 
 
 @dataclass(frozen=True)

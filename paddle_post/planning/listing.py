@@ -95,7 +95,7 @@ def _flags(estimates: Sequence[LayoutEstimate]) -> list[str]:
 
 def _whole_run(planner: Planner, estimate: LayoutEstimate) -> list[str]:
     run, cluster, settings = planner.whole_run(estimate), planner.cluster, planner.settings
-    counts_packs = settings.data.zero_padding and not settings.training.global_batch_size
+    counts_packs = settings.data.zero_padding and not settings.training.global_batch_size and not settings.is_online
     about = "about " * (counts_packs and settings.training.max_steps <= 0)
     disk, rates = run.disk, cluster.rates(planner.device)
     speed = f"{rates.utilisation:.0%} of {rates.peak_flops / 1e12:g} TFLOP/s (--utilisation, --peak_tflops)"
@@ -108,7 +108,22 @@ def _whole_run(planner: Planner, estimate: LayoutEstimate) -> list[str]:
         f"  Time         {_duration(run.seconds)}, if a rank computes at {speed}",
         f"  Disk         {_size(disk.total)}: {final}, and {checkpoints}",
         f"  Host memory  {_size(run.node_memory)} a node{pinned}",
+        *_sampling(planner, estimate),
     ]
+
+
+def _sampling(planner: Planner, estimate: LayoutEstimate) -> list[str]:
+    sampling, lines = estimate.sampling, []
+    if sampling.cache:
+        gathered = f", and {_size(sampling.gathered)} of gathered weights" * bool(sampling.gathered)
+        lines.append(
+            f"  Sampling     {_size(sampling.cache)} of keys and values a rank for {estimate.sampled_rows:,} replies "
+            f"at once, {_size(sampling.at_work)} for the prompts' pass and the logits{gathered}"
+        )
+    frozen = {"the reference": estimate.reference, "reward models": planner.frozen.reward_bytes}
+    if held := [f"{_size(size)} for {name}" for name, size in frozen.items() if size]:
+        lines.append(f"  Frozen       {' and '.join(held)}, among a rank's weights")
+    return lines
 
 
 def _size(size: float) -> str:
@@ -155,6 +170,7 @@ def _more_examples(planner: Planner, replicas: int) -> str:
 def _notes(planner: Planner) -> list[str]:
     model, training, rates = planner.settings.model, planner.settings.training, planner.cluster.rates(planner.device)
     is_fp32, on_gpu = planner.precision == "fp32", planner.device == "gpu"
+    is_online, supplied = planner.settings.is_online, bool(getattr(training, "rollout_func", None))
     notes = {
         "These are estimates. Memory and traffic were checked on CPU ranks, and never on a GPU.": True,
         f"Time assumes {rates.within_node / 1e9:g} GB/s within a node of {planner.cluster.ranks_per_node} and "
@@ -170,8 +186,13 @@ def _notes(planner: Planner) -> list[str]:
             planner.spec.experts and planner.cluster.ranks > 1
         ),
         "The reference model is not counted. It is scored and freed first, and matters only if it is the larger.": bool(
-            getattr(model, "ref_model_name_or_path", None)
+            getattr(model, "ref_model_name_or_path", None) and not is_online
         ),
+        "Every reply is taken to run to max_completion_length and to be trained on, so most runs take less.": is_online,
+        f"Sampling is taken to read {rates.memory / 1e9:,g} GB/s of memory. The time of rewards is left out.": (
+            is_online and not supplied
+        ),
+        "The memory and the time of rollout_func are left out.": supplied,
     }
     return [note for note, applies in notes.items() if applies]
 
@@ -180,7 +201,8 @@ def advice(planner: Planner) -> str:
     """For a job that no layout fits."""
     settings = planner.settings
     lora = "" if settings.model.lora else ", --lora true"
-    others = f"more ranks{lora}, or a max_seq_len below {settings.data.max_seq_len}"
+    shorter = ", a lower max_completion_length" * settings.is_online
+    others = f"more ranks{lora}{shorter}, or a max_seq_len below {settings.data.max_seq_len}"
     if not (remedy := planner.remedy()):
         return f"Try {others}."
     return (

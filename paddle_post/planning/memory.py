@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from paddle_post.planning.activations import Activations, head_activations, layer_activations
 from paddle_post.planning.parameters import Parameter, Unit
+from paddle_post.planning.sampling import SamplingMemory
 from paddle_post.planning.saves import background_copy, writing_bytes
 from paddle_post.planning.stages import PlannedJob, Stage
 from paddle_post.planning.steps import StepWork
@@ -22,10 +23,10 @@ DEVICES = {"cpu": _Device(0.45 * GIB, 0, 0.15), "gpu": _Device(0.75 * GIB, 1.25 
 
 
 class Memory(NamedTuple):
-    weights: float  # with their masters
+    weights: float  # with their masters, and any frozen models beside the policy
     gradients: float
     moments: float
-    activations: float
+    activations: float  # of a backward pass; or the cache and the logits, if sampling takes more
     buffers: float  # gathered weights and whole gradients, beside those activations
     overhead: float  # the process itself, the allocator's slack, and what an update or a save takes beyond a pass
 
@@ -34,14 +35,15 @@ class Memory(NamedTuple):
         return sum(self)
 
 
-def stage_memory(job: PlannedJob, stage: Stage, step: StepWork) -> Memory:
+def stage_memory(job: PlannedJob, stage: Stage, step: StepWork, sampling: SamplingMemory, frozen: float) -> Memory:
     layout, device = job.layout, DEVICES[job.device]
-    weights = stage.total(
+    weights = frozen + stage.total(
         lambda own: own.weights * own.share(layout, 3) + own.numbers * own.master_bytes * own.share(layout, 1)
     )
     gradients = stage.total(lambda own: own.gradients * own.share(layout, 2))
     moments = 0 if job.offloads else stage.total(lambda own: 2 * own.gradients * own.share(layout, 1))
-    activations, buffers = max(_backward_pass(job, stage, step), key=sum)
+    while_sampling = sampling.cache + sampling.at_work, sampling.gathered
+    activations, buffers = max(*_backward_pass(job, stage, step), while_sampling, key=sum)
 
     process = device.process + device.collectives * (layout.ranks > 1)
     if job.device == "cpu":

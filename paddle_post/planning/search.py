@@ -16,10 +16,13 @@ from paddle_post.data import load_datasets
 from paddle_post.packing import Batching
 from paddle_post.parallel.layout import Layout, choose_layout
 from paddle_post.planning.cluster import Cluster
+from paddle_post.planning.frozen_models import FrozenModels
+from paddle_post.planning.groups import steps_of_groups
 from paddle_post.planning.memory import Memory, stage_memory
+from paddle_post.planning.sampling import PromptLengths, SamplingMemory, SamplingWork
 from paddle_post.planning.stages import PlannedJob, precision_on
-from paddle_post.planning.steps import SampledSteps
-from paddle_post.planning.tasks import scoring_passes
+from paddle_post.planning.steps import SampledSteps, StepWork
+from paddle_post.planning.tasks import passes_over_a_sample, scoring_passes
 from paddle_post.planning.timing import bubble, most_traffic, seconds_for
 from paddle_post.planning.traffic import Traffic
 from paddle_post.planning.whole_run import WholeRun
@@ -33,6 +36,7 @@ Changes = dict[str, Any]  # to a job's settings
 _FLASH_ATTENTION = {"use_flash_attention": True, "use_attn_mask_start_row_indices": True}
 _RECOMPUTE = {"recompute": True, "recompute_granularity": "full"}
 _LEAST_CONTEXT_TOKENS = 4096  # a rank's. Shorter packs are not worth dividing
+_FEWEST_ROWS = 8  # that sampling_batch_size is lowered to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,10 @@ class LayoutEstimate:
     traffic: Traffic
     cost: float  # seconds for a token's work, at the assumed rates
     idle_replicas: int
+    sampling: SamplingMemory
+    sampled_rows: int  # that a replica writes at once
+    sample_seconds: float  # for each step: sampling its replies, and scoring them without a gradient
+    reference: float  # the bytes of one that stays beside the policy
 
     @property
     def layout(self) -> Layout:
@@ -66,6 +74,9 @@ class Planner:
         weightless = replace(settings, data=replace(settings.data, autotuner_benchmark=True))  # it reads no weights
         self.model = open_initial_model(weightless, datasets, ONE_PROCESS)
         self.spec = self.model.spec
+        self.frozen = FrozenModels.of(weightless, self.model, datasets, self.device)
+        samples = settings.is_online and not getattr(settings.training, "rollout_func", None)
+        self._prompt_lengths = PromptLengths.of(self.data) if samples else None
         self._samples: dict[Batching, SampledSteps] = {}
 
     def estimates(self, given: Changes | None = None) -> list[LayoutEstimate]:
@@ -81,10 +92,20 @@ class Planner:
         for changes in self._layouts():
             with suppress(InputError):  # the trainer refuses that layout
                 for saving in savings:
-                    if self.fits(estimate := self.estimate(given | changes | saving)):
+                    if self.fits(estimate := self._with_room_to_sample(given | changes | saving)):
                         break
                 found.append(estimate)
         return sorted(found, key=lambda estimate: (estimate.cost, estimate.memory.total))
+
+    def _with_room_to_sample(self, changes: Changes) -> LayoutEstimate:
+        """Fewer replies are written at once, for as long as it is sampling that does not fit."""
+        estimate = self.estimate(changes)
+        while not self.fits(estimate) and estimate.sampled_rows >= 2 * _FEWEST_ROWS:
+            fewer = self.estimate(changes | {"sampling_batch_size": estimate.sampled_rows // 2})
+            if fewer.memory.total >= estimate.memory.total:
+                break
+            estimate = fewer
+        return estimate
 
     def fits(self, estimate: LayoutEstimate) -> bool:
         return estimate.memory.total <= self.cluster.memory
@@ -103,20 +124,46 @@ class Planner:
         job = self._job(changes)
         sample = self._sample(job.layout)
         step, forward = sample.on(job.layout, self.device), 1 + scoring_passes(self.settings)
+        work = self._sampling_work(job)
+        samplings = [work.memory(stage) if work else SamplingMemory() for stage in job.stages]
+        references = [self.frozen.reference_bytes(job, stage.index) for stage in job.stages]
+        memories = (
+            stage_memory(job, stage, step, sampling, reference + self.frozen.reward_bytes)
+            for stage, sampling, reference in zip(job.stages, samplings, references, strict=True)
+        )
+        sample_seconds = self._sample_seconds(job, step, work)
         return LayoutEstimate(
             job=job,
             changes=changes,
-            memory=max((stage_memory(job, stage, step) for stage in job.stages), key=sum),
+            memory=max(memories, key=sum),
             largest_pack=step.largest_pack,
             shared=sample.shared,
             bubble=bubble(job.layout, step),
             traffic=most_traffic(job, step, forward, 1),
-            cost=seconds_for(job, self.cluster, step, forward, 1) / step.useful_work,
+            cost=(seconds_for(job, self.cluster, step, forward, 1) + sample_seconds) / step.useful_work,
             idle_replicas=step.idle_replicas,
+            sampling=max(samplings, key=sum),
+            sampled_rows=work.fullest.rows if work else 0,
+            sample_seconds=sample_seconds,
+            reference=max(references),
         )
 
+    def _sampling_work(self, job: PlannedJob) -> SamplingWork | None:
+        if self._prompt_lengths is None:
+            return None
+        prompts = min(self._batching(job.layout).examples_per_step or 1, len(self.data.epoch_order(0, None)))
+        return SamplingWork(job, self._prompt_lengths, prompts)
+
+    def _sample_seconds(self, job: PlannedJob, step: StepWork, work: SamplingWork | None) -> float:
+        if not self.settings.is_online:
+            return 0
+        scoring = seconds_for(job, self.cluster, step, passes_over_a_sample(self.settings), 0)
+        return (scoring + (work.seconds(self.cluster) if work else 0)) / self._batching(job.layout).repeats
+
     def whole_run(self, estimate: LayoutEstimate) -> WholeRun:
-        return WholeRun.of(estimate.job, self.cluster, self._sample(estimate.layout), estimate.memory)
+        return WholeRun.of(
+            estimate.job, self.cluster, self._sample(estimate.layout), estimate.memory, estimate.sample_seconds
+        )
 
     def _job(self, changes: Changes) -> PlannedJob:
         options, training = (_changed(group, changes) for group in (self.settings.model, self.settings.training))
@@ -152,16 +199,25 @@ class Planner:
                     "sharding_parallel_degree": degree,
                 }
 
-    def _sample(self, layout: Layout) -> SampledSteps:
+    def _batching(self, layout: Layout) -> Batching:
         training = self.settings.training
         size = training.per_device_train_batch_size * training.gradient_accumulation_steps * layout.replicas
-        batching = batching_for(self.settings, self.spec, layout, self.device, size)
+        return batching_for(self.settings, self.spec, layout, self.device, size)
+
+    def _sample(self, layout: Layout) -> SampledSteps:
+        training, batching = self.settings.training, self._batching(layout)
         key = replace(
             batching, packs_per_step=1, pack_multiple=batching.pack_multiple if batching.examples_per_step else 1
         )
-        if key not in self._samples:
+        if key not in self._samples and self.settings.is_online:
+            self._samples[key] = steps_of_groups(self.data, key, self.settings)
+        elif key not in self._samples:
             self._samples[key] = SampledSteps.of(self.data, key, training.num_train_epochs, training.max_steps)
-        return self._samples[key] if batching.examples_per_step else self._samples[key].in_steps_of(size)
+        return (
+            self._samples[key]
+            if batching.examples_per_step
+            else self._samples[key].in_steps_of(batching.packs_per_step)
+        )
 
 
 def _divisors(number: int, most: int) -> list[int]:

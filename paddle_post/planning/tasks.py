@@ -8,6 +8,7 @@ from pathlib import Path
 from paddle_post.arguments import TASKS, DPOTrainingArguments, KTOTrainingArguments, Settings
 from paddle_post.arguments.command_line import COMMAND_LINE, read_layers
 from paddle_post.arguments.loss_types import LOSS_TYPES, loss_mix, needs_reference
+from paddle_post.arguments.objective_options import DPOOptions
 from paddle_post.arguments.paddleformers.config import named_task
 from paddle_post.arguments.paddlenlp_keys import known_keys
 
@@ -24,19 +25,24 @@ def infer_task(argv: Sequence[str]) -> str:
     names = {*sections, *(Path(entry.source).name for entry in entries if entry.source != COMMAND_LINE)}
     words = set(re.findall("[a-z]+", " ".join(names).lower()))
     keys = {entry.key for entry in entries}
-    return max(TASKS, key=lambda task: (len(keys.intersection(known_keys(task))), task in words))
+    return max(TASKS, key=lambda task: (len(keys.intersection(known_keys(task))), words >= set(task.split("_"))))
 
 
 def scoring_passes(settings: Settings) -> int:
     """The policy's, within a step. KTO's probes are taken to be as long as the step's own examples."""
     training = settings.training
-    if isinstance(training, DPOTrainingArguments):
+    if isinstance(training, DPOOptions):
         return int(any(LOSS_TYPES[name].couples for name in loss_mix(training)))
     return int(isinstance(training, KTOTrainingArguments) and training.kto_loss_type == "kto")
 
 
+def passes_over_a_sample(settings: Settings) -> int:
+    """The reference's, and the policy's own where it trains on the replies more than once."""
+    return settings.has_reference + (getattr(settings.training, "num_iterations", 1) > 1)
+
+
 def reference_passes(settings: Settings) -> int:
-    """For each step, though they run ahead of the steps."""
+    """For each step of stored replies, though they run ahead of the steps."""
     training = settings.training
     if isinstance(training, DPOTrainingArguments):
         return int(needs_reference(training))

@@ -44,6 +44,11 @@ def _spans(layout: Layout) -> list[int]:
     return [*fleets, *(layout.tensor * size * (layout.pipeline if size > layout.shards() else 1) for size in carved)]
 
 
+def flops_a_token(job: PlannedJob) -> float:
+    """A tensor rank's, forward through every layer and the head."""
+    return job.spec.training_flops(Work(tokens=1, predictors=1, edges=1), frozen=False) / 3 / job.layout.tensor
+
+
 def _flops_a_rank(job: PlannedJob, step: StepWork, forward: int, backward: int) -> float:
     """On the slowest stage, which sets the pace. A backward pass is two forward ones, or one if frozen."""
     spec = job.spec

@@ -17,17 +17,19 @@ _GPU_PROCESS = 2 * GIB  # assumed: what Python, Paddle and CUDA take on the host
 @dataclass(frozen=True, kw_only=True)
 class WholeRun:
     steps: int
-    seconds: float  # with the reference's pass, and without loading, evaluations and saves
+    seconds: float  # with sampling and the reference's pass, and without loading, evaluations and saves
     disk: Disk
     node_memory: float
     offloaded: float  # the moments that a rank pins
 
     @classmethod
-    def of(cls, job: PlannedJob, cluster: Cluster, sample: SampledSteps, memory: Memory) -> "WholeRun":
+    def of(
+        cls, job: PlannedJob, cluster: Cluster, sample: SampledSteps, memory: Memory, sample_seconds: float
+    ) -> "WholeRun":
         settings, ranks = job.settings, cluster.ranks // cluster.nodes
         steps = sample.total_steps(settings.training.num_train_epochs, settings.training.max_steps)
         step = sample.on(job.layout, job.device)
-        training = seconds_for(job, cluster, step, 1 + scoring_passes(settings), 1)
+        training = sample_seconds + seconds_for(job, cluster, step, 1 + scoring_passes(settings), 1)
         scoring = seconds_for(job, cluster, step, reference_passes(settings), 0)
         follows_policy = getattr(settings.training, "ref_model_update_steps", 0) > 0  # or else a reply is scored once
         seconds = steps * training + (steps if follows_policy else min(steps, sample.steps_an_epoch)) * scoring

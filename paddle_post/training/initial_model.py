@@ -57,6 +57,11 @@ class InitialModel:
         named = self.raw_config.get("dtype") or self.raw_config.get("torch_dtype")
         return named if named in ("bfloat16", "float16") else "float32"
 
+    @property
+    def starts_as_its_base(self) -> bool:
+        """A new adapter starts as nothing, so the model without it is the starting model."""
+        return self.lora is not None and not self.lora.trained and not self.has_trained_adapter
+
     def file_form(self, untrained: frozenset[str]) -> FileForm:
         return file_form(self.spec, self.others, {name: self.tensors[name] for name in sorted(untrained)})
 

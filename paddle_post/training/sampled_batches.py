@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from paddle_post.common.log import logger
 from paddle_post.data import Example, TokenPath
 from paddle_post.objectives.online import OnlineObjective, ReplyGroup, Rollout, SampledExample
 from paddle_post.packing import Batch, StepPlan
-from paddle_post.packing.trie import common_length
+from paddle_post.packing.plan import around_prefix
 from paddle_post.parallel.engine import Engine
 from paddle_post.run.metrics import DIVISOR
 from paddle_post.run.resuming import StartingPoint
@@ -29,7 +28,6 @@ from paddle_post.training.job import Job
 from paddle_post.training.loss import ReferenceScoring
 
 _FILE, _FORMAT_VERSION = "sample.json", 1  # in a checkpoint between two steps on one sample
-_PACK_OVER_PREFIX = 4  # each pack computes again what all prompts start with, so it is this much longer
 _IDLE_SAMPLES_TO_WARN = 5
 
 
@@ -100,12 +98,7 @@ class SampledBatches(Batches):
 
     def _scored_batch(self, examples: Sequence[SampledExample]) -> Batch:
         """Its replies get the log-probs of the reference, and of the policy before it trains on them."""
-        batching = self._job.batching
-        if batching.preferred_pack_tokens and examples:
-            prompts = [example.rollouts[0].prompt_ids for example in examples]
-            prefix = common_length(np.array(min(prompts)), np.array(max(prompts)))
-            tokens = max(batching.preferred_pack_tokens, _PACK_OVER_PREFIX * prefix * (len(examples) > 1))
-            batching = replace(batching, preferred_pack_tokens=tokens)
+        batching = around_prefix(self._job.batching, [example.rollouts[0].prompt_ids for example in examples])
         batch = Batch.of(examples, range(len(examples)), batching)
         places = {
             rollout: first + number
@@ -126,9 +119,7 @@ class SampledBatches(Batches):
 
     @property
     def _base_is_reference(self) -> bool:
-        """A new adapter starts as nothing, so the model without it is the starting model."""
-        job, lora = self._job, self._job.model.lora
-        return lora is not None and not lora.trained and not job.model.has_trained_adapter and not job.reference_model
+        return self._job.model.starts_as_its_base and not self._job.reference_model
 
     def _load_reference(self) -> Engine:
         logger.info(

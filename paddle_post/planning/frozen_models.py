@@ -1,0 +1,55 @@
+"""The models that stay beside the policy while it samples its replies: a reference, and reward models."""
+
+import math
+import os
+from dataclasses import replace
+from typing import NamedTuple
+
+from paddle_post.arguments import Settings
+from paddle_post.common.named_model import NamedModel
+from paddle_post.common.ranks import ONE_PROCESS
+from paddle_post.data import Datasets
+from paddle_post.planning.groups import online_options
+from paddle_post.planning.parameters import Parameter
+from paddle_post.planning.stages import PlannedJob
+from paddle_post.rewards.built_in import BUILT_IN
+from paddle_post.training.initial_model import InitialModel, open_reference
+from paddle_post.weights.origin import ModelOrigin
+
+
+class FrozenModels(NamedTuple):
+    reference: InitialModel | None = None  # divided as the policy is
+    reward_bytes: float = 0  # whole on every rank
+
+    @classmethod
+    def of(cls, settings: Settings, policy: InitialModel, datasets: Datasets, device: str) -> "FrozenModels":
+        """`settings` are those under which no weights are read."""
+        if not settings.is_online:
+            return cls()
+        reference = None
+        if settings.has_reference and getattr(settings.model, "ref_model_name_or_path", None):
+            reference = open_reference(settings, datasets, ONE_PROCESS)
+        elif settings.has_reference and not policy.starts_as_its_base:
+            reference = policy
+        entries = (entry for entry in online_options(settings).reward_funcs or () if entry not in BUILT_IN)
+        return cls(
+            reference,
+            sum(_reward_bytes(entry, device) for entry in entries if os.path.isdir(os.path.expanduser(entry))),
+        )
+
+    def reference_bytes(self, job: PlannedJob, stage: int) -> float:
+        if self.reference is None:
+            return 0
+        own = replace(job, model=replace(self.reference, quantization=job.model.quantization))
+
+        def held(parameter: Parameter) -> float:
+            size = min(parameter.weight_bytes, own.storage.most_frozen_bytes if parameter.is_matrix else 4)
+            return parameter.numbers * size * parameter._replace(trains=False).share(job.layout, 3)
+
+        return own.stages[stage].total(held)
+
+
+def _reward_bytes(name: str, device: str) -> float:
+    raw, spec, _ = ModelOrigin.of(NamedModel(name, "reward_funcs")).describe()
+    is_half = device == "gpu" or "bfloat16" in (raw.get("dtype"), raw.get("torch_dtype"))
+    return sum(map(math.prod, spec.tensor_shapes().values())) * (2 if is_half else 4)

@@ -1,0 +1,120 @@
+"""What a rank holds and reads while the policy writes replies, each of them as long as it may be."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from paddle_post.data.datasets import Split
+from paddle_post.packing.trie import common_length
+from paddle_post.planning.activations import layer_activations
+from paddle_post.planning.cluster import Cluster
+from paddle_post.planning.groups import online_options
+from paddle_post.planning.stages import PlannedJob, Stage
+from paddle_post.planning.timing import flops_a_token
+
+# The sampler's own, which cannot be imported without Paddle. A test holds them equal.
+PAGE, GROWTH, PREFILL_TOKENS = 16, 1.5, {"flashmask": 8192, "other": 1024}
+_SORTED_LOGITS, _BYTES_TO_SORT = 1 << 23, 48  # on a GPU: the most at once, and the copies of each
+_PROMPTS_COMPARED = 256
+
+
+class PromptLengths(NamedTuple):
+    common: int  # the tokens that all start with, which are held once
+    mean: float
+    longest: int
+
+    @classmethod
+    def of(cls, prompts: Split) -> "PromptLengths":
+        places = np.linspace(0, len(prompts) - 1, min(len(prompts), _PROMPTS_COMPARED)).astype(int).tolist()
+        first, *others = (prompts[place].replies[0][0].input_ids for place in places)
+        common = min((common_length(first, ids) for ids in others), default=0)
+        lengths = prompts.column("lengths")
+        return cls(common, float(lengths.mean()), int(lengths.max()))
+
+    def tokens(self, count: int) -> float:
+        """Of so many prompts, the longest among them."""
+        return self.longest + (count - 1) * max(self.mean - self.common, 0)
+
+
+class Writing(NamedTuple):
+    """A writer's share of the prompts. Context ranks each write replies of their own, as replicas do."""
+
+    prompts: int
+    group: int  # replies a prompt
+    rows: int  # that are written at once
+
+    @classmethod
+    def of(cls, job: PlannedJob, prompts: int, group: int) -> "Writing":
+        replies = math.ceil(prompts * group / (job.layout.replicas * job.layout.context))
+        return cls(math.ceil(replies / group), group, min(replies, online_options(job.settings).sampling_batch_size))
+
+
+class SamplingMemory(NamedTuple):
+    cache: float = 0
+    at_work: float = 0  # the prompts' pass, and the logits
+    gathered: float = 0  # at stage 3, all the weights
+
+
+class SamplingWork:
+    def __init__(self, job: PlannedJob, lengths: PromptLengths, prompts_a_step: int) -> None:
+        self._job, self._lengths, self._options = job, lengths, online_options(job.settings)
+        options, self.of_step = self._options, Writing.of(job, prompts_a_step, self._options.num_generations)
+        self.fullest = self.of_step
+        if job.settings.evaluates:  # the dev set is taken to fill the batch
+            group = options.num_generations_eval or options.num_generations
+            of_dev = Writing.of(job, 4 * options.sampling_batch_size * job.layout.ranks // group + 1, group)
+            self.fullest = max(self.of_step, of_dev, key=self._cached_tokens)
+
+    def memory(self, stage: Stage) -> SamplingMemory:
+        job, writing = self._job, self.fullest
+        cache = GROWTH * self._cached_tokens(writing) * self._token_numbers(stage) * self._cache_bytes
+        # A pack of prompts keeps its keys and values until the next has been computed.
+        kernel = "flashmask" if job.activation_bytes == 2 and job.settings.model.use_flash_attention else "other"
+        all_prompts = self._lengths.tokens(writing.prompts)
+        pack = min(min(PREFILL_TOKENS[kernel], job.settings.data.max_seq_len) + self._lengths.mean, all_prompts)
+        prefilled = min(2 * pack, all_prompts) * self._token_numbers(stage) * job.activation_bytes
+        prefilling = max(sum(layer_activations(job, layer, int(pack))) for layer in stage.layers)
+        # A layer's keys and values are copied when the cache grows, and on a GPU to be read.
+        decoding = max(self._logits(writing) * stage.has_head, cache / len(stage.layers) * (1 + (job.device == "gpu")))
+        gathered = stage.total(lambda own: own.weights * (own.sharding_stage(job.layout) == 3))
+        return SamplingMemory(cache, prefilled + max(prefilling, decoding), gathered)
+
+    def seconds(self, cluster: Cluster) -> float:
+        """For a step's prompts. A pass takes as long as its arithmetic or its reading, and stages take turns."""
+        job, writing, rates = self._job, self.of_step, cluster.rates(self._job.device)
+        length, a_token = (
+            self._options.max_completion_length,
+            flops_a_token(job) / (rates.peak_flops * rates.utilisation),
+        )
+        cached = self._cached_tokens(writing) - writing.rows * length / 2
+        read = sum(
+            stage.total(lambda own: own.weights) + cached * self._token_numbers(stage) * self._cache_bytes
+            for stage in job.stages
+        )
+        passes = math.ceil(writing.prompts * writing.group / writing.rows) * length
+        return self._lengths.tokens(writing.prompts) * a_token + passes * max(
+            writing.rows * a_token, read / rates.memory
+        )
+
+    def _cached_tokens(self, writing: Writing) -> float:
+        """Replies end at different times, so the rows come from up to twice as many prompts as would fill them."""
+        prompts = min(2 * math.ceil(writing.rows / writing.group), writing.rows, writing.prompts)
+        pages = math.ceil(self._options.max_completion_length / PAGE)
+        return self._lengths.tokens(prompts) + prompts * PAGE / 2 + writing.rows * pages * PAGE
+
+    def _token_numbers(self, stage: Stage) -> float:
+        return (
+            sum(2 * layer.attention.kv_heads * layer.attention.head_dim for layer in stage.layers)
+            / self._job.layout.tensor
+        )
+
+    @property
+    def _cache_bytes(self) -> int:
+        return 2 if self._job.precision == "bf16" else self._job.activation_bytes
+
+    def _logits(self, writing: Writing) -> float:
+        """In fp32, and whole on each tensor rank. Joining the ranks' parts copies them, and so does a penalty."""
+        job, count = self._job, writing.rows * self._job.spec.vocab_size
+        copies = 1 + 2 * (job.layout.tensor > 1 or self._options.repetition_penalty != 1)
+        return 4 * count * copies + (job.device == "gpu") * min(count, _SORTED_LOGITS) * _BYTES_TO_SORT
