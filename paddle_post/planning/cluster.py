@@ -17,6 +17,7 @@ class Rates(NamedTuple):
 
 # The peaks are an H100's in bf16, and one core's.
 _RATES = {"gpu": Rates(989e12, 0.4, 200e9, 25e9, 20e9, 2e12), "cpu": Rates(125e9, 0.4, 1e9, 1e9, 1e9, 10e9)}
+_GPU_FP32_FLOPS = 67e12  # an H100's without its tensor cores
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,7 @@ class Cluster:
             nodes for nodes in range(-(-self.ranks // self.ranks_per_node), self.ranks + 1) if self.ranks % nodes == 0
         )
 
-    def rates(self, device: str) -> Rates:
+    def rates(self, device: str, precision: str) -> Rates:
         usual = _RATES[device]
-        return usual._replace(
-            peak_flops=self.peak_flops or usual.peak_flops, utilisation=self.utilisation or usual.utilisation
-        )
+        peak = _GPU_FP32_FLOPS if (device, precision) == ("gpu", "fp32") else usual.peak_flops
+        return usual._replace(peak_flops=self.peak_flops or peak, utilisation=self.utilisation or usual.utilisation)

@@ -10,6 +10,7 @@ from paddle_post.planning.memory import GIB, Memory
 from paddle_post.planning.search import Changes, LayoutEstimate, Planner
 
 _CLOSEST = 3
+_MANY_CHECKPOINTS = 3
 _HEADINGS = (
     ("", "memory", "", "", "", "", "", "largest", "tokens", "pipeline", "GiB sent", "relative"),
     ("", "GiB", "weights", "gradients", "moments", "activations", "other", "pack", "saved", "bubble", "a step", "time"),
@@ -97,10 +98,12 @@ def _whole_run(planner: Planner, estimate: LayoutEstimate) -> list[str]:
     run, cluster, settings = planner.whole_run(estimate), planner.cluster, planner.settings
     counts_packs = settings.data.zero_padding and not settings.training.global_batch_size and not settings.is_online
     about = "about " * (counts_packs and settings.training.max_steps <= 0)
-    disk, rates = run.disk, cluster.rates(planner.device)
+    disk, rates = run.disk, cluster.rates(planner.device, planner.precision)
     speed = f"{rates.utilisation:.0%} of {rates.peak_flops / 1e12:g} TFLOP/s (--utilisation, --peak_tflops)"
     final = f"{_size(disk.final_model)} for the final {'adapter' if planner.model.lora else 'model'}"
     checkpoints = f"{disk.checkpoints:,} checkpoint{'s' * (disk.checkpoints != 1)} of {_size(disk.checkpoint)}"
+    if disk.checkpoints > _MANY_CHECKPOINTS and not settings.training.save_total_limit:
+        checkpoints += " (--save_total_limit keeps fewer)"
     pinned = f", with {_size(run.offloaded)} of offloaded moments a rank" * bool(run.offloaded)
     return [
         "The run on layout 1:",
@@ -168,7 +171,8 @@ def _more_examples(planner: Planner, replicas: int) -> str:
 
 
 def _notes(planner: Planner) -> list[str]:
-    model, training, rates = planner.settings.model, planner.settings.training, planner.cluster.rates(planner.device)
+    model, training = planner.settings.model, planner.settings.training
+    rates = planner.cluster.rates(planner.device, planner.precision)
     is_fp32, on_gpu = planner.precision == "fp32", planner.device == "gpu"
     is_online, supplied = planner.settings.is_online, bool(getattr(training, "rollout_func", None))
     notes = {
@@ -204,7 +208,8 @@ def advice(planner: Planner) -> str:
     shorter = ", a lower max_completion_length" * settings.is_online
     others = f"more ranks{lora}{shorter}, or a max_seq_len below {settings.data.max_seq_len}"
     if not (remedy := planner.remedy()):
-        return f"Try {others}."
+        lacks_flash = planner.device == "gpu" and planner.precision == "fp32"
+        return f"Try {'--bf16 true, which allows flash attention, and then ' * lacks_flash}{others}."
     return (
         f"With coarser numbers it takes {remedy.memory.total / GIB:.1f} GiB a rank: "
         f"{' '.join(flags(remedy.changes))}. Or try {others}."

@@ -6,7 +6,7 @@ from operator import mul
 from paddle_post.models.spec import Work
 from paddle_post.parallel.layout import Layout
 from paddle_post.planning.cluster import Cluster
-from paddle_post.planning.stages import PlannedJob
+from paddle_post.planning.stages import PlannedJob, precision_on
 from paddle_post.planning.steps import StepWork
 from paddle_post.planning.traffic import Traffic, stage_traffic
 from paddle_post.training.job import costs_of
@@ -24,7 +24,7 @@ def most_traffic(job: PlannedJob, step: StepWork, forward: int, backward: int) -
 
 def seconds_for(job: PlannedJob, cluster: Cluster, step: StepWork, forward: int, backward: int) -> float:
     """As if no traffic overlapped with computing."""
-    layout, rates = job.layout, cluster.rates(job.device)
+    layout, rates = job.layout, cluster.rates(job.device, precision_on(job.device, job.settings))
     flops = _flops_a_rank(job, step, forward, backward)
     computing = flops / (rates.peak_flops * rates.utilisation) / (1 - bubble(layout, step))
 

@@ -39,11 +39,12 @@ def _request(text: str) -> str:
 
 
 def _remedies(settings: Settings, layout: Layout, on_gpu: bool) -> list[str]:
-    """Only those that the run does not use yet. The ones that leave its result alone come first."""
+    """Only those that the run does not use yet. Flash attention comes first, then what leaves its result alone."""
     model, data, training = settings.model, settings.data, settings.training
     next_stage = layout.sharding_stage + 1
     can_shard = layout.replicas > 1 and next_stage <= (3 if layout.pipeline == 1 else 1)
     remedies = {
+        "bf16: true, without which a GPU has no flash attention": on_gpu and not (training.bf16 or training.fp16),
         "use_flash_attention: true, and use_attn_mask_start_row_indices: true": not (
             model.use_flash_attention and model.use_attn_mask_start_row_indices
         ),
@@ -57,7 +58,6 @@ def _remedies(settings: Settings, layout: Layout, on_gpu: bool) -> list[str]:
         and "async_save" in training.unified_checkpoint_config,
         "more ranks, with a higher tensor_parallel_degree or pipeline_parallel_degree "
         f"(now {layout.tensor} and {layout.pipeline})" + ("" if on_gpu else ", on more machines"): True,
-        "bf16: true": on_gpu and not (training.bf16 or training.fp16),
         f"a lower max_seq_len (now {data.max_seq_len}), which bounds a pack. Longer examples follow long_samples": True,
         "lora: true": not model.lora,
         "weight_quantize_algo: nf4": model.lora and model.weight_quantize_algo != "nf4",

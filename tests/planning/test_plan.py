@@ -225,6 +225,15 @@ def test_flash_attention_comes_before_another_parallel_degree(config, capsys):
     assert "flash" not in first_layout("--bf16", "false"), "a GPU has none in float32"
 
 
+def test_a_gpu_job_in_float32_is_timed_and_advised_as_such(config, capsys):
+    words = ["plan", config, "--bf16", "false", "--gpus", "8", "--save_steps", "1", "--max_steps", "9"]
+    assert main([*words, "--memory", "80"]) == 0
+    printed = capsys.readouterr().out
+    assert "40% of 67 TFLOP/s" in printed and re.search(r"9 checkpoints .*--save_total_limit", printed)
+    assert main([*words, "--memory", "4"]) == 1
+    assert re.search(r"Try --bf16 true, .*more ranks", capsys.readouterr().err)
+
+
 @pytest.mark.parametrize(
     ("flags", "remedy"), [("--memory 12", "--weight_quantize_algo nf4"), ("--memory 20 --bf16 false", "--bf16 true")]
 )

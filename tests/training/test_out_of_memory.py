@@ -56,6 +56,7 @@ def test_a_gpus_error_adds_its_own_remedies():
     said = message(fail, Layout(sharding=2, sharding_stage=1, pipeline=2))
     assert "Rank 0 ran out of GPU memory on a request for 1.500000GB" in said
     assert "bf16: true" in said and "offload_optim: true" in said and "stage2" not in said
+    assert said.index("bf16: true") < said.index("use_flash_attention") < said.index("more ranks")
 
 
 def test_other_errors_pass(tmp_path):
