@@ -8,50 +8,60 @@ from paddle_post import ops
 from paddle_post.cli import main
 from paddle_post.doctor import examination
 from paddle_post.training.optimizer import AdamW
-from tests.launching import launch_cases
+from tests.launching import launch_cases, launch_commands
+from tests.models.families import build, save
 from tests.shared_data import ROOT
 from tools.sweep_layouts import draw
 
-PRELUDE = """
+SWEEP = """
 from pathlib import Path
 from tools.sweep_layouts import run_on_ranks
 run_on_ranks(Path({folder!r}), {seeds})
+"""
+WITHOUT_MACHINE_CHECKS = """
 from paddle_post.doctor import examination
 examination._machine_checks = lambda *_: dict()
 """
-# By the number of ranks: the sweep's seeds, and a shipped config with the layout that it has without tensor ranks.
-LAUNCHES = {
-    2: ([4, 28], "dpo_8b_one_node.json", {}, "sharding 2 (stage 2)"),
-    6: ([222], "dpo_70b_four_nodes.json", {"pipeline_parallel_degree": 3}, "data 2 x pipeline 3 (2 virtual stages)"),
+SEEDS = {2: [4, 28], 6: [222]}  # of the sweep, by the number of ranks
+NO_TENSOR, EXPERTS = {"tensor_parallel_degree": 1}, {"expert_parallel_degree": 2}
+# Each shipped config's ranks here, its family, its degrees as cut to those ranks, and the layout that they give.
+SHIPPED = {
+    "dpo_8b_one_node.json": (2, None, NO_TENSOR, "sharding 2 (stage 2) "),
+    "dpo_ernie_21b_a3b_one_node.json": (2, "ernie4_5_moe", EXPERTS, "sharding 2 (stage 2), with experts over 2"),
+    "dpo_qwen3_30b_a3b_one_node.json": (2, "qwen3_moe", EXPERTS, "sharding 2 (stage 2), with experts over 2"),
+    "sft_8b_128k_one_node.json": (2, None, {"context_parallel_degree": 2}, "sharding 1 (stage 2) x context 2"),
+    "dpo_70b_four_nodes.json": (
+        6,
+        None,
+        NO_TENSOR | {"pipeline_parallel_degree": 3},
+        "data 2 x pipeline 3 (2 virtual stages)",
+    ),
 }
 
 
-@pytest.fixture(scope="module", params=LAUNCHES)
-def launched(tiny, tmp_path_factory, request):
-    folder, (seeds, name, degrees, layout) = tmp_path_factory.mktemp("proportions"), LAUNCHES[request.param]
-    changes = {"model_name_or_path": str(tiny.model(num_hidden_layers=7)), "output_dir": str(folder / "out")}
-    changes |= {"tensor_parallel_degree": 1, **degrees}
-    (folder / name).write_text(json.dumps(json.loads((ROOT / "configs" / name).read_text()) | changes))
-    launch_cases(request.param, [("doctor", folder / name)], PRELUDE.format(folder=str(folder), seeds=seeds))
-    return folder, seeds, layout
-
-
-def test_drawn_jobs_agree_with_one_process(launched):
-    folder, seeds, _ = launched
+@pytest.mark.parametrize("ranks", SEEDS)
+def test_drawn_jobs_agree_with_one_process(tmp_path, ranks):
+    seeds = SEEDS[ranks]
     assert all(draw(seed).keys["pipeline_parallel_degree"] > 1 for seed in seeds)
-    findings = list(map(json.loads, (folder / "findings.jsonl").read_text().splitlines()))
+    launch_commands(ranks, [], tmp_path / "sweep", SWEEP.format(folder=str(tmp_path), seeds=seeds))
+    findings = list(map(json.loads, (tmp_path / "findings.jsonl").read_text().splitlines()))
     assert [finding[:2] for finding in findings] == [[seed, True] for seed in seeds], findings
 
 
-def test_a_shipped_config_passes_the_doctor(launched):
-    folder, _, layout = launched
-    assert f"ok    the job on {layout}" in next(folder.glob("*.log/workerlog.0")).read_text()
-    assert not list(folder.glob(".doctor*")) and not (folder / "out").exists()
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_config_passes_the_doctor(tiny, tmp_path, name):
+    ranks, family, degrees, layout = SHIPPED[name]
+    model = save(build(family), tiny, tmp_path / "model") if family else tiny.model(num_hidden_layers=7)
+    changes = {"model_name_or_path": str(model), "output_dir": str(tmp_path / "out"), **degrees}
+    (tmp_path / name).write_text(json.dumps(json.loads((ROOT / "configs" / name).read_text()) | changes))
+    launch_cases(ranks, [(["doctor", "--task", name.partition("_")[0]], tmp_path / name)], WITHOUT_MACHINE_CHECKS)
+    assert f"ok    the job on {layout}" in next(tmp_path.glob("*.log/workerlog.0")).read_text()
+    assert not list(tmp_path.glob(".doctor*")) and not (tmp_path / "out").exists()
 
 
 def test_those_are_all_the_shipped_configs_for_several_ranks():
     shipped = {path.name for path in (ROOT / "configs").iterdir() if "parallel_degree" in path.read_text()}
-    assert shipped == {name for _, name, _, _ in LAUNCHES.values()}
+    assert shipped == set(SHIPPED)
 
 
 @pytest.mark.slow
