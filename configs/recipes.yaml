@@ -43,6 +43,22 @@ lora_dpo:
   warmup_ratio: 0.1
   do_eval: true
 
+# The same on a mixture of experts. all-linear adapts the experts too, which are left out by default.
+experts_lora_dpo:
+  model_name_or_path: ibm-granite/granite-3.1-1b-a400m-instruct
+  train_dataset_path: examples/direct_answers/train.jsonl
+  dev_dataset_path: examples/direct_answers/dev.jsonl
+  output_dir: output/experts_lora_dpo
+  use_flash_attention: true
+  use_attn_mask_start_row_indices: true
+  lora: true
+  lora_rank: 4
+  lora_target_modules: [all-linear]
+  global_batch_size: 8
+  max_steps: 5  # these pairs are easy; remove it for your own
+  learning_rate: 1e-4
+  do_eval: true
+
 # Single replies marked good or bad. A pair counts as one of each.
 feedback_kto:
   model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from paddle_post.arguments import TASKS
 from paddle_post.cli import main
+from tests.models.families import folder_of
 from tests.shared_data import ROOT
 from tests.tiny import make_rows, metrics, read_lines, weights, write_model, write_rows
 
@@ -101,6 +102,14 @@ def test_lora(tiny, here):
     start, merged = weights(base), weights(here / "output/lora_merged")
     changed = {name for name in start if (merged[name] != start[name]).any()}
     assert changed == {name for name in start if "_proj" in name}
+
+
+def test_a_mixture_of_experts(tiny, here):
+    shutil.copytree(folder_of("granitemoe", tiny), here / "ibm-granite/granite-3.1-1b-a400m-instruct")
+    follow("A mixture of experts")
+    output = here / "output/experts_lora_dpo"
+    assert metrics(output, "eval_rewards/margins")[3] != 0 and metrics(output, "experts/max_load")
+    assert any(values.any() for name, values in weights(output).items() if "experts.lora_B" in name)
 
 
 def test_kto(tiny, here):
