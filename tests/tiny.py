@@ -99,6 +99,7 @@ class Tiny:
             # Adam turns rounding in a gradient near zero into a whole step, unless epsilon is above that rounding.
             "adam_epsilon": 1e-5,
             "weight_decay": 0.1,
+            "eval_replies": 0,  # they would take longer than the steps
         } | changes
         path = output.with_name(f"{output.name}.json")
         path.write_text(json.dumps({key: value for key, value in values.items() if value is not None}, default=str))

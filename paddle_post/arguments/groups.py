@@ -199,6 +199,12 @@ class TrainingArguments:
     evaluation_strategy: Strategy | None = setting(None, "When else to evaluate. Default: `steps` given eval_steps.")
     eval_steps: int | None = setting(None, "Steps between evaluations. Default: logging_steps.")
     eval_on_start: bool = setting(False, "Also evaluate before the first step, as step 0.")
+    eval_replies: int | None = setting(
+        None, "Dev prompts that each evaluation answers. Default: 8 where that is cheap, or 64 for reward_funcs."
+    )
+    eval_reply_length: int | None = setting(
+        None, "Most tokens in such a reply. Default: 96, or max_completion_length where the task has it."
+    )
     logging_steps: int = setting(1, "Steps that a line of metrics.jsonl covers.")
     logging_first_step: bool = setting(False, "Also log step 1.")
     disable_tqdm: bool = setting(False, "Show progress as plain lines on a terminal too.")

@@ -71,6 +71,7 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "freeze_router", "LoRA leaves the routers frozen anyway"
     yield from idle_objective_keys(settings)
     yield from idle_online_keys(settings)
+    yield from _idle_reply_keys(settings)
     if training.max_steps > 0:
         yield "num_train_epochs", "max_steps sets the length of the run"
     draws = data.autotuner_benchmark or settings.model.lora or settings.is_online or TASKS[settings.task].reward_head
@@ -117,3 +118,19 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "sequence_parallel", "tensor_parallel_degree is 1"
     if not training.unified_checkpoint:
         yield "unified_checkpoint_config", "unified_checkpoint is false"
+
+
+def _idle_reply_keys(settings: Settings) -> Iterator[tuple[str, str]]:
+    of_rewards = "" if settings.is_online else "reward_funcs reward_weights reward_pattern reward_length"
+    count = settings.training.eval_replies
+    own = f"{'eval_replies' * bool(count)} eval_reply_length {of_rewards}"
+    if TASKS[settings.task].reward_head:
+        yield own, "a reward model writes no replies"
+    if not settings.evaluates:
+        yield own, "evaluation is off; do_eval turns it on"
+    if count == 0:
+        yield own, "eval_replies is 0"
+    if not getattr(settings.training, "reward_funcs", None):
+        yield of_rewards, "reward_funcs is not set"
+    if not settings.is_online:
+        yield "pass_threshold", "only the tasks that sample their training replies report pass@k"

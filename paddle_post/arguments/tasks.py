@@ -16,6 +16,7 @@ from paddle_post.arguments.objective_options import (
     RMOptions,
 )
 from paddle_post.arguments.online_options import GRPOOptions, OnlineOptions, PromptDataOptions
+from paddle_post.arguments.reward_options import RewardOptions
 
 
 @dataclass(kw_only=True)
@@ -29,7 +30,7 @@ class DPODataArgument(ListDataOptions, DataArgument):
 
 
 @dataclass(kw_only=True)
-class DPOTrainingArguments(DPOOptions, TrainingArguments):
+class DPOTrainingArguments(RewardOptions, DPOOptions, TrainingArguments):
     pass
 
 
@@ -45,7 +46,7 @@ class SFTDataArgument(DataArgument):
 
 
 @dataclass(kw_only=True)
-class SFTTrainingArguments(TrainingArguments):
+class SFTTrainingArguments(RewardOptions, TrainingArguments):
     learning_rate: float = setting(2e-5, "The peak learning rate.")
 
 
@@ -60,7 +61,7 @@ class KTODataArgument(DataArgument):
 
 
 @dataclass(kw_only=True)
-class KTOTrainingArguments(KTOOptions, TrainingArguments):
+class KTOTrainingArguments(RewardOptions, KTOOptions, TrainingArguments):
     pass
 
 
@@ -131,6 +132,8 @@ class Task:
     @property
     def loss_keys(self) -> tuple[str, ...]:
         common = {field.name for field in fields(TrainingArguments)}
+        if self.examples != "prompt":  # its rewards only score dev replies
+            common |= {field.name for field in fields(RewardOptions)}
         own = (field for field in fields(self.training) if field.name not in common)
         return tuple(field.name for field in own if not field.metadata.get("is_side"))
 

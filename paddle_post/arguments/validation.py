@@ -23,12 +23,14 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: value >= 1,
         """max_seq_len max_prompt_len buffer_size global_batch_size per_device_train_batch_size eval_steps
         gradient_accumulation_steps logging_steps save_steps save_total_limit virtual_pp_degree
-        keep_checkpoint_steps max_rows lora_rank scale_loss early_stopping_patience num_samples_each_epoch""",
+        keep_checkpoint_steps max_rows lora_rank scale_loss early_stopping_patience num_samples_each_epoch
+        eval_reply_length""",
     ),
     (
         "at least 0",
         lambda value: value >= 0,
-        "learning_rate min_lr warmup_steps weight_decay max_grad_norm early_stopping_threshold router_aux_loss_coef",
+        """learning_rate min_lr warmup_steps weight_decay max_grad_norm early_stopping_threshold router_aux_loss_coef
+        eval_replies""",
     ),
     ("above 0", lambda value: value > 0, "adam_epsilon save_minutes weight lora_alpha lora_plus_scale"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "layerwise_lr_decay_bound"),

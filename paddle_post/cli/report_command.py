@@ -1,6 +1,7 @@
 """`report`. It never imports Paddle."""
 
 import argparse
+import logging
 from pathlib import Path
 
 from paddle_post.common.log import logger
@@ -14,6 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from paddle_post.report import write_report  # not needed for --help
 
-    for name, finding in write_report(options.runs, options.output.expanduser()):
+    verdicts, findings = write_report(options.runs, options.output.expanduser())
+    for name, verdict in verdicts:
+        logger.log(logging.WARNING if verdict.warns else logging.INFO, "%s: %s", name, verdict)
+    for name, finding in findings:
         logger.warning("%s: %s. %s", name, finding.title, finding.evidence)
     logger.info("The report is in %s", options.output)

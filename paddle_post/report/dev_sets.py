@@ -1,6 +1,5 @@
 """dev_scores.json as comparisons, and what they say about accuracy and length."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,8 +8,7 @@ import numpy as np
 
 from paddle_post.data.example import ranked_pairs
 from paddle_post.run.dev_scores import DEV_SCORES_VERSION
-
-_Z = 1.96  # for 95%
+from paddle_post.run.gains import wilson_interval
 
 
 class Mistake(NamedTuple):
@@ -48,9 +46,7 @@ class DevSet:
     @property
     def interval(self) -> tuple[float, float]:
         """Wilson's, by examples: the pairs of one list are not independent."""
-        share, extra = self.accuracy, _Z**2 / self.examples
-        centre, spread = share + extra / 2, math.sqrt(extra * share * (1 - share) + extra**2 / 4)
-        return max((centre - spread) / (1 + extra), 0), (centre + spread) / (1 + extra)
+        return wilson_interval(self.accuracy, self.examples)
 
     @property
     def length_baseline(self) -> tuple[str, float]:

@@ -1,6 +1,7 @@
 """Which curves and tables the page has. It holds no script and fetches nothing, and all text in it is escaped."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,10 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import atomic_file
 from paddle_post.report.charts import FRAME, Chart, Series, curve_chart, number, scatter_chart
 from paddle_post.report.findings import Finding, findings
-from paddle_post.report.runs import Curve, RunRecord, dev_title, read_runs
+from paddle_post.report.runs import RunRecord, read_runs
+from paddle_post.report.samples import dev_replies, shortened
+from paddle_post.run.history import Curve, dev_title
+from paddle_post.run.verdict import Verdict, judge
 
 
 class _Metric(NamedTuple):
@@ -24,12 +28,26 @@ class _Metric(NamedTuple):
 
 # In the page's order. Whatever else a run logs is drawn under its own name.
 _METRICS = {
+    "reward": _Metric("Reward"),
+    "pass@K": _Metric("pass@{}", percent=True),
+    "rewards/NAME/mean": _Metric("Reward from {}"),
+    "reward_std": _Metric("Spread of the reward", from_zero=True),
+    "frac_reward_zero_std": _Metric("Groups whose rewards are all equal", percent=True, from_zero=True),
+    "completions/mean_length": _Metric("Length of sampled replies", from_zero=True),
+    "completions/clipped_ratio": _Metric("Sampled replies that were cut off", percent=True, from_zero=True),
+    "entropy": _Metric("Entropy", from_zero=True),
+    "clip_ratio/region_mean": _Metric("Tokens that were clipped", percent=True, from_zero=True),
     "loss": _Metric("Loss"),
+    "kl": _Metric("KL to the reference"),
     "rewards/accuracies": _Metric("Reward accuracy", percent=True),
     "accuracy": _Metric("Accuracy", percent=True),
     "rewards/margins": _Metric("Reward margin"),
     "logps/chosen": _Metric("Log-prob of chosen replies"),
     "logps/rejected": _Metric("Log-prob of rejected replies"),
+    "replies/reward": _Metric("Reward of dev replies"),
+    "replies/stopped": _Metric("Dev replies that stop", percent=True, from_zero=True),
+    "replies/repetition": _Metric("Repetition in dev replies", percent=True, from_zero=True),
+    "replies/mean_length": _Metric("Length of dev replies", from_zero=True),
     "tokens_per_second": _Metric("Tokens a second", from_zero=True),
     "rewards/chosen": _Metric("Reward of chosen replies"),
     "rewards/rejected": _Metric("Reward of rejected replies"),
@@ -37,17 +55,28 @@ _METRICS = {
     "grad_norm": _Metric("Gradient norm", from_zero=True),
     "learning_rate": _Metric("Learning rate", from_zero=True),
 }
+# Metrics with a part that varies, which goes into the title.
+_FAMILIES = {"pass@K": re.compile(r"pass@(\d+)"), "rewards/NAME/mean": re.compile(r"rewards/(.+)/mean")}
 _MAIN_SETTINGS = ("model_name_or_path", "train_dataset_path", "dpo_loss_type", "learning_rate", "global_batch_size")
 _OPENING = b'initial-scale=1">\n<title>Training report: '
 _SUMMARY_SHARE = 0.1  # of the training lines: one step's loss depends on its examples
 
 
-def write_report(folders: Sequence[Path], output: Path) -> list[tuple[str, Finding]]:
-    """Returns the trouble that the page points out, with each run's name."""
+class Conclusions(NamedTuple):
+    """What the page says, with each run's name."""
+
+    verdicts: list[tuple[str, Verdict]]
+    findings: list[tuple[str, Finding]]
+
+
+def write_report(folders: Sequence[Path], output: Path) -> Conclusions:
     if output.exists() and not _is_report(output):
         raise InputError(f"--output: {output} exists, and is not an earlier report. Give another name.")
     runs = read_runs(folders)
-    found = [(run.name, finding) for run in runs for finding in findings(run)]
+    found = Conclusions(
+        [(run.name, verdict) for run in runs if (verdict := judge(run))],
+        [(run.name, finding) for run in runs for finding in findings(run)],
+    )
     page = _render(runs, found)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -66,7 +95,7 @@ def _is_report(path: Path) -> bool:
     return False
 
 
-def _render(runs: Sequence[RunRecord], found: Sequence[tuple[str, Finding]]) -> str:
+def _render(runs: Sequence[RunRecord], found: Conclusions) -> str:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -74,19 +103,33 @@ def _render(runs: Sequence[RunRecord], found: Sequence[tuple[str, Finding]]) -> 
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "commas": "{:,}".format, "percent": "{:.1%}".format}
+    environment.filters |= {"number": number, "commas": "{:,}".format, "percent": "{:.1%}".format, "short": shortened}
     environment.globals |= {"frame": FRAME, "dev_title": dev_title, "scatter_chart": scatter_chart}
+    environment.globals |= {"dev_replies": dev_replies}
     dev_names = list(dict.fromkeys(name for run in runs for name in run.dev))
     logged = dict.fromkeys(key for run in runs for curves in (run.train, *run.dev.values()) for key in curves)
     return environment.get_template("page.html.jinja").render(
         runs=runs,
-        findings=found,
+        verdicts=found.verdicts,
+        findings=found.findings,
         dev_names=dev_names,
         summary=_summary(runs, dev_names),
-        charts=[_chart(key, runs, dev_names) for key in _METRICS if key in logged],
-        other_charts=[_chart(key, runs, dev_names) for key in logged if key not in _METRICS],
+        charts=[_chart(key, runs, dev_names) for kind in _METRICS for key in logged if _kind(key)[0] == kind],
+        other_charts=[_chart(key, runs, dev_names) for key in logged if _kind(key)[0] not in _METRICS],
         settings=_settings(runs),
     )
+
+
+def _kind(key: str) -> tuple[str, str]:
+    """The key that `_METRICS` would have it under, and the part that varies."""
+    matches = ((family, pattern.fullmatch(key)) for family, pattern in _FAMILIES.items())
+    return next(((family, match[1]) for family, match in matches if match), (key, ""))
+
+
+def _metric(key: str) -> _Metric:
+    kind, part = _kind(key)
+    known = _METRICS.get(kind)
+    return known._replace(title=known.title.format(part)) if known else _Metric(key, percent="accurac" in key)
 
 
 def _chart(key: str, runs: Sequence[RunRecord], dev_names: Sequence[str]) -> Chart:
@@ -97,7 +140,7 @@ def _chart(key: str, runs: Sequence[RunRecord], dev_names: Sequence[str]) -> Cha
         for name, curves in run.dev.items():
             if key in curves:
                 series.append(Series(f"{run.name}, {dev_title(name)}", colour, dev_names.index(name), curves[key]))
-    title, percent, from_zero = _METRICS.get(key, _Metric(key, percent="accurac" in key))
+    title, percent, from_zero = _metric(key)
     return curve_chart(title, series, percent, from_zero)
 
 
@@ -106,22 +149,31 @@ def _summary(runs: Sequence[RunRecord], dev_names: Sequence[str]) -> dict[str, l
     rows = {
         "Task": [run.task for run in runs],
         "Steps": [f"{run.steps:,}" + ", not finished" * (run.finished is False) for run in runs],
-        "Training loss": [_change(run.train.get("loss"), _SUMMARY_SHARE) for run in runs],
+        "Saved step": [f"{run.model_step:,}" if run.model_step else "" for run in runs],
     }
+    saved = [_until_saved(run, run.train) for run in runs]
+    rows["Training reward"] = [_change(curves.get("reward"), _SUMMARY_SHARE) for curves in saved]
+    rows["Training loss"] = [_change(curves.get("loss"), _SUMMARY_SHARE) for curves in saved]
     for name in dev_names:
-        for key in ("loss", "accuracy", "rewards/accuracies", "rewards/margins"):
-            cells = [_dev_change(run.dev.get(name, {}), key) for run in runs]
-            rows[f"{_METRICS[key].title} on {dev_title(name)}"] = cells
+        saved = [_until_saved(run, run.dev.get(name, {})) for run in runs]
+        passes = (key for curves in saved for key in curves if _kind(key)[0] == "pass@K")
+        for key in ("reward", *passes, "loss", "accuracy", "rewards/accuracies", "rewards/margins"):
+            rows[f"{_metric(key).title} on {dev_title(name)}"] = [_dev_change(curves, key) for curves in saved]
     rates = (run.train.get("tokens_per_second") for run in runs)
     rows["Tokens a second, median"] = [number(float(np.median(rate.values))) if rate else "" for rate in rates]
     return {title: cells for title, cells in rows.items() if any(cells)}
+
+
+def _until_saved(run: RunRecord, curves: dict[str, Curve]) -> dict[str, Curve]:
+    cut = {key: curve.until(run.model_step) if run.model_step else curve for key, curve in curves.items()}
+    return {key: curve for key, curve in cut.items() if len(curve.steps)}
 
 
 def _dev_change(curves: dict[str, Curve], key: str) -> str:
     curve, margins = curves.get(key), curves.get("rewards/margins")
     if curve and margins and key == "rewards/accuracies" and margins.steps[0] < curve.steps[0]:
         return f"all tied → {number(curve.values[-1], percent=True)}"
-    return _change(curve, 0, _METRICS[key].percent)
+    return _change(curve, 0, _metric(key).percent)
 
 
 def _change(curve: Curve | None, share: float, percent: bool = False) -> str:

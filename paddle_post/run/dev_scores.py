@@ -33,10 +33,17 @@ class _Comparison(NamedTuple):
     rejected: int | None
 
 
-def write_dev_scores(folder: Path, step: int, sets: Mapping[str, Sequence[Rewarded]], tokenizer: ChatTokenizer) -> None:
+def write_dev_scores(
+    folder: Path,
+    step: int,
+    sets: Mapping[str, Sequence[Rewarded]],
+    tokenizer: ChatTokenizer,
+    before: Mapping[str, Mapping[str, float]],
+) -> None:
+    """`before` has the starting model's metrics, of the sets for which they are known."""
     if not any(sets.values()):  # an objective without rewards
         return
-    described = {name: _describe(scored, tokenizer) for name, scored in sets.items()}
+    described = {name: _describe(scored, tokenizer) | {"before": before.get(name, {})} for name, scored in sets.items()}
     content = {"format_version": DEV_SCORES_VERSION, "step": step, "sets": described}
     try:
         with atomic_file(folder / DEV_SCORES) as file:

@@ -14,6 +14,7 @@ from paddle_post.common.files import atomic_file
 from paddle_post.common.log import logger
 from paddle_post.data.sources import train_sources
 from paddle_post.run.lineage import Lineage, is_on_hub, public_name
+from paddle_post.run.verdict import Verdict
 
 CARD_NAMES = ("README.md", "model_card.md")  # the second where the user has a README.md there
 _MARK = "<!-- Written by paddle-post. Remove this line, and no run will replace the file. -->"
@@ -41,6 +42,7 @@ def write_model_card(
     result: Mapping[str, float],
     total_steps: int,
     base: str,
+    verdict: Verdict | None = None,
 ) -> None:
     """`base` is the model under any adapter, as an adapter records it."""
     folder, step = settings.output_dir, int(result["model_step"])
@@ -55,6 +57,7 @@ def write_model_card(
         f"# {_code(folder.resolve().name)}",
         _what_it_is(settings, lineage, ancestor),
         _which_weights(settings, result, max((line["step"] for line in lines), default=step), total_steps),
+        *_verdict(verdict),
         *_data(settings, data_report),
         *_results(lines, step),
         *_settings(settings),
@@ -111,6 +114,13 @@ def _metadata(settings: Settings, lineage: Lineage, ancestor: str | None) -> dic
     return {key: value for key, value in metadata.items() if value}
 
 
+def _verdict(verdict: Verdict | None) -> list[str]:
+    if verdict is None:
+        return []
+    evidence = "\n".join(f"- {_plain(text)}" for text in verdict.evidence)
+    return ["## Verdict", *filter(None, (verdict.headline, evidence, verdict.remedy))]
+
+
 def _data(settings: Settings, report: Mapping[str, Any]) -> list[str]:
     sources = ", ".join(_code(public_name(source.path)) for source in train_sources(settings.data, settings.task))
     rows = [
@@ -151,6 +161,11 @@ def _number(value: float | None) -> str:
 def _code(text: str) -> str:
     """Markup in it stays text."""
     return "`" + " ".join(text.replace("`", "'").split()) + "`"
+
+
+def _plain(text: str) -> str:
+    """Markup in a dev set's name stays text."""
+    return re.sub(r"[\\`*<\[&]", r"\\\g<0>", " ".join(text.split()))
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,10 +1,11 @@
-"""`report_to`: the lines of metrics.jsonl, sent to VisualDL, TensorBoard or Weights & Biases."""
+"""`report_to`: the lines of metrics.jsonl and replies.jsonl, sent to VisualDL, TensorBoard or Weights & Biases."""
 
 import os
 import sys
+import textwrap
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,9 +16,13 @@ from paddle_post.arguments.command_line import without_secret
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import make_folder, read_json_object, write_json
 from paddle_post.common.log import logger
+from paddle_post.run.history import read_replies
+from paddle_post.run.replies import DevReply
 
 MetricsLine = Mapping[str, Any]
 WANDB_RUN = "wandb_run.json"
+_REPLIES_TAG = "eval/replies"
+_REPLY_COLUMNS = ["row", "prompt", "completion", "stopped", "reward"]
 
 
 class _Tracker(ABC):
@@ -29,6 +34,10 @@ class _Tracker(ABC):
 
     @abstractmethod
     def add(self, step: int, values: dict[str, float]) -> None: ...
+
+    @abstractmethod
+    def add_replies(self, replies: Sequence[DevReply]) -> None:
+        """Those of one step."""
 
     def flush(self) -> None:  # noqa: B027  # optional
         pass
@@ -45,6 +54,11 @@ class _FileTracker(_Tracker):
     def add(self, step: int, values: dict[str, float]) -> None:
         for tag, value in values.items():
             self._writer.add_scalar(tag, value, step)
+
+    def add_replies(self, replies: Sequence[DevReply]) -> None:
+        text = "\n\n".join(f"[row {reply.row}]\n{reply.prompt}{reply.completion}" for reply in replies)
+        # Indented, since TensorBoard reads Markdown.
+        self._writer.add_text(_REPLIES_TAG, textwrap.indent(text, "    "), replies[0].step)
 
     def flush(self) -> None:
         self._writer.flush()
@@ -95,6 +109,12 @@ class _WeightsAndBiases(_Tracker):
     def add(self, step: int, values: dict[str, float]) -> None:
         self._run.log(values | {"step": step})
 
+    def add_replies(self, replies: Sequence[DevReply]) -> None:
+        import wandb
+
+        rows = [[getattr(reply, column) for column in _REPLY_COLUMNS] for reply in replies]
+        self._run.log({_REPLIES_TAG: wandb.Table(list(_REPLY_COLUMNS), rows), "step": replies[0].step})
+
     def close(self, finished: bool) -> None:
         self._run.finish(exit_code=0 if finished else 1)
 
@@ -137,21 +157,27 @@ class Trackers:
             except Exception as error:  # each library has its own
                 raise RunError(f"report_to: {name} did not start ({error}). Mend that, or remove it.") from None
             if not tracker.continues:
-                self._send(name, earlier_lines)
+                self._send(name, earlier_lines, read_replies(settings.output_dir).values())
 
     def write(self, line: MetricsLine) -> None:
         for name in list(self._open):
             self._send(name, [line])
+
+    def write_replies(self, replies: Sequence[DevReply]) -> None:
+        for name in list(self._open):
+            self._send(name, [], [replies])
 
     def close(self, finished: bool) -> None:
         for name in list(self._open):
             with self._guarded(name):
                 self._open.pop(name).close(finished)
 
-    def _send(self, name: str, lines: Iterable[MetricsLine]) -> None:
+    def _send(self, name: str, lines: Iterable[MetricsLine], replies: Iterable[Sequence[DevReply]] = ()) -> None:
         with self._guarded(name):
             for line in lines:
                 self._open[name].add(line["step"], _tagged(line))
+            for of_step in replies:
+                self._open[name].add_replies(of_step)
             self._open[name].flush()
 
     @contextmanager

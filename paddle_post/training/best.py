@@ -13,10 +13,12 @@ from paddle_post.common.log import logger
 from paddle_post.common.ranks import Ranks
 from paddle_post.run.resuming import StartingPoint, damage_in
 from paddle_post.training.callbacks import Callback, Run
+from paddle_post.training.dev_prompts import DevPrompts
 from paddle_post.training.job import Job
 from paddle_post.weights.checkpoint_format import discard
 
-_OTHER_NAMES = {"accuracy": "rewards/accuracies"}
+_LESS_IS_BETTER = ("loss", "clipped_ratio", "replies/repetition")
+_OTHER_NAMES = {"accuracy": "rewards/accuracies", "reward": "replies/reward"}
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,11 @@ class BestMetric:
     basis: str  # a digest of the dev data and the loss's keys; values on another basis don't compare
 
     @classmethod
-    def of(cls, job: Job, known: Sequence[str]) -> "BestMetric":
+    def of(cls, job: Job, known: Sequence[str], prompts: DevPrompts | None) -> "BestMetric":
         """A metric without a dev set's name is the first dev set's."""
         settings, first_dev_set = job.settings, next(iter(job.dev))
+        of_replies = prompts.metric_names if prompts else []
+        known = [*known, *of_replies]
         given = settings.training.metric_for_best_model or ("reward" if settings.is_online else "loss")
         greater = settings.training.greater_is_better
         bare, first = given.removeprefix("eval_"), f"eval_{first_dev_set}_" if first_dev_set else "eval_"
@@ -36,7 +40,7 @@ class BestMetric:
         if (metric := next((name for name in spellings if name in known), None)) is None:
             raise InputError(f"metric_for_best_model: this run has no {given!r}. Use one of: {', '.join(known)}.")
         values = settings.as_dict()
-        steady = [name for name in known if "logps/" in name or name.endswith("nll_loss")]
+        steady = [name for name in known if "logps/" in name or name.endswith("nll_loss") or name in of_replies]
         if job.objective.needs_reference and values.get("ref_model_update_steps", -1) > 0 and metric not in steady:
             raise InputError(
                 f"metric_for_best_model: {metric} jumps each time ref_model_update_steps replaces the reference, so "
@@ -46,8 +50,8 @@ class BestMetric:
         loss = {key: values[key] for key in TASKS[settings.task].loss_keys}
         if not loss.get("normalize_logps"):  # stored digests were made without this key
             loss.pop("normalize_logps", None)
-        basis = value_digest([dev, loss])
-        return cls(metric, not metric.endswith(("loss", "clipped_ratio")) if greater is None else greater, basis)
+        basis = value_digest([dev, loss, *([prompts.digest] if prompts and metric in of_replies else [])])
+        return cls(metric, not metric.endswith(_LESS_IS_BETTER) if greater is None else greater, basis)
 
     def as_keys(self) -> dict[str, Any]:
         return {"metric_for_best_model": self.metric, "greater_is_better": self.greater_is_better}

@@ -36,19 +36,26 @@ class Evaluator:
             line |= {eval_prefix(name) + metric: value for metric, value in results.items()}
             shown = (f"{eval_prefix(name)}{metric} {results[metric]:.4f}" for metric in _SHOWN if metric in results)
             logger.info("Step %d: %s", step, ", ".join(shown))
-        job.ranks.leader(lambda: write_dev_scores(job.settings.output_dir, step, rewarded, job.datasets.tokenizer))
+        folder, tokenizer = job.settings.output_dir, job.datasets.tokenizer
+        job.ranks.leader(lambda: write_dev_scores(folder, step, rewarded, tokenizer, self._starting_results()))
         return line
 
     def summary(self) -> str:
         """Of the latest evaluation; empty without one. Any one rank may ask."""
         tables = []
         for name, after in self._latest.items():
-            known = None if name in self._before else self._of_reference(self._job.dev[name])
-            before = known[0] if known else self._before.get(name)
+            before = self._starting_results().get(name)
             tables.append(
                 held_out_table(name, {"before": before, "after": after} if before else {"after": after}, _column)
             )
         return "\n".join(tables)
+
+    def _starting_results(self) -> dict[str, Metrics]:
+        """By dev set, where they were measured or the reference's scores give them. Any one rank may ask."""
+        for name, data in self._job.dev.items():
+            if name not in self._before and (known := self._of_reference(data)):
+                self._before[name] = known[0]
+        return self._before
 
     def _of_reference(self, data: ObjectiveExamples) -> tuple[Metrics, list[Rewarded]] | None:
         """The starting model's results, where the reference's scores are its own."""

@@ -16,6 +16,7 @@ from paddle_post.common.ranks import Ranks
 from paddle_post.packing import StepPlan
 from paddle_post.parallel.fleet_ranks import join_ranks
 from paddle_post.run.folder import RunFolder, exclusive
+from paddle_post.run.history import read_history
 from paddle_post.run.identity import RunIdentity, identity_in
 from paddle_post.run.inputs import Inputs
 from paddle_post.run.metrics import MetricsFile
@@ -26,8 +27,10 @@ from paddle_post.run.save_options import save_options
 from paddle_post.run.step_log import step_logs
 from paddle_post.run.trackers import Trackers, make_logging_dir, tracker_names
 from paddle_post.run.uploading import HubUpload
+from paddle_post.run.verdict import Verdict, judge
 from paddle_post.training.best import BestMetric
 from paddle_post.training.callbacks import Callback
+from paddle_post.training.dev_prompts import DevPrompts
 from paddle_post.training.initial_model import input_folders
 from paddle_post.training.job import Job, batching_for, layout_for
 from paddle_post.training.out_of_memory import explaining_out_of_memory
@@ -90,9 +93,11 @@ def _train(
     from paddle_post.training.evaluator import metric_names
     from paddle_post.training.loop import TrainingLoop
     from paddle_post.training.online_evaluator import online_metric_names
+    from paddle_post.training.watch import Watch
 
     names = online_metric_names if settings.is_online else metric_names
-    best_metric = BestMetric.of(job, names(job)) if settings.tracks_best else None
+    prompts = ranks.each(lambda: DevPrompts.of(job, date))
+    best_metric = BestMetric.of(job, names(job), prompts) if settings.tracks_best else None
     with exclusive(settings.output_dir, ranks, all_write=settings.saves_model) as folder, gpu_start.kernels(job):
         start = choose_start(settings.training, identity, folder, named, ranks)
         upload(HubUpload.open)
@@ -106,6 +111,7 @@ def _train(
             newest = agree_on_commits(settings, {}, ranks) if commits and not named else commits
             if (date, commits) != (today, newest):
                 job, identity = _prepare(settings, ranks, newest, today, named)
+                prompts = ranks.each(lambda: DevPrompts.of(job, today))
                 start = start if start.restores_optimizer else replace(start, identity=identity)
         gpu_start.check(job, trains=settings.training.do_train)
         plan = _plan(job, start)
@@ -113,9 +119,12 @@ def _train(
             ranks.leader(lambda: make_logging_dir(settings))  # while a refusal still loses nothing
         ranks.leader(lambda: _take_folder(folder, job, start))
 
-        with _reporting(settings, ranks, folder, trackers) as metrics, StopRequest() as stop:
+        with _reporting(settings, ranks, folder, trackers) as (metrics, tracked), StopRequest() as stop:
+            watch = Watch(job, plan, prompts, tracked)
             try:
-                result = TrainingLoop(job, start, plan, best_metric, options, callbacks, metrics, stop).complete()
+                result = TrainingLoop(
+                    job, start, plan, best_metric, options, callbacks, metrics, stop, watch
+                ).complete()
             except Diverged as error:
                 raise ranks.leader(partial(_record_divergence, folder, job, start, error)) from None
             finally:
@@ -198,13 +207,15 @@ def _plan(job: Job, start: StartingPoint) -> StepPlan | None:
 
 
 @contextmanager
-def _reporting(settings: Settings, ranks: Ranks, folder: RunFolder, names: list[str]) -> Iterator[MetricsFile]:
+def _reporting(
+    settings: Settings, ranks: Ranks, folder: RunFolder, names: list[str]
+) -> Iterator[tuple[MetricsFile, Trackers]]:
     trackers, finished = Trackers(), False
     metrics = MetricsFile(folder.metrics_path if ranks.leads else None, trackers.write)
     try:
         if names:
             ranks.leader(lambda: trackers.open(names, settings, metrics.lines()))
-        yield metrics
+        yield metrics, trackers
         finished = True
     except Stopped:
         logger.info("Stopped by a signal. The same command goes on from what was saved.")
@@ -249,10 +260,20 @@ def _finish_folder(
 ) -> None:
     with _writing_to(folder):
         if plan and job.settings.saves_model:
+            if verdict := _verdict(folder, int(result["model_step"])):
+                print(verdict)
             lines = MetricsFile(folder.metrics_path).lines()
             base = str(job.model.base.name)
-            write_model_card(job.settings, job.datasets.report(), lines, result, plan.total_steps, base)
+            write_model_card(job.settings, job.datasets.report(), lines, result, plan.total_steps, base, verdict)
         folder.record(start.identity, job.settings, result)
+
+
+def _verdict(folder: RunFolder, step: int) -> Verdict | None:
+    try:
+        return judge(read_history(folder.path), step)
+    except InputError as error:  # the model is saved, so the run should finish
+        logger.warning("There is no verdict: %s", error)
+        return None
 
 
 @contextmanager

@@ -25,6 +25,7 @@ from paddle_post.training.job import Job
 from paddle_post.training.online_evaluator import OnlineEvaluator
 from paddle_post.training.stopping import Stopped, StopRequest, largest_over
 from paddle_post.training.trainer import Trainer
+from paddle_post.training.watch import Watch
 from paddle_post.weights.checkpoint_format import METRICS, RunState
 
 
@@ -39,10 +40,11 @@ class TrainingLoop:
         callbacks: Sequence[Callback],
         metrics: MetricsFile,
         stop: StopRequest,
+        watch: Watch,
     ) -> None:
         """Without a `plan`, the run only evaluates."""
         self.job, self.start, self.plan, self.metrics, self.stop = job, start, plan, metrics, stop
-        self.settings, self.args, self.ranks = job.settings, job.settings.training, job.ranks
+        self.settings, self.args, self.ranks, self.watch = job.settings, job.settings.training, job.ranks, watch
         self.trainer = Trainer(job, start, plan, self._stop_if_asked, is_watched=any(job.ranks.gather(bool(callbacks))))
         self.evaluator = (
             OnlineEvaluator(job, self.trainer.engine, plan.total_steps if plan else 0, self._stop_if_asked)
@@ -84,6 +86,8 @@ class TrainingLoop:
         self.callbacks.notify("on_train_begin")
         if (state.owes_evaluation and self.job.dev) or (self.args.eval_on_start and run.step == 0):
             self._evaluate()
+        elif run.step == 0:
+            self.watch.answer(self.trainer.engine, 0)  # for the later replies to be compared with
         with Progress("Training", plan.total_steps, "step", run.step, self.args.disable_tqdm) as progress:
             while not self._is_over():
                 self._step(plan)
@@ -135,6 +139,7 @@ class TrainingLoop:
     def _log(self) -> dict[str, Any]:
         line = self.trainer.take_metrics()
         self.metrics.write(line)
+        self.watch.warn(self.run.step, is_evaluated=False)
         self.callbacks.notify("on_log", line)
         return line
 
@@ -152,8 +157,10 @@ class TrainingLoop:
 
     def _evaluate(self) -> None:
         own = self.evaluator.evaluate(self.run.step, untrained=self.run.step == 0 and self.start.checkpoint is None)
+        own |= self.watch.answer(self.trainer.engine, self.run.step)
         line = self.ranks.leader(lambda: own)  # to the last bit, since each rank draws conclusions from it
         self.metrics.write(line)
+        self.watch.warn(self.run.step, is_evaluated=True)
         self.callbacks.notify("on_log", line)
         self.callbacks.notify("on_evaluate", line)
 

@@ -27,11 +27,14 @@ def example(row, prompt, *replies, **details):
     return Example(row, tuple((path(reply),) for reply in replies), **details)
 
 
-def write_run(folder, lines=({"step": 1, "loss": 0.7},), scored=None, data=None):
+def write_run(folder, lines=({"step": 1, "loss": 0.7},), scored=None, data=None, task=None, model_step=None):
     folder.mkdir(parents=True)
+    if task:
+        outcome = {"finished": bool(model_step), "result": {"model_step": model_step} if model_step else {}}
+        (folder / "run.json").write_text(json.dumps({"run": {"steps": {"task": task}}, **outcome}))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     if scored:
-        write_dev_scores(folder, 1, {"": [(each, np.array(rewards)) for each, rewards in scored]}, Bytes)
+        write_dev_scores(folder, 1, {"": [(each, np.array(rewards)) for each, rewards in scored]}, Bytes, {})
     if data:
         (folder / "data_report.json").write_text(json.dumps(data))
     return folder

@@ -42,6 +42,7 @@ def marked_run(browser, tiny, tmp_path_factory):
     ]
     dev = [{"name": "DEV", "path": str(write_rows(folder / "dev.jsonl", rows))}]
     settings = {"train_dataset_path": None, "train_datasets": sources, "dev_datasets": dev, "do_eval": True}
+    settings |= {"eval_replies": 1, "eval_reply_length": 2}
     output = tiny.train(folder / markup("run"), max_steps=2, **settings)
     # The settings refuse such names, but a folder may come from anywhere.
     for name in ("args.json", "data_report.json", "dev_scores.json", "metrics.jsonl"):
@@ -67,7 +68,7 @@ def ids(seen):
 def test_markup_in_rows_and_names_stays_text(browser, marked_run, tmp_path):
     seen = as_browser_sees(browser, marked_run, tmp_path)
     assert not ids(seen) and not {"script", "img", "marquee"} & {tag for tag, _, _ in seen.elements}
-    assert [ROW in text for text in seen.texts("pre")] == [True] * 3
+    assert [ROW in text for text in seen.texts("pre")] == [True, False, False, *[True] * 4]  # two are the model's
     assert {markup("run"), markup("source"), "dev " + markup("dev")} <= set(seen.texts("bdi"))
     assert {"Loss", "Reward accuracy", "Reward margin", "Tokens a second"} <= set(seen.texts("figcaption"))
     assert not any({"src", "href"} & attributes.keys() for _, attributes, _ in seen.elements)

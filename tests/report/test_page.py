@@ -10,12 +10,12 @@ from paddle_post.report import write_report
 from paddle_post.report.findings import findings
 from paddle_post.report.runs import read_runs
 from tests.report.helpers import Page, example, write_run
-from tests.tiny import run
+from tests.tiny import run, write_rows
 
 
 def report(tmp_path, *folders):
     found = write_report(folders, tmp_path / "report.html")
-    return Page((tmp_path / "report.html").read_text()), [finding.title for _, finding in found]
+    return Page((tmp_path / "report.html").read_text()), [finding.title for _, finding in found.findings]
 
 
 def test_curves_lie_on_their_axes(tmp_path):
@@ -90,16 +90,6 @@ def test_labelled_replies_are_judged_by_their_sign(tmp_path):
     assert read_runs([folder])[0].dev_sets[0].interval == pytest.approx((0.4902, 0.9433), abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("fall", "noise", "steps", "collapses"), [(150, 15, 60, True), (10, 1, 60, False), (0, 60, 8, False)]
-)
-def test_a_collapse_is_told_from_drift_and_noise(tmp_path, fall, noise, steps, collapses):
-    for seed in range(10):
-        values = -100 - np.linspace(0, fall, steps) + np.random.default_rng(seed).normal(0, noise, steps)
-        folder = write_run(tmp_path / str(seed), [{"step": n + 1, "logps/chosen": v} for n, v in enumerate(values)])
-        assert [finding.title for finding in findings_of(folder)] == ["Chosen log-probs are collapsing"] * collapses
-
-
 @pytest.mark.parametrize(("per_token", "word"), [(0.1, "longer"), (-0.1, "shorter"), (0, None)])
 def test_a_length_bias_is_told_from_labels_that_favour_length(tmp_path, per_token, word):
     rng = np.random.default_rng(0)
@@ -114,20 +104,46 @@ def findings_of(folder):
     return findings(read_runs([folder])[0])
 
 
-def test_trouble_on_dev_sets_and_in_the_data(tmp_path):
-    def titles(name, loss, logp, dropped, seen):
-        lines = [{"step": 0, "eval_loss": 0.5, "eval_logps/chosen": -80}]
-        lines.append({"step": 9, "eval_loss": loss, "eval_logps/chosen": logp})
+def test_trouble_in_the_data(tmp_path):
+    def titles(name, dropped, seen):
         data = {"dev": {"rows_read": 100, "rows_used": 70, "dropped": dropped, "prompts_in_train": seen}}
-        return report(tmp_path, write_run(tmp_path / name, lines, data=data))[1]
+        return report(tmp_path, write_run(tmp_path / name, data=data))[1]
 
-    assert titles("well", 0.52, -90, {"filtered": 25, "tie": 5}, 0) == []
-    assert titles("ill", 0.6, -110, {"too_long": 30}, 2) == [
-        "Chosen log-probs are collapsing",
-        "Dev loss has risen",
-        "Many rows were dropped",
-        "Dev prompts are in the training data",
+    assert titles("well", {"filtered": 25, "tie": 5}, 0) == []
+    assert titles("ill", {"too_long": 30}, 2) == ["Many rows were dropped", "Dev prompts are in the training data"]
+
+
+def test_the_page_describes_the_step_that_was_saved(tmp_path):
+    lines = [{"step": step, "loss": loss, "eval_loss": loss} for step, loss in [(0, 2), (4, 1.5), (8, 9)]]
+    page, _ = report(tmp_path, write_run(tmp_path / "a", lines, task="sft", model_step=4))
+    assert page.texts("h3")[0].startswith("Verdict on step 4: better")
+    assert page.texts("td").count("2 → 1.5") == 2 and "2 → 9" not in page.texts("td")
+
+
+def test_a_run_that_samples_is_shown_by_its_rewards_and_replies(tmp_path):
+    keys = """kl clip_ratio/region_mean entropy completions/clipped_ratio completions/mean_length frac_reward_zero_std
+        rewards/{0}<b>/std rewards/{0}<b>/mean reward_std reward"""
+    lines = [{"step": 0, "eval_pass@4": 0.5}, {"step": 50, "eval_pass@4": 0.75, **dict.fromkeys(keys.split(), 0.5)}]
+    folder = write_run(tmp_path / "a", lines, task="grpo")
+    groups = [(1, [1, 1, None]), (2, [0.5, None, 2, -1])]
+    rollouts = [
+        {"step": step, "row": row, "completion": f"<i>{step} {reward}", "reward": reward}
+        for step in range(1, 52)
+        for row, rewards in groups
+        for reward in rewards
     ]
+    write_rows(folder / "rollouts.jsonl", rollouts)
+    page, _ = report(tmp_path, folder)
+    titles = page.texts("figcaption")
+    assert titles[:3] == ["Reward", "pass@4", "Reward from {0}<b>"] and titles[10:] == ["rewards/{0}<b>/std"]
+    assert "50.0% → 75.0%" in page.texts("td")
+    assert page.texts("pre") == [f"<i>{step} {reward}" for step in (1, 11, 21, 31, 41, 51) for reward in (2, -1)]
+
+
+def test_a_users_own_file_of_replies_is_not_read(tmp_path):
+    folder = write_run(tmp_path / "a")
+    write_rows(folder / "replies.jsonl", [{"row": 1, "reply": "mine"}])
+    assert report(tmp_path, folder)[0].texts("pre") == []
 
 
 @pytest.mark.parametrize(
@@ -137,6 +153,7 @@ def test_trouble_on_dev_sets_and_in_the_data(tmp_path):
         ("metrics.jsonl", None, "Give a run's output_dir"),
         ("dev_scores.json", '{"format_version": 2}', "newer paddle-post"),
         ("data_report.json", '{"train": 3}', "data_report.json is damaged"),
+        ("replies.jsonl", '{"step": 1, "row": 1, "completion": "no other keys"}\n', "replies.jsonl:1 is not"),
         ("args.json", "{", "args.json is not valid JSON"),
     ],
 )

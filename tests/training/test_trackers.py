@@ -10,7 +10,7 @@ import pytest
 from paddle_post import InputError
 from paddle_post.run import trackers
 from tests.launching import isolated
-from tests.tiny import metrics, run, snapshot
+from tests.tiny import metrics, read_lines, run, snapshot
 
 TAGS = {"train/loss": "loss", "train/rewards/margins": "rewards/margins", "eval/loss": "eval_loss"}
 
@@ -28,9 +28,23 @@ def visualdl_points(folder, tag):
     return [(record.id, record.value) for record in LogReader(file_path=str(newest)).get_data("scalar", tag)]
 
 
+def tensorboard_texts(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder)).Reload().Tensors("eval/replies/text_summary")
+    return [(event.step, event.tensor_proto.string_val[0].decode()) for event in events]
+
+
+def visualdl_texts(folder):
+    from visualdl import LogReader
+
+    records = LogReader(file_path=str(max(folder.glob("vdlrecords.*")))).get_data("text", "eval/replies")
+    return [(record.id, record.text.encoded_text_string) for record in records]
+
+
 def test_the_files_hold_each_step_once_after_going_back_to_a_checkpoint(tiny, tmp_path):
     settings = {"dev_dataset_path": tiny.dev_path, "do_eval": True, "eval_steps": 2, "save_steps": 3}
-    settings["report_to"] = "tensorboard,visualdl"
+    settings |= {"report_to": "tensorboard,visualdl", "eval_replies": 1, "eval_reply_length": 2}
     output = tiny.train(tmp_path / "out", **settings)
     shutil.rmtree(output / "checkpoint-6")
     tiny.train(output, resume_from_checkpoint=output / "checkpoint-3", max_steps=5, **settings)
@@ -39,6 +53,11 @@ def test_the_files_hold_each_step_once_after_going_back_to_a_checkpoint(tiny, tm
         for tag, key in TAGS.items():
             expected = [(step, pytest.approx(value, rel=1e-6)) for step, value in metrics(output, key).items()]
             assert read(output / "runs", tag) == expected, (read, tag)
+    replies = read_lines(output / "replies.jsonl")
+    for read in (tensorboard_texts, visualdl_texts):
+        steps, texts = zip(*read(output / "runs"), strict=True)
+        assert steps == (0, 2, 4, 5)
+        assert all(reply["completion"].strip() in text for reply, text in zip(replies, texts, strict=True))
 
 
 def test_a_missing_package_is_refused_before_the_model_is_built(tiny, tmp_path, monkeypatch):
@@ -90,7 +109,8 @@ assert main(["dpo", sys.argv[1], "--resume_from_checkpoint", "--max_steps", "3"]
 
 def test_weights_and_biases_offline_gets_one_run_over_two_launches(tiny, tmp_path):
     output, home = tmp_path / "out", str(tmp_path / "home")
-    config = tiny.config(output, report_to="wandb", run_name="mine", max_steps=2, save_steps=2)
+    answering = {"dev_dataset_path": tiny.dev_path, "do_eval": True, "eval_replies": 1, "eval_reply_length": 2}
+    config = tiny.config(output, report_to="wandb", run_name="mine", max_steps=2, save_steps=2, **answering)
     environment = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
     environment |= dict.fromkeys(("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"), home)
     done = run(*isolated('exec "$@"', sys.executable, "-c", TWO_LAUNCHES, config), env=os.environ | environment)
@@ -99,4 +119,7 @@ def test_weights_and_biases_offline_gets_one_run_over_two_launches(tiny, tmp_pat
     runs = {(record.run.run_id, record.run.display_name) for record in records if record.HasField("run")}
     assert runs == {(json.loads((output / "wandb_run.json").read_text())["id"], "mine")}
     rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item} for r in records]
-    assert [(row["step"], row["train/loss"]) for row in rows if row] == list(metrics(output).items())
+    assert [(row["step"], row["train/loss"]) for row in rows if "train/loss" in row] == list(metrics(output).items())
+    assert [row["step"] for row in rows if "eval/replies" in row] == [0, 2, 3]
+    tables = [json.loads(path.read_text()) for path in output.glob("runs/wandb/offline-*/files/**/*.table.json")]
+    assert {table["data"][0][2] for table in tables} == {r["completion"] for r in read_lines(output / "replies.jsonl")}

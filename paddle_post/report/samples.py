@@ -1,0 +1,59 @@
+"""The replies that the page shows: a few, however long the run."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from paddle_post.run.history import History, read_step_log
+from paddle_post.run.replies import DevReply
+from paddle_post.run.step_log import ROLLOUTS
+
+_MOST_PROMPTS = 16
+_MOST_GROUPS = 6
+_MOST_CHARACTERS = 1500
+
+
+class Rollout(NamedTuple):
+    step: int
+    row: int
+    completion: str
+    reward: float | None
+
+
+class Group(NamedTuple):
+    """The replies to one training prompt, by its best and its worst."""
+
+    size: int
+    best: Rollout
+    worst: Rollout
+
+
+def shortened(text: str) -> str:
+    return text[:_MOST_CHARACTERS] + "…" * (len(text) > _MOST_CHARACTERS)
+
+
+def dev_replies(run: History) -> list[tuple[DevReply | None, DevReply]]:
+    """Those of the step that the verdict is on, each after the starting model's."""
+    step = run.judged_step if run.judged_step in run.replies else max(run.replies, default=0)
+    first = {(reply.row, reply.prompt): reply for reply in run.replies.get(0, ()) if step}
+    return [(first.get((reply.row, reply.prompt)), reply) for reply in run.replies.get(step, [])[:_MOST_PROMPTS]]
+
+
+def read_groups(folder: Path) -> list[Group]:
+    """One from each of a few steps, which are evenly spread from the first to the last."""
+    groups = []
+    for _, rollouts in groupby(read_step_log(folder / ROLLOUTS, _rollout), lambda rollout: rollout.step):
+        by_row = (list(members) for _, members in groupby(rollouts, lambda rollout: rollout.row))
+        groups.append(max(map(_group, by_row), key=lambda group: (group.best.reward or 0) - (group.worst.reward or 0)))
+    count = min(len(groups), _MOST_GROUPS)
+    return [groups[round(place * (len(groups) - 1) / max(count - 1, 1))] for place in range(count)]
+
+
+def _rollout(line: dict[str, Any]) -> Rollout:
+    reward = None if line["reward"] is None else float(line["reward"])
+    return Rollout(line["step"], int(line["row"]), shortened(str(line["completion"])), reward)
+
+
+def _group(members: list[Rollout]) -> Group:
+    ranked = sorted([each for each in members if each.reward is not None] or members, key=lambda each: each.reward or 0)
+    return Group(len(members), ranked[-1], ranked[0])

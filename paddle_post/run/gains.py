@@ -1,0 +1,74 @@
+"""What a dev set says of a step beside the starting model: a gain, a loss, or neither."""
+
+import math
+from typing import NamedTuple
+
+from paddle_post.run.history import History, dev_title
+
+_Z = 1.96  # for 95%
+_LOSS_CHANGE = 0.02  # of SFT's loss, which has no interval
+_NO_START = "There is no figure from before training, which eval_on_start gives."
+
+
+class Gain(NamedTuple):
+    sign: int  # 0 where none is shown
+    text: str
+
+
+def wilson_interval(share: float, count: float) -> tuple[float, float]:
+    extra = _Z**2 / count
+    centre, spread = share + extra / 2, math.sqrt(extra * share * (1 - share) + extra**2 / 4)
+    return max((centre - spread) / (1 + extra), 0), (centre + spread) / (1 + extra)
+
+
+def gain(history: History, name: str, step: int) -> Gain | None:
+    """None where that set was not evaluated at `step`."""
+    before, after = history.evaluation(name, 0), history.evaluation(name, step)
+    if "reward" in after:
+        sign, text = _of_reward(before, after)
+    elif history.task != "sft" and after.keys() & {"rewards/accuracies", "accuracy"} and after.get("examples"):
+        facts = history.dev_facts.get(name)
+        sign, text = _of_accuracy(before, after, facts.chance if facts else 0.5, history.task)
+    elif "loss" in after:
+        sign, text = _of_loss(before, after, is_likelihood=history.task == "sft")
+    else:
+        return None
+    return Gain(sign, f"On {dev_title(name)}, {text}")
+
+
+def _of_reward(before: dict[str, float], after: dict[str, float]) -> Gain:
+    if "reward" not in before:
+        return Gain(0, f"the mean reward is {after['reward']:.3g}. {_NO_START}")
+    change = after["reward"] - before["reward"]
+    text = f"the mean reward went from {before['reward']:.3g} to {after['reward']:.3g}"
+    if not ("reward_stderr" in before and "reward_stderr" in after and "examples" in after):
+        return Gain(0, f"{text}, on too few prompts to tell that from chance.")
+    # Unpaired, it errs on the wide side.
+    margin = _Z * math.hypot(before["reward_stderr"], after["reward_stderr"])
+    sign = (change > margin) - (change < -margin)
+    text += f", a change of {change:+.3g} ± {margin:.2g} over {after['examples']:,.0f} prompts"
+    return Gain(sign, text + ("." if sign else ", which is within chance."))
+
+
+def _of_accuracy(before: dict[str, float], after: dict[str, float], chance: float, task: str) -> Gain:
+    key = "rewards/accuracies" if "rewards/accuracies" in after else "accuracy"
+    low, high = wilson_interval(after[key], after["examples"])
+    text = (
+        f"the {'accuracy' if key == 'accuracy' else 'reward accuracy'} is {after[key]:.1%} of "
+        f"{after['examples']:,.0f} examples (95% interval {low:.1%} to {high:.1%})"
+    )
+    if task == "rm" or before.get("rewards/margins") == 0:  # the rewards began at nothing
+        sign, text = (low > chance) - (high < 0.5), f"{text}, against {chance:.0%} by guessing"
+    elif key in before:
+        sign, text = (low > before[key]) - (high < before[key]), f"{text}, against {before[key]:.1%} before training"
+    else:
+        return Gain(0, f"{text}. {_NO_START}")
+    return Gain(sign, text + ("." if sign else ", which is within chance."))
+
+
+def _of_loss(before: dict[str, float], after: dict[str, float], is_likelihood: bool) -> Gain:
+    if "loss" not in before:
+        return Gain(0, f"the loss is {after['loss']:.4g}. {_NO_START}")
+    fall, least = before["loss"] - after["loss"], _LOSS_CHANGE * abs(before["loss"])
+    sign = (fall > least) - (fall < -least) if is_likelihood else 0
+    return Gain(sign, f"the loss went from {before['loss']:.4g} to {after['loss']:.4g}.")

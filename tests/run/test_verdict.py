@@ -1,0 +1,140 @@
+"""The verdict on made-up run folders."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+
+from paddle_post.run.history import read_history
+from paddle_post.run.replies import DevReply, repetition
+from paddle_post.run.verdict import judge
+from tests.report.helpers import example, write_run
+from tests.tiny import write_rows
+
+TOKENS = 20  # of a chosen reply
+SCORED = [(example(1, "Q", "a" * TOKENS, "b" * 3 * TOKENS), [1, 0])]
+
+
+def fluent(row, length=30):
+    return list(range(100 * row, 100 * row + length))
+
+
+def replies(step, ids=fluent, stopped=True, target=fluent):
+    def reply(row):
+        own = {"completion": " ".join(map(str, ids(row))), "completion_ids": ids(row), "stopped": stopped}
+        given = {"target": str(target(row)), "target_ids": target(row)}
+        return asdict(DevReply(step=step, row=row, prompt=f"Q{row}", limit=96, **own, **given))
+
+    return [reply(row) for row in range(1, 9)]
+
+
+def preferences(step, logp, accuracy=1.0, loss=0.1):
+    values = {"loss": loss, "logps/chosen": logp, "rewards/accuracies": accuracy, "rewards/margins": step}
+    return {"step": step, "eval_examples": 40} | {f"eval_{key}": value for key, value in values.items()}
+
+
+def verdict_on(folder, lines, written=(), task="dpo", **details):
+    write_run(folder, lines, task=task, **{"scored": SCORED} | details)
+    if written:
+        write_rows(folder / "replies.jsonl", written)
+    return judge(read_history(folder))
+
+
+START = preferences(0, -0.8, accuracy=0, loss=0.69)
+
+
+def test_repetition_is_the_share_of_phrases_that_came_before():
+    assert [repetition(ids) for ids in ([], [1, 1, 1], fluent(1), [7] * 13, [1, 2, 3, 4, 5] * 2 + [1, 2, 3])] == [
+        *(0, 0, 0),
+        *(pytest.approx(0.9), pytest.approx(0.5)),
+    ]
+
+
+@pytest.mark.parametrize(("logp", "grade"), [(-4, "better"), (-16, "doubtful"), (-66.7, "broken")])
+def test_a_fall_in_likelihood_counts_by_token_and_outweighs_the_loss(tmp_path, logp, grade):
+    verdict = verdict_on(tmp_path / "a", [START, preferences(9, logp, loss=0.0002)])
+    assert (verdict.grade, verdict.warns) == (grade, grade != "better")
+    assert (
+        (f"from -0.04 to {logp / TOKENS:.2f}" in str(verdict)) == ("learning_rate" in verdict.remedy) == verdict.warns
+    )
+
+
+def loop(row):
+    return fluent(row, 5) * 8
+
+
+@pytest.mark.parametrize(
+    ("later", "grade", "sign"),
+    [
+        ({}, "better", ""),
+        ({"ids": loop}, "broken", "Replies repeat themselves"),
+        ({"ids": lambda row: fluent(row) + fluent(row, 12)}, "doubtful", "Replies repeat themselves"),
+        ({"ids": loop, "target": loop}, "better", ""),
+        ({"stopped": False}, "doubtful", "Replies no longer stop"),
+        ({"stopped": False, "target": lambda row: fluent(row, 80)}, "better", ""),
+        ({"ids": lambda row: []}, "broken", "Replies are empty"),
+        ({"ids": lambda row: [row]}, "doubtful", "Replies have shrunk"),
+        ({"ids": lambda row: [row], "target": lambda row: [row]}, "better", ""),
+        ({"ids": lambda row: fluent(0)}, "broken", "Replies ignore the prompt"),
+        ({"ids": lambda row: [1], "target": lambda row: [row < 7]}, "better", ""),
+    ],
+)
+def test_replies_are_held_to_the_starting_models_and_to_the_datas(tmp_path, later, grade, sign):
+    verdict = verdict_on(tmp_path / "a", [START, preferences(9, -1)], [*replies(0), *replies(9, **later)])
+    assert verdict.grade == grade and verdict.evidence[0].startswith(sign or "On dev")
+
+
+def test_faults_that_the_model_began_with_are_not_blamed_on_training(tmp_path):
+    written = [*replies(0, loop, stopped=False), *replies(9, loop, stopped=False)]
+    assert verdict_on(tmp_path / "a", [START, preferences(9, -1)], written).grade == "better"
+
+
+def test_it_is_on_the_saved_step_and_names_the_last_sound_one(tmp_path):
+    lines = [START, preferences(2, -1, loss=0.5), preferences(4, -1, loss=0.2), preferences(6, -90, loss=0.4)]
+    kept, last = (verdict_on(tmp_path / str(step), lines, model_step=step) for step in (4, 6))
+    assert (kept.step, kept.grade, kept.remedy) == (4, "better", "") and "risen" not in str(kept)
+    assert last.grade == "broken" and "Step 4 was the last" in last.remedy
+    assert "has risen to 0.4, from 0.2 at step 4" in str(last)
+
+
+@pytest.mark.parametrize(("accuracy", "grade"), [(0.7, "better"), (0.625, "no gain shown"), (0.3, "worse")])
+def test_an_accuracy_counts_only_beyond_its_interval(tmp_path, accuracy, grade):
+    assert verdict_on(tmp_path / "a", [START, preferences(9, -1, accuracy)]).grade == grade
+
+
+def test_guessing_the_commoner_label_is_no_gain(tmp_path):
+    scored = [(example(row, "Q", "a", label=row > 1), [1]) for row in range(10)]
+    verdict = verdict_on(tmp_path / "a", [START, preferences(9, -0.8, 0.8)], task="kto", scored=scored)
+    assert verdict.grade == "no gain shown" and "80% by guessing" in str(verdict)
+
+
+@pytest.mark.parametrize(("loss", "grade"), [(1.5, "better"), (1.99, "no gain shown"), (2.2, "worse"), (9, "broken")])
+def test_sft_is_judged_by_its_loss(tmp_path, loss, grade):
+    lines = [{"step": 0, "eval_loss": 2}, {"step": 9, "eval_loss": loss}]
+    assert verdict_on(tmp_path / "a", lines, task="sft", scored=None).grade == grade
+
+
+@pytest.mark.parametrize(("reward", "grade"), [(0.6, "better"), (0.59, "no gain shown"), (0.4, "worse")])
+def test_a_run_that_samples_is_judged_by_its_held_out_reward(tmp_path, reward, grade):
+    points = [(0, 0.5, 0.03, 0), (5, 0.5, 0.03, -1), (9, reward, 0.04, 5)]  # the difference's interval is 0.098
+    keys = ("step", "eval_reward", "eval_reward_stderr", "eval_loss")
+    lines = [dict(zip(keys, point, strict=True), eval_examples=50) for point in points]
+    verdict = verdict_on(tmp_path / "a", lines, task="grpo", scored=None)
+    assert verdict.grade == grade and "± 0.098" in str(verdict) and "loss" not in str(verdict)
+
+
+def test_without_a_figure_from_the_start_no_gain_is_claimed(tmp_path):
+    verdict = verdict_on(tmp_path / "a", [preferences(9, -1)])
+    assert verdict.grade == "no gain shown" and "eval_on_start" in str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("fall", "noise", "steps", "grade"),
+    [(150, 15, 60, "broken"), (5, 1, 60, "not measured"), (0, 60, 8, "not measured")],
+)
+def test_without_a_dev_set_a_collapse_is_told_from_drift_and_noise(tmp_path, fall, noise, steps, grade):
+    data = {"train": {"examples": 10, "scored_tokens": 10 * 2 * TOKENS}}
+    for seed in range(10):
+        values = -100 - np.linspace(0, fall, steps) + np.random.default_rng(seed).normal(0, noise, steps)
+        lines = [{"step": number + 1, "logps/chosen": value} for number, value in enumerate(values)]
+        assert verdict_on(tmp_path / str(seed), lines, scored=None, data=data).grade == grade
