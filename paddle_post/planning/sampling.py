@@ -10,7 +10,7 @@ from paddle_post.packing.trie import common_length
 from paddle_post.planning.activations import layer_activations
 from paddle_post.planning.cluster import Cluster
 from paddle_post.planning.groups import online_options
-from paddle_post.planning.stages import PlannedJob, Stage
+from paddle_post.planning.stages import PlannedJob, Stage, precision_on
 from paddle_post.planning.timing import flops_a_token
 
 # The sampler's own, which cannot be imported without Paddle. A test holds them equal.
@@ -82,7 +82,8 @@ class SamplingWork:
 
     def seconds(self, cluster: Cluster) -> float:
         """For a step's prompts. A pass takes as long as its arithmetic or its reading, and stages take turns."""
-        job, writing, rates = self._job, self.of_step, cluster.rates(self._job.device)
+        job, writing = self._job, self.of_step
+        rates = cluster.rates(job.device, precision_on(job.device, job.settings))
         length, a_token = (
             self._options.max_completion_length,
             flops_a_token(job) / (rates.peak_flops * rates.utilisation),
