@@ -175,9 +175,10 @@ def held_matrix(form, rows, columns, rng):
 
 
 @pytest.mark.parametrize("form", ["float32", "bfloat16", "int8", "nf4"])
-def test_products_of_seeded_shapes_in_each_form_and_precision(form):
-    rng = np.random.default_rng(0)
-    for _ in range(60):
+def test_products_of_seeded_shapes_in_each_form_and_precision(form, monkeypatch):
+    rng, uses_amx = np.random.default_rng(0), machine.has_bfloat16() and cpu.matmul.uses_amx()
+    for index in range(120 if uses_amx else 60):
+        monkeypatch.setattr(cpu.matmul, "uses_amx", lambda index=index: uses_amx and index >= 40)
         rows, depth, width = (int(rng.choice([rng.integers(1, 10), rng.integers(1, 200), 128])) for _ in range(3))
         layout, adds, precision = (
             rng.choice(["NN", "NT", "TN"]),
@@ -185,6 +186,7 @@ def test_products_of_seeded_shapes_in_each_form_and_precision(form):
             rng.choice([ops.FLOAT32, BFLOAT16]),
         )
         depth = 2112 if rng.random() < 0.1 else depth  # several blocks
+        width = 544 if rng.random() < 0.1 else width  # several panels
         depth, width = (size + size % 2 * (form == "nf4") for size in (depth, width))
         a, start = normal(*[rows, depth][:: -1 if layout[0] == "T" else 1]), normal(rows, width, seed=1)
         b, wide = held_matrix(form, *[depth, width][:: -1 if layout[1] == "T" else 1], rng)

@@ -58,7 +58,8 @@ def matmul(
     elif native.serves(a) and rows * width * depth and uses_own_kernel():
         a, b = a.contiguous(), b.contiguous() if isinstance(b, Tensor) else b
         into = native.empty(rows, width) if into is None else into
-        native.call("matmul", _Matrix.of(a), a_turned, _Matrix.of(b), b_turned, into, add, is_fast, rounds and is_fast)
+        arithmetic = (is_fast, is_fast and uses_amx(), is_fast and rounds)
+        native.call("matmul", _Matrix.of(a), a_turned, _Matrix.of(b), b_turned, into, add, *arithmetic)
         return into
     else:
         product = paddle.matmul(a, widened(b, a.dtype), a_turned, b_turned)
@@ -71,6 +72,13 @@ def matmul(
 def uses_own_kernel() -> bool:
     """It is tuned for x86's wide vectors. Elsewhere Paddle's BLAS multiplies a widened copy."""
     return machine.instruction_set() != "baseline"
+
+
+@cache
+def uses_amx() -> bool:
+    """Whether bfloat16 is multiplied in Intel's tile registers, which are several times as fast as its vectors."""
+    kernels = native.library()
+    return kernels is not None and bool(kernels.request_amx())
 
 
 def has_fast(precision: Precision) -> bool:
