@@ -44,7 +44,12 @@ class Draw(NamedTuple):
 def draw(seed: int) -> Draw:
     rng = random.Random(seed)
     data, sharding, tensor, pipeline, virtual = rng.choice(_DEGREES)
-    task = rng.choice(["dpo", "dpo", "sft", "kto", "rm"])
+    task = rng.choice(["dpo", "dpo", "dpo", "sft", "sft", "kto", "rm", "grpo", "online_dpo"])
+    ranks, family = (
+        data * sharding * tensor * pipeline,
+        rng.choice(["llama", "qwen2", "qwen3", "gemma3_text", "qwen3_moe"]),
+    )
+    context = 2 if ranks == 2 and rng.random() < 0.3 else 1
     keys: dict[str, Any] = {
         "seed": seed,
         "tensor_parallel_degree": tensor,
@@ -59,36 +64,44 @@ def draw(seed: int) -> Draw:
         "greedy_intokens": rng.random() < 0.8,
         "unified_checkpoint_config": rng.choice(["", "", "async_save", "ignore_merge_optimizer"]),
         "weight_decay": 0.1,
+        "context_parallel_degree": context,
+        "eval_replies": 0 if task == "rm" else rng.choice([0, 3]),
     }
-    keys |= _batch_keys(rng, data * sharding) | _lora_keys(rng) | _task_keys(rng, task)
+    if family == "qwen3_moe":
+        keys |= {
+            "expert_parallel_degree": rng.choice([1, data * sharding]),
+            "router_aux_loss_coef": rng.choice([0, 0.1]),
+        }
+    keys |= _batch_keys(rng, data * sharding, task) | _lora_keys(rng, family) | _task_keys(rng, task)
     model = {
-        "model_type": rng.choice(["llama", "qwen2", "qwen3"]),
+        "model_type": family,
         "tie_word_embeddings": rng.random() < 0.5,
         **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"), 96),
         "num_attention_heads": 12,
         "num_key_value_heads": 6,
         "head_dim": 8,
+        **({"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 24} if family == "qwen3_moe" else {}),
     }
     shares = [rng.choice([0, 1, 1, rng.random()]) for _ in range(3)]
     resume = rng.choice(["on the layout", "in one process", "from one process"])
-    return Draw(data * sharding * tensor * pipeline, task, keys, model, shares, resume)
+    return Draw(ranks * context, task, keys, model, shares, resume)
 
 
-def _batch_keys(rng: random.Random, replicas: int) -> dict[str, Any]:
+def _batch_keys(rng: random.Random, replicas: int, task: str) -> dict[str, Any]:
     """From 1 to 64 packs a step."""
     size = rng.choice([rng.randint(1, 8), rng.randint(9, 32), rng.randint(33, 64)])
-    if rng.random() < 0.7:
+    if rng.random() < 0.7 or task in ("grpo", "online_dpo"):
         return {"global_batch_size": size}
     return {"gradient_accumulation_steps": max(size // replicas, 1), "buffer_size": rng.choice([7, 500])}
 
 
-def _lora_keys(rng: random.Random) -> dict[str, Any]:
+def _lora_keys(rng: random.Random, family: str) -> dict[str, Any]:
     if rng.random() < 0.5:
         return {}
     return {
         "lora": True,
         "lora_dropout": rng.choice([0, 0, 0.2]),
-        "lora_target_modules": rng.choice([None, ["q_proj", "v_proj"], ["down_proj"]]),
+        "lora_target_modules": rng.choice([None, ["q_proj", "v_proj"], ["o_proj" if "moe" in family else "down_proj"]]),
         "lora_modules_to_save": rng.choice([None, None, ["embed_tokens"], ["norm"]]),
         "weight_quantize_algo": rng.choice([None, None, "nf4", "weight_only_int8"]),
     }
@@ -100,6 +113,9 @@ def _task_keys(rng: random.Random, task: str) -> dict[str, Any]:
         return {"dpo_loss_type": rng.choice(_LOSSES)} | rng.choice(references)
     if task == "kto":
         return {"kto_loss_type": rng.choice(["kto", "kto", "apo_zero_unpaired"])} | rng.choice(references)
+    if task in ("grpo", "online_dpo"):
+        own = {"grpo_beta": rng.choice([0, 0.1]), "num_iterations": rng.choice([1, 2])} if task == "grpo" else {}
+        return own | {"reward_funcs": ["length"], "num_generations": rng.choice([2, 5])}
     return {"zero_padding": rng.random() < 0.7} if task == "sft" else {}
 
 

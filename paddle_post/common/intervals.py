@@ -34,7 +34,7 @@ class PairedDifference(NamedTuple):
 
     @property
     def prompts_needed(self) -> int | None:
-        """About how many would show a true difference of this size four times in five. None if it is next to nothing."""
+        """About how many would show a true difference of this size four times in five. None if it is next to 0."""
         mean, low, high = self.difference
         if not mean or low is None or high is None or self.prompts < FEWEST_PROMPTS or not low <= 0 <= high:
             return None

@@ -63,6 +63,7 @@ _SHORT_RUN: dict[str, Any] = {
     "resume_from_checkpoint": None,
     "ignore_load_lr_and_optim": False,
 }
+_FEW_REPLIES = {"eval_replies": 3, "eval_reply_length": 4}
 _ONLINE_RUN = {
     "rollout_func": f"{__file__}:made_up_replies",
     "max_completion_length": 4,
@@ -81,8 +82,12 @@ def miniature_settings(settings: Settings, folder: Path) -> Settings:
     follows: dict[str, Any] = (
         {"ref_model_update_steps": SAVED_STEP} if vars(settings.training).get("ref_model_update_steps", 0) > 0 else {}
     )
+    if getattr(settings.training, "reward_funcs", None) or settings.is_online:  # the job's own need its rows' columns
+        follows |= vars(RewardOptions(reward_funcs=["length"]))
+    if settings.training.eval_replies or settings.training.eval_reply_length or "reward_funcs" in follows:
+        follows |= _FEW_REPLIES if settings.training.eval_replies != 0 else {}
     if isinstance(settings.training, OnlineOptions):
-        follows |= vars(RewardOptions(reward_funcs=["length"])) | _ONLINE_RUN
+        follows |= _ONLINE_RUN
         follows["num_generations"] = min(settings.training.num_generations, 8)
     return Settings(model, data, replace(settings.training, **_SHORT_RUN | follows))
 

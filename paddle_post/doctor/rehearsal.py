@@ -35,8 +35,8 @@ Resume = Literal["on the layout", "in one process", "from one process"]
 _ONE_PROCESS: dict[str, Any] = {
     f"{axis}_parallel_degree": 1 for axis in ("tensor", "pipeline", "sharding", "expert", "context")
 }
-# Timings differ, and a count of wins or of an expert's tokens jumps where two scores differ only by rounding.
-_NOT_COMPARED = ("elapsed", "tokens_per_second", "mfu", "accurac", "kendall", "experts/")
+# Timings differ. A count of wins, an expert's load or a greedy reply jumps where two scores differ only by rounding.
+_NOT_COMPARED = ("elapsed", "tokens_per_second", "mfu", "accurac", "kendall", "experts/", "replies/")
 _SMALLEST_SIZE = 0.1  # that an error is measured against: a mean reward may be near zero
 
 

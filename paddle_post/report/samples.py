@@ -13,7 +13,7 @@ _MOST_GROUPS = 6
 _MOST_CHARACTERS = 1500
 
 
-class Rollout(NamedTuple):
+class LoggedReply(NamedTuple):
     step: int
     row: int
     completion: str
@@ -24,8 +24,8 @@ class Group(NamedTuple):
     """The replies to one training prompt, by its best and its worst."""
 
     size: int
-    best: Rollout
-    worst: Rollout
+    best: LoggedReply
+    worst: LoggedReply
 
 
 def shortened(text: str) -> str:
@@ -49,11 +49,11 @@ def read_groups(folder: Path) -> list[Group]:
     return [groups[round(place * (len(groups) - 1) / max(count - 1, 1))] for place in range(count)]
 
 
-def _rollout(line: dict[str, Any]) -> Rollout:
+def _rollout(line: dict[str, Any]) -> LoggedReply:
     reward = None if line["reward"] is None else float(line["reward"])
-    return Rollout(line["step"], int(line["row"]), shortened(str(line["completion"])), reward)
+    return LoggedReply(line["step"], int(line["row"]), shortened(str(line["completion"])), reward)
 
 
-def _group(members: list[Rollout]) -> Group:
+def _group(members: list[LoggedReply]) -> Group:
     ranked = sorted([each for each in members if each.reward is not None] or members, key=lambda each: each.reward or 0)
     return Group(len(members), ranked[-1], ranked[0])

@@ -70,7 +70,7 @@ def dev_title(name: str) -> str:
 
 
 def read_history(folder: Path) -> History:
-    task, finished, model_step = read_part(folder / "run.json", _outcome, ("", None, None))
+    task, finished, model_step = read_part(folder / "run.json", _outcome, None) or ("", None, None)
     curves = _read_curves(folder / METRICS)
     return History(
         task=task,

@@ -59,5 +59,6 @@ def test_random_input_gives_settings_that_repeat_or_an_input_error(write, load):
         report_hints(settings)
         assert validate(settings) == settings, argv
         write_json(Path("args.json"), settings.as_dict())
+        settings.training.hub_token = None  # it is never stored
         assert load_settings(["args.json"]) == settings, argv
     assert 0.1 < loaded / trials < 0.9

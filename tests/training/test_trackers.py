@@ -29,9 +29,9 @@ def visualdl_points(folder, tag):
 
 
 def tensorboard_texts(folder):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-    events = EventAccumulator(str(folder)).Reload().Tensors("eval/replies/text_summary")
+    events = EventAccumulator(str(folder), {"tensors": 0}, {"text": 0}).Reload().Tensors("eval/replies/text_summary")
     return [(event.step, event.tensor_proto.string_val[0].decode()) for event in events]
 
 
