@@ -200,7 +200,7 @@ class TrainingArguments:
     eval_steps: int | None = setting(None, "Steps between evaluations. Default: logging_steps.")
     eval_on_start: bool = setting(False, "Also evaluate before the first step, as step 0.")
     eval_replies: int | None = setting(
-        None, "Dev prompts that each evaluation answers. Default: 8 where that is cheap, or 64 for reward_funcs."
+        None, "Dev prompts that each evaluation answers. Default: 16 where that is cheap, or 64 for reward_funcs."
     )
     eval_reply_length: int | None = setting(
         None, "Most tokens in such a reply. Default: 96, or max_completion_length where the task has it."

@@ -121,8 +121,7 @@ def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: 
     if dev:
         dev_sets |= {source.name: prepared(source) for source in dev_sources(data, settings.task)}
     overlaps = {
-        # With dev_group_by, the user has said that a shared opening, such as a greeting, is no overlap.
-        name: _overlap(training, examples, name, "groups" if data.dev_fraction and not name else "prompts")
+        name: _overlap(training, examples, name, _questions_column(settings, training, name))
         for name, examples in dev_sets.items()
         if training is not None
     }
@@ -140,6 +139,13 @@ def _mixture(sources: Sequence[Source], parts: Sequence[PreparedData | Subset], 
             "%s is %.1f%% of the mix: %.3g passes over it an epoch", name, 100 * report["share"], report["epochs"]
         )
     return mixture
+
+
+def _questions_column(settings: Settings, train: Split, dev_name: str) -> str:
+    """An opening that rows share is no overlap where it is the worked examples of every prompt, or a mere greeting."""
+    if settings.data.dev_fraction and not dev_name:
+        return "groups"
+    return "digests" if settings.is_online and len(np.unique(train.column("prompts"))) == 1 else "prompts"
 
 
 def _overlap(train: Split, dev: Split, name: str, questions: str) -> dict[str, int]:

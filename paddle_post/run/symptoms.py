@@ -1,6 +1,7 @@
 """Signs that training has harmed the model's writing. docs/verdict.md has the thresholds, and the runs behind them."""
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
@@ -19,6 +20,10 @@ class _Limits(NamedTuple):
 
 _FALL = _Limits(0.5, 2.0)  # of the log-prob of a token of the chosen replies
 _REPETITION = _Limits(0.15, 0.35)  # its rise
+_LOOPING = _Limits(0.125, math.inf)  # the rise in the share of replies that are cut off in a loop
+_LOOP = 0.6  # the repetition of such a reply
+_FOREIGN = 0.3  # of a reply's letters
+_FEWEST_LETTERS = 5
 _RUNNING_ON = _Limits(0.5, math.inf)  # the rise in the share of replies; alone, it may be mere wordiness
 _EMPTY = _Limits(0.25, 0.5)  # likewise
 _ALIKE = _Limits(0.4, 0.6)  # likewise
@@ -39,7 +44,8 @@ class Symptom(NamedTuple):
 def symptoms(history: History, step: int) -> list[Symptom]:
     found = list(_unlikely(history, step))
     if len(pairs := paired_replies(history, step)) >= _FEWEST_REPLIES:
-        found += [each for check in (_repeating, _running_on, _shrinking, _alike) for each in check(pairs)]
+        found += list(_repeating(pairs)) or _looping(pairs)
+        found += [each for check in (_running_on, _shrinking, _alike, _changing_script) for each in check(pairs)]
     return found
 
 
@@ -92,6 +98,32 @@ def _repeating(pairs: Pairs) -> Iterator[Symptom]:
     in_data = fmean(repetition(reply.target_ids or ()) for _, reply in pairs)
     evidence = f"{after:.0%} of their phrases are repeats, against {before:.0%} before training."
     yield from _graded(after - max(before, in_data), _REPETITION, "Replies repeat themselves", evidence)
+
+
+def _looping(pairs: Pairs) -> Iterator[Symptom]:
+    """A few loops among fluent replies hardly move the mean repetition."""
+
+    def loops(reply: DevReply) -> bool:
+        return not reply.stopped and repetition(reply.completion_ids) >= _LOOP > repetition(reply.target_ids or ())
+
+    before, after = (sum(map(loops, side)) for side in zip(*pairs, strict=True))
+    evidence = f"{after} of {len(pairs)} were cut off in one, against {before} before training."
+    yield from _graded((after - before) / len(pairs), _LOOPING, "Replies fall into loops", evidence)
+
+
+def _changing_script(pairs: Pairs) -> Iterator[Symptom]:
+    """DPO pushes chance away from the rejected replies, and it may land on tokens that no example has."""
+
+    def scripts(text: str) -> list[str]:
+        return [unicodedata.name(letter, "").partition(" ")[0] for letter in text if letter.isalpha()]
+
+    known = {script for first, _ in pairs for script in scripts(first.prompt + first.completion + (first.target or ""))}
+    letters = (scripts(reply.completion) for _, reply in pairs)
+    if count := sum(
+        sum(script not in known for script in own) >= max(_FOREIGN * len(own), _FEWEST_LETTERS) for own in letters
+    ):
+        evidence = f"{count} of {len(pairs)} are in a writing system that no prompt, row or earlier reply has."
+        yield Symptom("Replies change language", evidence, False)
 
 
 def _running_on(pairs: Pairs) -> Iterator[Symptom]:

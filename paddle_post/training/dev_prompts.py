@@ -21,7 +21,7 @@ from paddle_post.rewards import Rewards
 from paddle_post.run.replies import REPLY_METRICS
 from paddle_post.training.job import Job
 
-_TO_READ, _TO_REWARD = 8, 64  # prompts
+_TO_READ, _TO_REWARD = 16, 64  # prompts
 _USUAL_LENGTH = 96
 _FEW_EVALUATIONS, _MANY_STEPS = 10, 20
 

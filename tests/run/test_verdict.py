@@ -84,6 +84,21 @@ def test_replies_are_held_to_the_starting_models_and_to_the_datas(tmp_path, late
     assert verdict.grade == grade and verdict.evidence[0].startswith(sign or "On dev")
 
 
+@pytest.mark.parametrize(
+    ("change", "target", "sign"),
+    [
+        ({"completion_ids": loop(1), "stopped": False}, "Plug it in.", "Replies fall into loops"),
+        ({"completion": "Open 设置，然后选择电源。"}, "Plug it in.", "Replies change language"),  # noqa: RUF001
+        ({"completion": "Open 设置，然后选择电源。"}, "请插上电源。", ""),  # noqa: RUF001
+        ({"completion": "Ça coûte 5 €, or about 2π."}, "Plug it in.", ""),
+    ],
+)
+def test_one_bad_reply_among_fluent_ones_is_noticed(tmp_path, change, target, sign):
+    written = [reply | {"target": f"{target} {reply['row']}"} for reply in (*replies(0), *replies(9))]
+    verdict = verdict_on(tmp_path / "a", [START, preferences(9, -1)], [*written[:-1], written[-1] | change])
+    assert verdict.grade == ("doubtful" if sign else "better") and verdict.evidence[0].startswith(sign or "On dev")
+
+
 def test_faults_that_the_model_began_with_are_not_blamed_on_training(tmp_path):
     written = [*replies(0, loop, stopped=False), *replies(9, loop, stopped=False)]
     assert verdict_on(tmp_path / "a", [START, preferences(9, -1)], written).grade == "better"
