@@ -145,11 +145,13 @@ arithmetic_grpo:
   bf16: true
   reward_funcs: [math]
   num_generations: 8
-  max_completion_length: 24
-  temperature: 0.7
-  global_batch_size: 8
-  max_steps: 30
-  learning_rate: 2e-5
+  max_completion_length: 14
+  lora: true  # full training at 2e-5 or 5e-5 settled on always adding
+  lora_rank: 16
+  global_batch_size: 12
+  max_steps: 60
+  learning_rate: 5e-4
+  lr_scheduler_type: constant
   log_completions: true
   do_eval: true
   eval_on_start: true

@@ -14,7 +14,7 @@ from paddle_post.common.files import read_json_object
 from paddle_post.data import REPORT_FILES
 from paddle_post.run.dev_scores import DEV_SCORES
 from paddle_post.run.replies import DevReply
-from paddle_post.run.step_log import REPLIES, StepLog
+from paddle_post.run.step_log import DEV_START, REPLIES, StepLog
 from paddle_post.weights.checkpoint_format import METRICS
 
 T = TypeVar("T")
@@ -45,6 +45,7 @@ class History:
     train: dict[str, Curve]  # by metric
     dev: dict[str, dict[str, Curve]]  # by dev set, then by metric
     dev_facts: dict[str, DevFacts]
+    dev_start: dict[str, dict[str, float]]  # the starting model's metrics, where they were measured unasked
     example_tokens: float | None  # the mean number that are scored in a training example
     replies: dict[int, list[DevReply]]  # by step
 
@@ -60,7 +61,8 @@ class History:
 
     def evaluation(self, name: str, step: int) -> dict[str, float]:
         """A dev set's metrics at `step`, and none where they are not known."""
-        known = self.dev_facts[name].before if step == 0 and name in self.dev_facts else {}
+        before = self.dev_start.get(name) or (self.dev_facts[name].before if name in self.dev_facts else {})
+        known = before if step == 0 else {}
         curves = self.dev.get(name, {}).items()
         return known | {key: float(value) for key, curve in curves for value in curve.values[curve.steps == step]}
 
@@ -80,6 +82,7 @@ def read_history(folder: Path) -> History:
         train={key: curve for key, curve in curves.items() if not key.startswith("eval_")},
         dev=_by_dev_set(curves),
         dev_facts=read_part(folder / DEV_SCORES, _dev_facts, {}),
+        dev_start=dict(read_step_log(folder / DEV_START, _starting_metrics)),
         example_tokens=read_part(folder / REPORT_FILES[0], _example_tokens, None),
         replies=read_replies(folder),
     )
@@ -130,6 +133,10 @@ def _read_lines(path: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]
 
 def _outcome(record: dict[str, Any]) -> tuple[str, bool | None, int | None]:
     return record["run"]["steps"]["task"], record["finished"], record.get("result", {}).get("model_step")
+
+
+def _starting_metrics(line: dict[str, Any]) -> tuple[str, dict[str, float]]:
+    return str(line["dev_set"]), {key: value for key, value in dict(line["metrics"]).items() if _is_number(value)}
 
 
 def _example_tokens(report: dict[str, Any]) -> float | None:

@@ -1,4 +1,4 @@
-"""Files of sampled replies, a JSON line each, in the order of their steps."""
+"""Files of JSON lines in the order of their steps: sampled replies, and the starting model's results."""
 
 import json
 import os
@@ -11,8 +11,12 @@ from typing import Any
 from paddle_post.common.errors import RunError
 from paddle_post.run.own_files import set_aside
 
-ROLLOUTS, REPLIES = "rollouts.jsonl", "replies.jsonl"
-_KEYS = {"step", "row", "completion"}  # that every line has
+ROLLOUTS, REPLIES, DEV_START = "rollouts.jsonl", "replies.jsonl", "dev_start.jsonl"
+_KEYS = {  # that every line has
+    ROLLOUTS: {"step", "row", "completion"},
+    REPLIES: {"step", "row", "completion"},
+    DEV_START: {"step", "dev_set", "fingerprint", "metrics"},
+}
 _LONGEST_LINE = 1 << 26
 
 
@@ -25,7 +29,7 @@ class StepLog:
         """Known by its first line, as users had files of these names before runs wrote any."""
         with suppress(OSError, ValueError, RecursionError), self.path.open("rb") as file:
             first = json.loads(file.readline(_LONGEST_LINE))
-            return isinstance(first, dict) and first.keys() >= _KEYS and not self.path.is_symlink()
+            return isinstance(first, dict) and first.keys() >= _KEYS[self.path.name] and not self.path.is_symlink()
         return False
 
     def append(self, lines: Iterable[Mapping[str, Any]]) -> None:
@@ -57,4 +61,4 @@ class StepLog:
 
 def step_logs(folder: Path) -> list[StepLog]:
     """Those that a run wrote there."""
-    return [log for name in (ROLLOUTS, REPLIES) if (log := StepLog(folder / name)).is_ours]
+    return [log for name in _KEYS if (log := StepLog(folder / name)).is_ours]

@@ -86,8 +86,9 @@ class TrainingLoop:
         self.callbacks.notify("on_train_begin")
         if (state.owes_evaluation and self.job.dev) or (self.args.eval_on_start and run.step == 0):
             self._evaluate()
-        elif run.step == 0:
-            self.watch.answer(self.trainer.engine, 0)  # for the later replies to be compared with
+        elif run.step == 0:  # for the later results and replies to be compared with
+            self.evaluator.measure_start()
+            self.watch.answer(self.trainer.engine, 0)
         with Progress("Training", plan.total_steps, "step", run.step, self.args.disable_tqdm) as progress:
             while not self._is_over():
                 self._step(plan)

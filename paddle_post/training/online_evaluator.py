@@ -33,6 +33,9 @@ class OnlineEvaluator:
             logger.info("Step %d: %s", step, ", ".join(f"{eval_prefix(name)}{one} {results[one]:.4f}" for one in shown))
         return line
 
+    def measure_start(self) -> None:
+        """Sampling a whole dev set is dear, so that is left to eval_on_start."""
+
     def summary(self) -> str:
         known = ((name, columns) for name, columns in self._columns.items() if "after" in columns)
         return "\n".join(held_out_table(name, columns, _column) for name, columns in known)

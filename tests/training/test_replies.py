@@ -1,6 +1,7 @@
 """The dev prompts that evaluations answer, and the verdict that a run ends with."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 from paddle_post import InputError
 from paddle_post.common.errors import RunError
 from paddle_post.report import write_report
+from paddle_post.run.history import read_history
+from paddle_post.run.verdict import judge
 from tests.launching import launch_cases
 from tests.online.jobs import run_job
 from tests.report.helpers import Page
@@ -173,3 +176,16 @@ def test_ranks_write_the_replies_of_one_process(tiny, tmp_path, answering):
     cases = [("dpo", tiny.config(tmp_path / name, **settings | layout)) for name, layout in layouts.items()]
     expected = replies(tiny.train(tmp_path / "one", **settings))
     assert [replies(output) for output in launch_cases(2, cases)] == [expected] * 2
+
+
+@pytest.mark.parametrize(("task", "own"), [("sft", {}), ("dpo", {"dpo_loss_type": "simpo"})])
+def test_without_a_reference_the_start_is_measured_and_outlasts_a_resume(tiny, tmp_path, answering, task, own, capsys):
+    settings = answering | own | {"save_steps": 1, "eval_steps": 1, "lr_scheduler_type": "constant"}
+    settings |= {"train_dataset_path": tiny.chats_path} if task == "sft" else {}
+    asked = tiny.train(tmp_path / "asked", task, **settings | {"eval_on_start": True, "max_steps": 2})
+    table = re.search(r"Held out.*\nloss .*?\n", capsys.readouterr().out, re.DOTALL)[0]
+    output = tiny.train(tmp_path / "out", task, **settings | {"max_steps": 1})
+    tiny.train(output, task, **settings | {"max_steps": 2, "resume_from_checkpoint": output / "checkpoint-1"})
+    assert table in capsys.readouterr().out and 0 not in metrics(output, "eval_loss")
+    assert read_history(output).evaluation("", 0)["loss"] == metrics(asked, "eval_loss")[0]
+    assert judge(read_history(output)) == judge(read_history(asked))
