@@ -190,3 +190,5 @@ def test_grpo(tiny, here, monkeypatch):
     put(here / "data/arithmetic/dev.jsonl", dev[:3])
     follow("GRPO", compare=["--max_new_tokens", "4"])
     assert list(metrics(here / "output/arithmetic_grpo", "eval_rewards/math/mean")) == [0, 3]
+    assert json.loads((here / "output/arithmetic.json").read_text())["prompts"] == 3
+    assert json.loads((here / "output/arithmetic_grpo/data_report.json").read_text())["dev"]["prompts_in_train"] == 0
