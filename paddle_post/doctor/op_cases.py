@@ -27,7 +27,7 @@ def _attention(
     mask = ops.to_device(random_start_rows(rng, tokens))
     inputs = [random_tensor(rng, tokens, count, dim, dtype=precision.dtype) for count in (heads, kv_heads, kv_heads)]
     return worst_error(
-        lambda q, k, v: ops.attention(q, k, v, mask, tiled), partial(reference.attention, mask=mask), inputs
+        lambda q, k, v: ops.attention(q, k, v, mask, tiled, precision), partial(reference.attention, mask=mask), inputs
     )
 
 
@@ -35,7 +35,11 @@ def _windowed_attention(rng: np.random.Generator, precision: ops.Precision) -> f
     """A band, on a pack that is long enough for the kernel to skip blocks."""
     mask = ops.to_device(np.minimum(np.arange(1024, dtype=np.int32) + 200, 1024))
     inputs = [random_tensor(rng, 1024, 1, 32, dtype=precision.dtype) for _ in range(3)]
-    return worst_error(partial(ops.attention, mask=mask, tiled=True), partial(reference.attention, mask=mask), inputs)
+    return worst_error(
+        partial(ops.attention, mask=mask, tiled=True, precision=precision),
+        partial(reference.attention, mask=mask),
+        inputs,
+    )
 
 
 def _norm(rng: np.random.Generator, precision: ops.Precision, of_heads: bool = False, frozen: int = -1) -> float:

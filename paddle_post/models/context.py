@@ -52,7 +52,9 @@ def forest_attention(config: DecoderConfig, forest: Forest) -> Attend:
 
     def masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
         is_square = not config.compact_mask and mask.shape[0] <= SQUARE_TOKENS
-        return ops.attention(q, k, v, ops.dense_mask(mask) if is_square else mask, config.tiled_attention)
+        return ops.attention(
+            q, k, v, ops.dense_mask(mask) if is_square else mask, config.tiled_attention, config.precision
+        )
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         window = config.spec.layers[layer].attention.window

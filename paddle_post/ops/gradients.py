@@ -20,6 +20,18 @@ class Recipe(NamedTuple):
     inputs: tuple[Tensor, ...]  # tiny, or kept by their own op anyway
 
 
+class _Unrecorded:
+    """The context of a pass that has no backward pass."""
+
+    def save_for_backward(self, *tensors: Tensor) -> None:
+        pass
+
+
+def apply(op: type[PyLayer], *inputs: Any) -> Any:
+    """As `op.apply`, but without autograd where that is off. Decoding takes hundreds of small ops a token."""
+    return op.apply(*inputs) if paddle.is_grad_enabled() else op.forward(_Unrecorded(), *inputs)
+
+
 def gradient_of(weight: Tensor, add_to: Callable[[Tensor], object]) -> Tensor | None:
     """What a backward pass returns for `weight`: nothing where it has a float32 `main_grad`, as in Megatron."""
     if weight.stop_gradient:

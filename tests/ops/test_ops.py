@@ -24,6 +24,7 @@ from paddle_post.doctor import op_cases
 from paddle_post.ops import cpu, parity, reference
 from paddle_post.ops.cpu import build, head, linear, native
 from paddle_post.ops.cpu.matmul import matmul, operand, rounded
+from paddle_post.ops.parity import worst_error
 
 HAS_BFLOAT16, BFLOAT16 = machine.has_bfloat16(), ops.Precision("bfloat16")
 
@@ -93,6 +94,10 @@ def test_attention(sizes, climb):
         normal(tokens, kv_heads, dim, seed=2),
     )
     assert_matches(lambda *x: ops.attention(*x, mask, True), lambda *x: reference.attention(*x, mask), q, k, v)
+    inputs = [paddle.to_tensor(array, stop_gradient=False) for array in (q / 3, k, v)]
+    if tokens > 1:  # a lone token has no gradient for its query or key
+        low = partial(ops.attention, mask=mask, tiled=True, precision=BFLOAT16)
+        assert worst_error(low, partial(reference.attention, mask=mask), inputs) < 1e-2
 
 
 def test_plain_attention_is_torchs():

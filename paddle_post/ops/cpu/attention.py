@@ -8,22 +8,24 @@ from paddle.autograd import PyLayer
 
 from paddle_post.ops import paged, reference
 from paddle_post.ops.cpu import native
-from paddle_post.ops.devices import Precision
+from paddle_post.ops.cpu.matmul import has_fast, uses_amx
+from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.packing.forest import SQUARE_TOKENS
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, tiled: bool) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, tiled: bool, precision: Precision = FLOAT32) -> Tensor:
     """`mask` is the int32 start rows or their `dense_mask`. The tiled kernel needs the start rows."""
     if (tiled or q.shape[0] > SQUARE_TOKENS) and mask.ndim == 1 and native.serves(q):
-        return _TiledAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), mask)
+        in_amx = has_fast(precision) and uses_amx()  # elsewhere float32 is about as fast
+        return _TiledAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), mask, in_amx)
     return reference.blocked_attention(q, k, v, mask)
 
 
 class _TiledAttention(PyLayer):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, start_rows: Tensor) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, start_rows: Tensor, in_amx: bool) -> Tensor:
         tokens, heads, dim = q.shape
-        ctx.sizes = (tokens, heads, k.shape[1], dim)
+        ctx.sizes = (tokens, heads, k.shape[1], dim, in_amx)
         out, log_totals = native.empty(tokens, heads, dim), native.empty(tokens, heads)
         native.call("attention_forward", q, k, v, start_rows, out, log_totals, *ctx.sizes)
         ctx.save_for_backward(q, k, v, start_rows, out, log_totals)

@@ -11,20 +11,20 @@ from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
 from paddle_post.ops.cpu.matmul import add_weight_gradient, matmul, operand
 from paddle_post.ops.devices import FLOAT32, Precision
-from paddle_post.ops.gradients import Lookup, Recipe, gradient_of, weight_gradients
+from paddle_post.ops.gradients import Lookup, Recipe, apply, gradient_of, weight_gradients
 from paddle_post.ops.reference import Counts, Weight, by_expert
 
 
 def linear(x: Tensor, weight: Weight, precision: Precision = FLOAT32, counts: Counts = None) -> Tensor:
     """`x` is [tokens, inputs] and `weight` [outputs, inputs]."""
-    return _Linear.apply(x, weight, _Products(precision, counts))
+    return apply(_Linear, x, weight, _Products(precision, counts))
 
 
 def adapted_linear(
     x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: Precision = FLOAT32, counts: Counts = None
 ) -> Tensor:
     """By a frozen `weight`, plus `b` times `a`."""
-    return _AdaptedLinear.apply(x, weight, a, b, _Products(precision, counts))
+    return apply(_AdaptedLinear, x, weight, a, b, _Products(precision, counts))
 
 
 @dataclass(frozen=True)

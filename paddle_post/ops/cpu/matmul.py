@@ -1,7 +1,7 @@
 """Matrix products that read a weight in the form that it is held in, and can add to their result."""
 
-import ctypes
 import math
+import struct
 import time
 from functools import cache
 
@@ -16,23 +16,14 @@ from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.reference import QuantizedMatrix, Weight, widened
 
 _FORMS = {paddle.float32: 0, paddle.bfloat16: 1, paddle.int8: 2, paddle.uint8: 3}
+_MATRIX = struct.Struct("3P4q")  # `Matrix` in csrc/matrix.h
 
 
-class _Matrix(ctypes.Structure):
-    """As in csrc/matrix.h."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("data", "scales", "levels")),
-        *((name, ctypes.c_int64) for name in ("form", "rows", "columns", "block")),
-    )
-
-    @classmethod
-    def of(cls, x: Weight) -> "_Matrix":
-        rows, columns = x.shape
-        if not isinstance(x, QuantizedMatrix):
-            return cls(native.pointer(x), None, None, _FORMS[x.dtype], rows, columns, 0)
-        addresses = (native.pointer(x.codes), native.pointer(x.scales), NF4_LEVELS.ctypes.data)
-        return cls(*addresses, _FORMS[x.codes.dtype], rows, columns, columns // x.scales.shape[1])
+def _matrix(x: Weight, rows: int, columns: int) -> bytes:
+    if not isinstance(x, QuantizedMatrix):
+        return _MATRIX.pack(native.pointer(x), 0, 0, _FORMS[x.dtype], rows, columns, 0)
+    addresses = (native.pointer(x.codes), native.pointer(x.scales), NF4_LEVELS.ctypes.data)
+    return _MATRIX.pack(*addresses, _FORMS[x.codes.dtype], rows, columns, columns // x.scales.shape[1])
 
 
 def matmul(
@@ -48,8 +39,8 @@ def matmul(
 
     With `rounds`, the result has that type's digits, as on a GPU.
     """
-    a_turned, b_turned = layout[0] == "T", layout[1] == "T"
-    (rows, depth), (b_depth, width) = a.shape[:: -1 if a_turned else 1], b.shape[:: -1 if b_turned else 1]
+    a_turned, b_turned, a_shape, b_shape = layout[0] == "T", layout[1] == "T", a.shape, b.shape
+    (rows, depth), (b_depth, width) = a_shape[:: -1 if a_turned else 1], b_shape[:: -1 if b_turned else 1]
     if depth != b_depth or (into is not None and into.shape != [rows, width]):
         raise ValueError(f"Cannot multiply {a.shape} by {b.shape} as {layout}")
     is_fast = has_fast(precision)
@@ -59,7 +50,7 @@ def matmul(
         a, b = a.contiguous(), b.contiguous() if isinstance(b, Tensor) else b
         into = native.empty(rows, width) if into is None else into
         arithmetic = (is_fast, is_fast and uses_amx(), is_fast and rounds)
-        native.call("matmul", _Matrix.of(a), a_turned, _Matrix.of(b), b_turned, into, add, *arithmetic)
+        native.call("matmul", _matrix(a, *a_shape), a_turned, _matrix(b, *b_shape), b_turned, into, add, *arithmetic)
         return into
     else:
         product = paddle.matmul(a, widened(b, a.dtype), a_turned, b_turned)
@@ -88,10 +79,10 @@ def has_fast(precision: Precision) -> bool:
 
 def operand(x: Weight, precision: Precision) -> Weight:
     """As a matmul in this precision reads it. A fast one rounds for itself."""
-    is_rounded = precision.name == "bfloat16" and isinstance(x, Tensor) and x.dtype == paddle.bfloat16
-    if not precision.is_mixed or has_fast(precision) or is_rounded:
+    if not precision.is_mixed or has_fast(precision):
         return x
-    return rounded(widened(x, "float32"), precision)
+    is_rounded = precision.name == "bfloat16" and isinstance(x, Tensor) and x.dtype == paddle.bfloat16
+    return x if is_rounded else rounded(widened(x, "float32"), precision)
 
 
 def rounded(x: Tensor, precision: Precision) -> Tensor:

@@ -13,6 +13,7 @@ from paddle_post.common.log import logger
 from paddle_post.ops.cpu import build
 
 _CPU = paddle.CPUPlace()
+_PLAIN = {bool, bytes, float, int, type(None)}
 
 
 @cache
@@ -62,22 +63,15 @@ def empty(*shape: int, dtype: paddle.dtype = paddle.float32) -> paddle.Tensor:
     return paddle._C_ops.empty(list(shape), dtype, _CPU)
 
 
-def pointer(tensor: paddle.Tensor) -> ctypes.c_void_p:
-    if not (tensor.is_contiguous() and tensor.data_ptr()):
+def pointer(tensor: paddle.Tensor) -> int:
+    if not (tensor.is_contiguous() and (address := tensor.data_ptr())):
         raise ValueError("A kernel needs contiguous tensors that hold data")
-    return ctypes.c_void_p(tensor.data_ptr())
+    return address
 
 
-def call(kernel: str, *arguments: paddle.Tensor | ctypes.Structure | int | float | None) -> None:
-    """Tensors and structures go as pointers, ints as int64, floats as double and None as a null pointer."""
-    converted: list[object] = []
-    for argument in arguments:
-        if isinstance(argument, int):
-            converted.append(ctypes.c_int64(argument))
-        elif isinstance(argument, float):
-            converted.append(ctypes.c_double(argument))
-        elif isinstance(argument, ctypes.Structure):
-            converted.append(ctypes.byref(argument))
-        else:
-            converted.append(None if argument is None else pointer(argument))
-    getattr(library(), kernel)(*converted)
+def call(kernel: str, *arguments: paddle.Tensor | bytes | int | float | None) -> None:
+    """Tensors and bytes go as pointers, ints as int64, floats as double and None as a null pointer."""
+    function = getattr(library(), kernel)
+    if function.argtypes is None:  # an int64 is passed just as a pointer is
+        function.argtypes = [ctypes.c_double if isinstance(each, float) else ctypes.c_void_p for each in arguments]
+    function(*[each if type(each) in _PLAIN else pointer(each) for each in arguments])

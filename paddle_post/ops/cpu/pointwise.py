@@ -11,14 +11,14 @@ from paddle.autograd import PyLayer
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
 from paddle_post.ops.devices import FLOAT32, Precision
-from paddle_post.ops.gradients import Recipe
+from paddle_post.ops.gradients import Recipe, apply
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     if not native.serves(x):
         return reference.rms_norm(x, weight, epsilon)
     x, epsilon = x.contiguous(), float(epsilon)
-    y = _FusedNorm.apply(x, weight, epsilon)
+    y = apply(_FusedNorm, x, weight, epsilon)
     y.recipe = Recipe(lambda rows, scale: _normed(rows, scale, epsilon)[0], (x, weight))
     return y
 
@@ -61,7 +61,7 @@ def _glu(x: Tensor, precision: Precision, is_gelu: bool) -> Tensor:
     """`x` is half of all that a layer keeps. In bfloat16 it has been rounded, so a copy in that type is exact."""
     keeps_low = precision.name == "bfloat16" and paddle.is_grad_enabled()
     low_copy = native.empty(*x.shape, dtype=paddle.bfloat16) if keeps_low else None
-    y = _FusedGlu.apply(x, low_copy, is_gelu)
+    y = apply(_FusedGlu, x, low_copy, is_gelu)
     y.recipe = Recipe(partial(_gated, is_gelu=is_gelu), (x if low_copy is None else low_copy,))
     return y
 

@@ -9,6 +9,7 @@ from paddle.autograd import PyLayer
 
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
+from paddle_post.ops.gradients import apply
 from paddle_post.ops.reference import Rotation
 
 
@@ -16,13 +17,13 @@ def rope(x: Tensor, rotation: Rotation) -> Tensor:
     """`x` is [tokens, heads, dim]."""
     if not native.serves(x):
         return reference.rope(x, rotation)
-    return _FusedSplit.apply(x.contiguous(), (x.shape[1],), rotation)[0]
+    return apply(_FusedSplit, x.contiguous(), (x.shape[1],), rotation)[0]
 
 
 def split_qkv(qkv: Tensor, heads: int, kv_heads: int, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
     """Rows of queries, keys and values side by side, as three [tokens, heads, dim]. The first two get the rotation."""
     if native.serves(qkv):
-        return _FusedSplit.apply(qkv.contiguous(), (heads, kv_heads, kv_heads), rotation)
+        return apply(_FusedSplit, qkv.contiguous(), (heads, kv_heads, kv_heads), rotation)
     q, k, v = reference.split_heads(qkv, heads, kv_heads)
     return (q, k, v) if rotation is None else (rope(q, rotation), rope(k, rotation), v)
 

@@ -13,7 +13,7 @@ from paddle.base.framework import flag_guard
 from paddle_post.common.errors import RunError
 from paddle_post.common.log import logger
 from paddle_post.ops import parity, reference
-from paddle_post.ops.devices import Precision
+from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gpu import determinism, hardware
 
 # The kernel skips masked blocks from 1,024 tokens on, so the check takes a pack from each side of that.
@@ -22,7 +22,8 @@ _VERSION_FLAG = "FLAGS_flash_attn_version"
 _on_version_3: set[tuple[paddle.dtype, int]] = set()  # the types and head sizes for which it has passed the check
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, tiled: bool) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, tiled: bool, precision: Precision = FLOAT32) -> Tensor:
+    """The tensors are in `precision` already."""
     if not tiled or mask.ndim != 1 or _obstacle(q.dtype != paddle.float32, q.shape[2]):
         return reference.blocked_attention(q.astype("float32"), k.astype("float32"), v.astype("float32"), mask).astype(
             q.dtype

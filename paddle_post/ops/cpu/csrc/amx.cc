@@ -185,6 +185,22 @@ void multiply_in_amx(Operand a, Operand b, i64 depth, Result c) {
   (c.rows <= kFewRows && b.rows_are_lines ? multiply_few_rows : multiply_many_rows)(a, b, (depth + 1) / 2, c);
 }
 
+// For operands that fit in the cache.
+void multiply_in_amx_on_one_thread(Operand a, Operand b, i64 depth, const Result c) {
+  static thread_local Scratch left_scratch, right_scratch;
+  const Span words{0, (depth + 1) / 2};
+  const Packed left(left_scratch, c.rows, words.end), right(right_scratch, c.columns, words.end);
+  left.fill(a, {0, c.rows}, words, 0, true);
+  right.fill(b, {0, c.columns}, words, 0, false);
+  const Tiles tiles;
+  Prefetch nothing;
+  for (i64 row = 0; row < c.rows; row += kSquare)
+    for (i64 x = 0; x < c.columns; x += kSquare) {
+      const Strip rows = left.strip(row, c.rows), columns = right.strip(x, c.columns);
+      add_square(rows, columns, words.end, nothing, {c.at + row * c.stride + x, c.stride, rows.lines, columns.lines, c.adds, c.rounds});
+    }
+}
+
 // Linux lends the tiles only to a process that asks, and refuses where the CPU has none.
 EXPORT int request_amx() {
   constexpr int kRequestPermission = 0x1023, kTileData = 18;

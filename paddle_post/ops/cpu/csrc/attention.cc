@@ -3,7 +3,7 @@
 // A tile is kTile queries of all the heads that share one key-value head. It gathers just the keys that one of its
 // queries sees, kBlock at a time. Scores are held as [key][column], a column being one query of one head, so that
 // the softmax runs across vector lanes and never within one vector.
-#include "simd.h"
+#include "amx.h"
 
 namespace {
 
@@ -35,8 +35,8 @@ INLINE void multiply_strip(const float* a, i64 a_row, i64 a_step, const float* b
 }
 
 // c[rows][width] = or += a[rows][depth] b[depth][width]. The strides of `a` are free, so it can be read transposed.
-void multiply(const float* a, i64 a_row, i64 a_step, const float* b, float* c, i64 rows, i64 width, i64 depth,
-              bool add) {
+void multiply_floats(const float* a, i64 a_row, i64 a_step, const float* b, float* c, i64 rows, i64 width, i64 depth,
+                     bool add) {
   for (i64 x = 0; x < width; x += kStrip) {
     i64 r = 0;
     for (; r + 6 <= rows; r += 6)
@@ -45,6 +45,20 @@ void multiply(const float* a, i64 a_row, i64 a_step, const float* b, float* c, i
       multiply_strip<4>(a + r * a_row, a_row, a_step, b + x, c + r * width + x, width, depth, add);
     for (; r < rows; ++r) multiply_strip<1>(a + r * a_row, a_row, a_step, b + x, c + r * width + x, width, depth, add);
   }
+}
+
+// With `in_amx` the operands are rounded to bfloat16, as in FlashAttention. The softmax and the sums stay in floats.
+auto multiplication(bool in_amx) -> decltype(&multiply_floats) {
+#if AMX
+  if (in_amx)
+    return [](const float* a, i64, i64 a_step, const float* b, float* c, i64 rows, i64 width, i64 depth, bool add) {
+      const bool by_rows = a_step == 1;
+      const Matrix left{a, nullptr, nullptr, kFloat32, by_rows ? rows : depth, by_rows ? depth : rows, 0};
+      const Matrix right{b, nullptr, nullptr, kFloat32, depth, width, 0};
+      multiply_in_amx_on_one_thread({left, by_rows}, {right, false}, depth, {c, width, rows, width, add, false});
+    };
+#endif
+  return multiply_floats;
 }
 
 // to[j][i] = from[i][j] * factor, in squares of four, which every instruction set can shuffle.
@@ -167,12 +181,12 @@ struct Tile : Shape {
 };
 
 // Consecutive tiles of one key-value head.
-struct Span {
+struct Run {
   i64 kv_head, begin, end;
 };
 
 // Cut all heads' tiles into `parts` lists of about equal work. The cut depends on the input alone.
-std::vector<std::vector<Span>> divide(const Shape& shape, i64 parts) {
+std::vector<std::vector<Run>> divide(const Shape& shape, i64 parts) {
   std::vector<i64> costs(shape.tiles());
   std::vector<std::int32_t> keys;
   i64 total = 0;
@@ -181,7 +195,7 @@ std::vector<std::vector<Span>> divide(const Shape& shape, i64 parts) {
     costs[tile] = keys.size() + kTile;  // a tile's own copying costs about as much as kTile keys
     total += costs[tile] * shape.kv_heads;
   }
-  std::vector<std::vector<Span>> lists(parts);
+  std::vector<std::vector<Run>> lists(parts);
   i64 done = 0;
   for (i64 head = 0; head < shape.kv_heads; ++head)
     for (i64 tile = 0; tile < shape.tiles(); done += costs[tile++]) {
@@ -194,11 +208,11 @@ std::vector<std::vector<Span>> divide(const Shape& shape, i64 parts) {
 
 // body(tile, the keys that it sees)
 template <class Body>
-void each_tile(const Shape& shape, const Span& span, Body body) {
+void each_tile(const Shape& shape, const Run& run, Body body) {
   std::vector<std::int32_t> keys;
-  for (i64 tile = span.begin; tile < span.end; ++tile) {
-    keys = shape.next_keys(keys, tile == span.begin ? 0 : tile * kTile, tile);
-    body(Tile{shape, span.kv_head, tile * kTile}, keys);
+  for (i64 tile = run.begin; tile < run.end; ++tile) {
+    keys = shape.next_keys(keys, tile == run.begin ? 0 : tile * kTile, tile);
+    body(Tile{shape, run.kv_head, tile * kTile}, keys);
   }
 }
 
@@ -206,16 +220,17 @@ void each_tile(const Shape& shape, const Span& span, Body body) {
 
 // q and out are [tokens][heads][dim], k and v [tokens][kv_heads][dim], and log_totals [tokens][heads].
 EXPORT void attention_forward(const float* q, const float* k, const float* v, const std::int32_t* start_rows, float* out,
-                              float* log_totals, i64 tokens, i64 heads, i64 kv_heads, i64 dim) {
+                              float* log_totals, i64 tokens, i64 heads, i64 kv_heads, i64 dim, i64 in_amx) {
   const Shape shape{start_rows, tokens, heads, kv_heads, dim};
+  const auto multiply = multiplication(in_amx);
   const i64 width = shape.columns();
   const auto lists = divide(shape, 4 * thread_count);
   parallel_for(lists.size(), [&](i64 part) {
     if (lists[part].empty()) return;
     Buffer queries(dim * width), sums(dim * width), scores(kBlock * width), block(kBlock * dim);
     Buffer maximum(width), total(width);
-    for (const Span& span : lists[part])
-      each_tile(shape, span, [&](const Tile& tile, const std::vector<std::int32_t>& keys) {
+    for (const Run& run : lists[part])
+      each_tile(shape, run, [&](const Tile& tile, const std::vector<std::int32_t>& keys) {
         tile.read_columns(q, shape.scale(), queries);
         std::fill_n(&sums[0], dim * width, 0.f);
         std::fill_n(&total[0], width, 0.f);
@@ -254,20 +269,21 @@ EXPORT void attention_forward(const float* q, const float* k, const float* v, co
 
 EXPORT void attention_backward(const float* q, const float* k, const float* v, const std::int32_t* start_rows,
                                const float* out, const float* log_totals, const float* dout, float* dq, float* dk,
-                               float* dv, i64 tokens, i64 heads, i64 kv_heads, i64 dim) {
+                               float* dv, i64 tokens, i64 heads, i64 kv_heads, i64 dim, i64 in_amx) {
   const Shape shape{start_rows, tokens, heads, kv_heads, dim};
+  const auto multiply = multiplication(in_amx);
   const i64 width = shape.columns(), padded = shape.padded_dim();
   const auto lists = divide(shape, thread_count);
-  // Each span sums its keys' gradients apart, as [key][dk, dv]. They are added in a fixed order, so runs repeat.
+  // Each run sums its keys' gradients apart, as [key][dk, dv]. They are added in a fixed order, so runs repeat.
   std::vector<std::vector<std::vector<float>>> partial(lists.size());
   parallel_for(lists.size(), [&](i64 part) {
     if (lists[part].empty()) return;
     Buffer queries(dim * width), query_rows(width * padded), grads(dim * width), grad_rows(width * padded);
     Buffer weights(kBlock * width), dscores(kBlock * width), dqueries(dim * width), shift(width), along_out(width);
     Buffer key_block(kBlock * dim), value_block(kBlock * dim), dblock(kBlock * padded);
-    for (const Span& span : lists[part]) {
-      float* key_grads = partial[part].emplace_back(std::min(tokens, span.end * kTile) * 2 * dim).data();
-      each_tile(shape, span, [&](const Tile& tile, const std::vector<std::int32_t>& keys) {
+    for (const Run& run : lists[part]) {
+      float* key_grads = partial[part].emplace_back(std::min(tokens, run.end * kTile) * 2 * dim).data();
+      each_tile(shape, run, [&](const Tile& tile, const std::vector<std::int32_t>& keys) {
         tile.read_columns(q, shape.scale(), queries);
         tile.read_rows(q, shape.scale(), query_rows);
         tile.read_columns(dout, 1, grads);
@@ -312,10 +328,10 @@ EXPORT void attention_backward(const float* q, const float* k, const float* v, c
     std::fill(dv + begin * kv_heads * dim, dv + end * kv_heads * dim, 0.f);
     for (size_t part = 0; part < lists.size(); ++part)
       for (size_t i = 0; i < lists[part].size(); ++i) {
-        const Span& span = lists[part][i];
-        for (i64 key = begin; key < std::min(end, span.end * kTile); ++key) {
+        const Run& run = lists[part][i];
+        for (i64 key = begin; key < std::min(end, run.end * kTile); ++key) {
           const float* from = partial[part][i].data() + key * 2 * dim;
-          const i64 to = (key * kv_heads + span.kv_head) * dim;
+          const i64 to = (key * kv_heads + run.kv_head) * dim;
           for (i64 d = 0; d < dim; ++d) dk[to + d] += from[d];
           for (i64 d = 0; d < dim; ++d) dv[to + d] += from[dim + d];
         }

@@ -41,7 +41,7 @@ INLINE void store(std::uint16_t* to, Vec v, i64 count = kLanes) {
   std::memcpy(to, &halves, count * 2);
 }
 
-// `_Matrix` in matmul.py has the same fields.
+// `_MATRIX` in matmul.py has the same fields.
 struct Matrix {
   const void* data;
   const float* scales;  // one for each `block` numbers
