@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 FEWEST_PROMPTS = 10  # below this, the spread of the differences is too uncertain for a verdict
+TOO_FEW = "too few prompts to tell"
 _Z = 1.959964
 
 
@@ -29,7 +30,7 @@ class PairedDifference(NamedTuple):
         if not self.wins + self.losses:
             return "tie"
         if self.prompts < FEWEST_PROMPTS or low is None or high is None or low <= 0 <= high:
-            return "too few prompts to tell"
+            return TOO_FEW
         return "higher" if low > 0 else "lower"
 
     @property

@@ -113,7 +113,13 @@ class LineSampler:
         texts = [cut_at(self._text.decode(completion.ids), self._text.turn_end_texts) for _, completion in asked]
         scored = self._rewards.score(
             [
-                Answered(example.row, example.prompt, text, completion.sampled_ids)
+                Answered(
+                    example.row,
+                    example.prompt,
+                    text,
+                    completion.sampled_ids,
+                    self._text.opens_in_thought(example.replies[0][0].input_ids),
+                )
                 for (example, completion), text in zip(asked, texts, strict=True)
                 if example.prompt
             ]

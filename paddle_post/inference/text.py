@@ -19,6 +19,7 @@ from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
 from paddle_post.inference.thinking import Thinking
 from paddle_post.packing.trie import Ints
 
+_MARKER_TOKENS = 32  # enough for a thinking marker that is spelt out in bytes
 _CUT_HERE, _SYSTEM_PROBE = "Zq7CutNx4Kw", "Zq7SystemNx4Kw"
 
 
@@ -35,7 +36,7 @@ class Chat(NamedTuple):
 
 class ReplyText:
     def __init__(self, tokenizer: ChatTokenizer, thinking: Thinking) -> None:
-        self.tokenizer, self._vocabulary = tokenizer, tokenizer.vocabulary
+        self.tokenizer, self._vocabulary, self._thinking = tokenizer, tokenizer.vocabulary, thinking
         control = np.flatnonzero(self._vocabulary.is_control).tolist()
         texts = {self._vocabulary.decode([token]): token for token in control}
         self.hidden_tokens = {text: token for text, token in texts.items() if not thinking.is_marker(text)}
@@ -49,6 +50,10 @@ class ReplyText:
     def decode(self, ids: Sequence[int]) -> str:
         """Without special tokens, but for thinking markers."""
         return self._vocabulary.decode([token for token in ids if token not in self._hidden_ids])
+
+    def opens_in_thought(self, prompt_ids: Sequence[int] | Ints) -> bool:
+        """Whether a reply to this prompt does."""
+        return self._thinking.is_begun_by(self.decode(list(map(int, prompt_ids[-_MARKER_TOKENS:]))))
 
     def tail(self, ids: Sequence[int], stops: Sequence[str]) -> str:
         """Enough of the end to hold any of `stops`. Decoding all of a long reply at each token would add up."""

@@ -68,7 +68,9 @@ def _normed(job: PlannedJob, norm: NormSpec) -> float:
 def _feed_forward(job: PlannedJob, spec: BlockSpec, tokens: float) -> Activations:
     if isinstance(spec, MLPSpec):
         return _mlp(job, spec, tokens)
-    assert isinstance(spec, ExpertsSpec)
+    if not isinstance(spec, ExpertsSpec):  # any other block is taken to keep what goes into and out of its linears
+        sizes = [job.activation_bytes * tokens * sum(job.storage.own_sizes(linear)[:2]) for linear in spec.linears()]
+        return Activations(sum(sizes), max(sizes, default=0))
     # Expert ranks are taken to get equally many rows.
     routed = _mlp(job, spec.experts, tokens * spec.chosen)
     shared = _mlp(job, spec.shared, tokens) if spec.shared else Activations()

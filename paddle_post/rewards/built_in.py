@@ -17,8 +17,8 @@ _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han, whe
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 
 
-def _after_thinking(text: str) -> str:
-    return Thinking().answer(text, begun=False)[0]
+def _after_thinking(text: str, begun: bool = False) -> str:
+    return Thinking().answer(text, begun)[0]
 
 
 def _final_answer(text: str) -> str:
@@ -51,7 +51,9 @@ class _AgainstAnswer(Scorer):
     def score(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> list[float | None]:
         answers = ((reply.prompt.answer or "").strip() for reply in replies)
         return [
-            self.compare(_after_thinking(reply.text), _after_thinking(answer)) if answer else None
+            self.compare(_after_thinking(reply.text, reply.opens_in_thought), _after_thinking(answer))
+            if answer
+            else None
             for reply, answer in zip(replies, answers, strict=True)
         ]
 

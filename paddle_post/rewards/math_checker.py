@@ -20,6 +20,8 @@ _PROSE = re.compile(r"\$|\\[(\[]|\\boxed|(?<![\\{a-zA-Z])[a-zA-Z]{4,}|[a-zA-Z]{2
 def _parsed_answer(answer: str) -> list[Any]:
     from math_verify import parse
 
+    if re.fullmatch(r"[a-zA-Z]{2,}\.?", answer):  # a word, which would be read as a product of its letters
+        return []
     return parse(answer if _PROSE.search(answer) else f"${answer}$", parsing_timeout=None)
 
 

@@ -13,6 +13,7 @@ class Answered(NamedTuple):
     prompt: PromptRow
     text: str
     ids: list[int]  # with the stop token, where the reply has one
+    opens_in_thought: bool = False  # the template wrote the opening marker
 
 
 class StepState(NamedTuple):

@@ -98,12 +98,13 @@ class Rewards:
         each = [scorer.identity() for scorer in self._scorers]
         return value_digest([each, self._weights.tolist(), self._options.reward_pattern, self._options.reward_length])
 
-    def check(self, prompts: Iterable[tuple[int, PromptRow]]) -> None:
+    def check(self, prompts: Iterable[tuple[int, PromptRow]], may_gain_columns: bool = False) -> None:
         """Refuses a file's prompts, each with its row, if a reward lacks what it needs of them."""
+        scorers = [scorer for scorer in self._scorers if not may_gain_columns or type(scorer) in BUILT_IN.values()]
         for row, prompt in prompts:
-            for scorer in self._scorers:
+            for scorer in scorers:
                 scorer.notice(row, prompt)
-        for scorer in self._scorers:
+        for scorer in scorers:
             scorer.check()
 
     def score(self, replies: Sequence[Answered], step: int = 0, total_steps: int = 0) -> Scored:

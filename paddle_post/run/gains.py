@@ -3,10 +3,19 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
+from paddle_post.common.intervals import paired_difference
 from paddle_post.run.history import History, dev_title
+from paddle_post.run.symptoms import paired_replies
 
 _Z = 1.96  # for 95%
 _LOSS_CHANGE = 0.02  # of SFT's loss, which has no interval
+_ACCURACIES = {
+    "accuracy": "accuracy",
+    "rewards/accuracies": "reward accuracy",
+    "logps/accuracies": "share of chosen replies that are the likelier",
+}
 _NO_START = "There is no figure from before training, which eval_on_start gives."
 
 
@@ -18,7 +27,7 @@ class Gain(NamedTuple):
 def wilson_interval(share: float, count: float) -> tuple[float, float]:
     extra = _Z**2 / count
     centre, spread = share + extra / 2, math.sqrt(extra * share * (1 - share) + extra**2 / 4)
-    return max((centre - spread) / (1 + extra), 0), (centre + spread) / (1 + extra)
+    return min(max((centre - spread) / (1 + extra), 0), share), max((centre + spread) / (1 + extra), share)
 
 
 def gain(history: History, name: str, step: int) -> Gain | None:
@@ -26,14 +35,32 @@ def gain(history: History, name: str, step: int) -> Gain | None:
     before, after = history.evaluation(name, 0), history.evaluation(name, step)
     if "reward" in after:
         sign, text = _of_reward(before, after)
+    elif history.reference_follows and "logps/accuracies" in after:
+        sign, text = _of_accuracy(before, after, "logps/accuracies", None)
     elif history.task != "sft" and after.keys() & {"rewards/accuracies", "accuracy"} and after.get("examples"):
         facts = history.dev_facts.get(name)
-        sign, text = _of_accuracy(before, after, facts.chance if facts else 0.5, history.task)
+        key, chance = (
+            "rewards/accuracies" if "rewards/accuracies" in after else "accuracy",
+            facts.chance if facts else 0.5,
+        )
+        began_at_nothing = history.task == "rm" or before.get("rewards/margins") == 0
+        sign, text = _of_accuracy(before, after, key, chance if began_at_nothing else None)
     elif "loss" in after:
         sign, text = _of_loss(before, after, is_likelihood=history.task == "sft")
     else:
         return None
     return Gain(sign, f"On {dev_title(name)}, {text}")
+
+
+def reply_gain(history: History, step: int) -> Gain | None:
+    """In the reward of the dev replies, prompt by prompt. None where they have no reward."""
+    rewards = [(first.reward, reply.reward) for first, reply in paired_replies(history, step)]
+    before, after = np.array([pair for pair in rewards if None not in pair], float).reshape(-1, 2).T
+    if (paired := paired_difference(before, after, np.arange(len(before)))) is None:
+        return None
+    sign = {"higher": 1, "lower": -1}.get(paired.verdict, 0)
+    text = f"On {len(before)} dev prompts, the replies' mean reward went from {before.mean():.3g} to {after.mean():.3g}"
+    return Gain(sign, text + ("." if sign else ", which is within chance."))
 
 
 def _of_reward(before: dict[str, float], after: dict[str, float]) -> Gain:
@@ -50,14 +77,14 @@ def _of_reward(before: dict[str, float], after: dict[str, float]) -> Gain:
     return Gain(sign, text + ("." if sign else ", which is within chance."))
 
 
-def _of_accuracy(before: dict[str, float], after: dict[str, float], chance: float, task: str) -> Gain:
-    key = "rewards/accuracies" if "rewards/accuracies" in after else "accuracy"
+def _of_accuracy(before: dict[str, float], after: dict[str, float], key: str, chance: float | None) -> Gain:
+    """Beside `chance`, or without that beside the starting model."""
     low, high = wilson_interval(after[key], after["examples"])
     text = (
-        f"the {'accuracy' if key == 'accuracy' else 'reward accuracy'} is {after[key]:.1%} of "
+        f"the {_ACCURACIES[key]} is {after[key]:.1%} of "
         f"{after['examples']:,.0f} examples (95% interval {low:.1%} to {high:.1%})"
     )
-    if task == "rm" or before.get("rewards/margins") == 0:  # the rewards began at nothing
+    if chance is not None:
         sign, text = (low > chance) - (high < 0.5), f"{text}, against {chance:.0%} by guessing"
     elif key in before:
         sign, text = (low > before[key]) - (high < before[key]), f"{text}, against {before[key]:.1%} before training"

@@ -54,6 +54,12 @@ class History:
         return max((int(curve.steps[-1]) for curve in self.train.values()), default=0)
 
     @property
+    def reference_follows(self) -> bool:
+        """Then the loss and the rewards jump at each of its updates."""
+        steps = self.settings.get("ref_model_update_steps")
+        return isinstance(steps, int) and steps > 0
+
+    @property
     def judged_step(self) -> int:
         """The one that was saved; until then the latest that was evaluated, or else the latest."""
         evaluated = (int(curve.steps[-1]) for curves in self.dev.values() for curve in curves.values())

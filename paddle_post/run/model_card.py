@@ -92,7 +92,7 @@ def _which_weights(settings: Settings, result: Mapping[str, float], last_step: i
     if last_step < total_steps:
         sentences.append(f"Training stopped early, at step {last_step} of {total_steps}.")
     if "best_step" in result:
-        metric = _code(settings.training.metric_for_best_model or "loss")
+        metric = _code(settings.training.metric_for_best_model or ("reward" if settings.is_online else "loss"))
         sentences.append(f"Step {result['best_step']} had the best {metric} on the dev data.")
     if result["model_step"] < total_steps and "best_step" in result:
         sentences.append("That data had a say in the choice of weights, so the figures below flatter them.")
@@ -150,6 +150,10 @@ def _settings(settings: Settings) -> list[str]:
     optional = [*_SHOWN_WHEN_SET.split(), *TASKS[settings.task].loss_keys]
     names = [*_ALWAYS_SHOWN.split(), *(name for name in optional if values.get(name) != defaults.get(name))]
     shown = {name: values[name] for name in names if name in values and not name.endswith("path")}
+    if functions := shown.get("reward_funcs"):
+        shown["reward_funcs"] = list(map(public_name, functions))
+    if function := shown.get("rollout_func"):
+        shown["rollout_func"] = public_name(function)
     rows = [[_code(name), _code(json.dumps(value, ensure_ascii=False))] for name, value in shown.items()]
     return ["## Settings", _table(["Key", "Value"], rows), "The run's `args.json` has them all, and repeats it."]
 

@@ -149,12 +149,13 @@ def _shrinking(pairs: Pairs) -> Iterator[Symptom]:
 
 
 def _alike(pairs: Pairs) -> Iterator[Symptom]:
-    """Only beside the rows' own replies, as a task may have few right answers."""
+    """A task may have few right answers, so it is severe only beside the rows' own."""
 
     def commonest(texts: Iterable[str | None]) -> int:
         return max(Counter(text.strip() for text in texts if text and text.strip()).values(), default=0)
 
     before, after = (commonest(reply.completion for reply in side) for side in zip(*pairs, strict=True))
-    if in_data := commonest(reply.target for _, reply in pairs):
-        evidence = f"{after} of {len(pairs)} different prompts get one and the same."
-        yield from _graded((after - max(before, in_data)) / len(pairs), _ALIKE, "Replies ignore the prompt", evidence)
+    in_data = commonest(reply.target for _, reply in pairs)
+    limits = _ALIKE if in_data else _ALIKE._replace(severe=math.inf)
+    evidence = f"{after} of {len(pairs)} different prompts get one and the same."
+    yield from _graded((after - max(before, in_data)) / len(pairs), limits, "Replies ignore the prompt", evidence)

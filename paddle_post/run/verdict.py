@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from paddle_post.run.gains import gain
+from paddle_post.run.gains import gain, reply_gain
 from paddle_post.run.history import History, dev_title
 from paddle_post.run.replies import reply_metrics
 from paddle_post.run.symptoms import paired_replies, symptoms
@@ -54,16 +54,19 @@ def judge(history: History, step: int | None = None) -> Verdict | None:
         return None
     signs = sorted(symptoms(history, step), key=lambda sign: not sign.is_severe)
     gains = list(filter(None, (gain(history, name, step) for name in history.dev)))
+    of_replies = list(filter(None, [reply_gain(history, step)]))
     grade: Grade
     if signs:
         grade = "broken" if signs[0].is_severe or len(signs) > 2 else "doubtful"
     elif gains:  # the first dev set counts, as it does for the best step
-        grade = "better" if gains[0].sign > 0 else "worse" if gains[0].sign < 0 else "no gain shown"
+        changes = [each.sign for each in (gains[0], *of_replies)]
+        grade = "worse" if -1 in changes else "better" if 1 in changes else "no gain shown"
     else:
         grade = "not measured"
     rises = list(_risen_losses(history, step))
     evidence = [f"{sign.title}. {sign.evidence}" for sign in signs]
-    evidence += [*(each.text for each in gains), *rises, *(_replies(history, step) if gains else ())]
+    by_news = sorted([*gains, *of_replies], key=lambda each: each.sign >= 0)
+    evidence += [*(each.text for each in by_news), *rises, *(_replies(history, step) if gains else ())]
     if signs:
         remedy = _remedy_for_harm(history, step, grade)
     elif rises:
@@ -75,7 +78,7 @@ def judge(history: History, step: int | None = None) -> Verdict | None:
 
 def _risen_losses(history: History, step: int) -> Iterator[str]:
     """A loss on sampled replies says nothing of the model."""
-    for name, curves in history.dev.items():
+    for name, curves in () if history.reference_follows else history.dev.items():
         if "reward" in curves or (last := history.evaluation(name, step).get("loss")) is None:
             continue
         steps, losses = curves["loss"].until(step)
@@ -101,9 +104,6 @@ def _replies(history: History, step: int) -> Iterator[str]:
         f"repetition from {change('replies/repetition', '.0%')}, and their length from "
         f"{change('replies/mean_length', '.0f')} tokens."
     )
-    if rewards := [(a.reward, b.reward) for a, b in pairs if a.reward is not None and b.reward is not None]:
-        was, now = (sum(side) / len(side) for side in zip(*rewards, strict=True))
-        yield f"Their mean reward went from {was:.3g} to {now:.3g}."
 
 
 def _remedy_for_harm(history: History, step: int, grade: Grade) -> str:

@@ -32,6 +32,10 @@ class DevPrompt(NamedTuple):
     target_ids: list[int] | None  # the row's own reply, where it has a good one
     columns: PromptRow | None  # for rewards
 
+    @property
+    def answer(self) -> str | None:
+        return self.columns.answer if self.columns else None
+
 
 @dataclass(frozen=True)
 class DevPrompts:

@@ -13,9 +13,8 @@ from paddle_post.inference.sampling import SAMPLING_KEYS, Sampling
 from paddle_post.objectives.online import ReplyGroup, Rollout
 from paddle_post.parallel.engine import Engine
 from paddle_post.rewards import Answered, Scored
-from paddle_post.training.callbacks import Run
 from paddle_post.training.job import Job
-from paddle_post.training.rollout_function import supplied_rollouts
+from paddle_post.training.rollout_function import RolloutRun, supplied_rollouts
 from paddle_post.training.sampler import Sampler
 
 _LOOPS_NAMES = {"step", "loss", "weight", "examples", "kl"}  # which no reward function may log
@@ -49,7 +48,8 @@ class GroupSampler:
             example = prompts[number // count]
             assert example.prompt
             prompt = example.prompt._replace(columns=example.prompt.columns | own)
-            answered.append(Answered(example.row, prompt, rollout.text, rollout.ids))
+            in_thought = self._sampler.opens_in_thought(rollout.prompt_ids)
+            answered.append(Answered(example.row, prompt, rollout.text, rollout.ids, in_thought))
         parts = self._rewarded(answered, count, step)
         for rollout, reward in zip(rollouts, np.concatenate([part.total for part in parts]).tolist(), strict=True):
             rollout.reward = reward
@@ -83,7 +83,15 @@ class GroupSampler:
     ) -> tuple[list[Rollout], list[dict[str, Any]]]:
         job, own_count = self._job, dict[str, Any](num_generations=count)
         args = replace(job.settings.training, **own_count)
-        run = Run(args=args, is_leader=True, step=step, total_steps=self._total_steps, model=self._engine.model)
+        ids = [example.replies[0][0].input_ids.tolist() for example in prompts]
+        run = RolloutRun(
+            args=args,
+            is_leader=True,
+            step=step,
+            total_steps=self._total_steps,
+            model=self._engine.model,
+            prompt_ids=ids,
+        )
         try:
             return job.ranks.leader(lambda: supplied_rollouts(job, self._sampler, prompts, count, run))
         except RunError as error:

@@ -92,10 +92,10 @@ class Job:
         training = self.settings.training
         assert isinstance(training, OnlineOptions)
         rewards = Rewards(training, training.device)
-        if not training.rollout_func:  # which may add columns
-            for data in filter(None, (self.datasets.train, *self.datasets.dev.values())):
-                examples = (data[index] for index in range(len(data)))
-                rewards.check((example.row, example.prompt) for example in examples if example.prompt)
+        for data in filter(None, (self.datasets.train, *self.datasets.dev.values())):
+            examples = (data[index] for index in range(len(data)))
+            prompts = ((example.row, example.prompt) for example in examples if example.prompt)
+            rewards.check(prompts, may_gain_columns=bool(training.rollout_func))
         return rewards
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,20 @@ from paddle_post.training.sampler import Sampler
 _OUR_KEYS = ("prompt_ids", "completion_ids", "logprobs", "env_mask", "logprob_token_ids")
 
 
+@dataclass(kw_only=True)
+class RolloutRun(Run):
+    prompt_ids: list[list[int]]  # of each prompt, as it will be trained on
+
+
 def supplied_rollouts(
     job: Job, sampler: Sampler, prompts: Sequence[Example], count: int, run: Run
 ) -> tuple[list[Rollout], list[dict[str, Any]]]:
     """With each reply's further fields, which are for the reward functions."""
     assert job.rollout_function
     try:
+        rows = (example.prompt for example in prompts if example.prompt)
         given = job.rollout_function(
-            [copy.deepcopy(example.prompt.prompt) for example in prompts if example.prompt], run
+            [copy.deepcopy(row.request["prompt"] if row.request else row.prompt) for row in rows], run
         )
     except Exception as error:
         raise RunError(f"rollout_func {what_was_raised(error)}.") from None

@@ -14,7 +14,7 @@ from paddle_post.arguments.online_options import OnlineOptions
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.data import Example, TokenPath
-from paddle_post.objectives.online import OnlineObjective, ReplyGroup, Rollout, SampledExample
+from paddle_post.objectives.online import OnlineObjective, ReplyGroup, Rollout, SampledExample, is_trainable
 from paddle_post.packing import Batch, StepPlan
 from paddle_post.packing.plan import around_prefix
 from paddle_post.parallel.engine import Engine
@@ -87,9 +87,16 @@ class SampledBatches(Batches):
         self._warn_if_idle()
 
     def _warn_if_idle(self) -> None:
-        is_idle = all(group.is_tied for group in self._groups)
+        rollouts = [rollout for group in self._groups if not group.is_tied for rollout in group.rollouts]
+        is_idle = not any(is_trainable(rollout, self._options) for rollout in rollouts)
         self._idle_samples = self._idle_samples + 1 if is_idle else 0
-        if self._idle_samples == _IDLE_SAMPLES_TO_WARN:
+        if self._idle_samples == _IDLE_SAMPLES_TO_WARN and rollouts:
+            logger.warning(
+                "For %d samples, mask_truncated_completions has left no reply to learn from. Raise "
+                "max_completion_length, or turn that off.",
+                self._idle_samples,
+            )
+        elif self._idle_samples == _IDLE_SAMPLES_TO_WARN:
             logger.warning(
                 "For %d samples, all replies to a prompt have had the same reward, so the rewards teach nothing. Read "
                 "the replies (log_completions), and try other prompts, more num_generations or a graded reward.",

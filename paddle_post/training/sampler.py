@@ -64,6 +64,9 @@ class Sampler:
     def text(self, completion: Completion) -> str:
         return cut_at(self._text.decode(completion.ids), self._text.turn_end_texts)
 
+    def opens_in_thought(self, prompt_ids: Sequence[int] | Ints) -> bool:
+        return self._text.opens_in_thought(prompt_ids)
+
     def ends_turn(self, reply: list[int]) -> bool:
         """For a template whose marker is no single token."""
         markers = self._text.turn_end_texts

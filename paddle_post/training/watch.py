@@ -34,7 +34,7 @@ class Watch:
         self._job, self._trackers, self._total_steps = job, trackers, plan.total_steps if plan else 0
         self._asked = asked if asked and asked.are_answered(job, plan) else None
         self._log = StepLog(job.settings.output_dir / REPLIES)
-        self._looked_at, self._warned_of = 0, ""
+        self._looked_at, self._warned_of = 0, set[str]()
 
     def answer(self, engine: Engine, step: int) -> dict[str, float]:
         """Has the engine, which holds the weights of `step`, write replies. Returns their metrics."""
@@ -57,31 +57,39 @@ class Watch:
                 completion_ids=completion.ids,
                 stopped=completion.stopped,
                 limit=prompt.max_new_tokens,
-                target=None if each.target_ids is None else sampler.text(Completion(each.target_ids, True)),
+                target=sampler.text(Completion(each.target_ids, True)) if each.target_ids is not None else each.answer,
                 target_ids=each.target_ids,
             )
             for each, prompt, completion in zip(asked.prompts, prompts, completions, strict=True)
         ]
-        return self._job.ranks.leader(lambda: self._keep(asked, replies, completions))
+        return self._job.ranks.leader(lambda: self._keep(asked, sampler, replies, completions))
 
     def warn(self, step: int, is_evaluated: bool) -> None:
         """Once for each grade. The last step gets the closing verdict instead."""
         settings = self._job.settings
-        is_due = is_evaluated or (settings.evaluation_strategy == "no" and step > _GROWTH * self._looked_at)
+        is_due = is_evaluated or step > _GROWTH * self._looked_at
         if not (is_due and self._job.ranks.leads and 0 < step < self._total_steps) or settings.timing_only:
             return
         self._looked_at = step
         with suppress(InputError):  # a file that was edited is for `report` to name
             verdict = judge(read_history(settings.output_dir), step)
-            if verdict and verdict.warns and verdict.grade != self._warned_of:
+            if verdict and verdict.warns and verdict.grade not in self._warned_of:
                 logger.warning("%s", verdict)
-            self._warned_of = verdict.grade if verdict and verdict.warns else ""
+                self._warned_of.add(verdict.grade)
 
-    def _keep(self, asked: DevPrompts, replies: list[DevReply], completions: list[Completion]) -> dict[str, float]:
+    def _keep(
+        self, asked: DevPrompts, sampler: Sampler, replies: list[DevReply], completions: list[Completion]
+    ) -> dict[str, float]:
         step, metrics = replies[0].step, reply_metrics(replies)
         if asked.rewards:
             answered = [
-                Answered(reply.row, each.columns, reply.completion, completion.sampled_ids)
+                Answered(
+                    reply.row,
+                    each.columns,
+                    reply.completion,
+                    completion.sampled_ids,
+                    sampler.opens_in_thought(each.ids),
+                )
                 for each, reply, completion in zip(asked.prompts, replies, completions, strict=True)
                 if each.columns
             ]

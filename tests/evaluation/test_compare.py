@@ -314,3 +314,22 @@ def test_bad_input_is_refused_before_a_model_loads(compare, monkeypatch, tmp_pat
     }.items():
         compare(*flags, status=2)
         assert message in compare.err
+
+
+def test_questions_that_always_fail_do_not_end_the_judging(compare, server, monkeypatch):
+    monkeypatch.setattr(endpoint, "_FAILURES_TO_GIVE_UP", 2)
+    server.judge = lambda text, tries: 400 if any(one in text for one in QUESTIONS[:3]) else "[[A]]"
+    figures = compare(*server.flags, "--judge_concurrency", 1)["models"][1]["rewards"]["judge"]
+    assert (figures["unscored"], figures["verdict"]) == (3, "too few prompts to tell")
+
+
+def test_a_run_and_its_base_are_asked_alike_or_a_note_says_so(tiny, compare, tmp_path):
+    template = "{{ tone }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:{% endif %}"
+    base = edited(tiny.model(), tmp_path / "base")
+    (base / "chat_template.jinja").write_text(template)
+    settings = {"dev_dataset_path": tiny.dev_path, "do_eval": True, "chat_template_kwargs": {"tone": "curt"}}
+    run = tiny.train(tmp_path / "run", model_name_or_path=base, **settings)
+    for prompts, differs in (({"prompts": run}, False), ({}, True)):
+        notes = compare("--reward_funcs", "length", models=(base, run), **prompts)["notes"]
+        assert any("in other words" in note for note in notes) == differs

@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 import paddle_post
@@ -20,7 +21,7 @@ from paddle_post.parallel.engine import Engine
 from paddle_post.training.sampled_batches import SampledBatches
 from tests.online import functions
 from tests.online.jobs import ROWS, config, ending_often, function, rollouts, run_job, sampled_ids
-from tests.tiny import assert_close_weights, assert_identical_run, metrics, read_lines, weights
+from tests.tiny import assert_close_weights, assert_identical_run, metrics, read_lines, weights, write_rows
 
 
 class Crash(Callback):
@@ -214,3 +215,45 @@ def test_a_users_file_is_not_taken_for_our_rollouts(tiny, tmp_path):
 def test_replies_do_not_depend_on_how_many_are_written_at_once(tiny, tmp_path):
     few, many = (run_job(tiny, tmp_path / str(size), sampling_batch_size=size) for size in (3, 128))
     assert sampled_ids(few) == sampled_ids(many)
+
+
+def test_a_rollout_function_is_given_the_prompt_that_trains(tiny, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"system": "Be brief.", "question": f"q {n}"} for n in range(4)])
+    (tmp_path / "engine.py").write_text(
+        "def serve(prompts, run):\n"
+        "    assert [turn['role'] for turn in prompts[0]] == ['system', 'user']\n"
+        "    ids = [[len(own), n] for own in run.prompt_ids for n in range(1, 1 + run.args.num_generations)]\n"
+        "    return {'completion_ids': ids, 'logprobs': None}"
+    )
+    settings = {"train_dataset_path": rows, "rollout_func": f"{tmp_path}/engine.py:serve", "max_steps": 1}
+    output = run_job(tiny, tmp_path / "out", **settings)
+    report = json.loads((output / "data_report.json").read_text())["train"]
+    assert {line["completion_ids"][0] for line in rollouts(output)} == {report["tokens"] // 4}
+    assert (
+        str(tmp_path) not in (output / "README.md").read_text() and "/tests/" not in (output / "README.md").read_text()
+    )
+    with pytest.raises(InputError, match="no row has one"):
+        run_job(tiny, tmp_path / "other", **settings, reward_funcs=["exact_match"])
+
+
+def test_masking_every_reply_is_warned_of(tiny, tmp_path, capsys):
+    settings = {"model_name_or_path": tiny.model(), "max_completion_length": 1, "max_steps": 8, "num_generations": 2}
+    run_job(tiny, tmp_path / "out", **settings, mask_truncated_completions=True)
+    assert "mask_truncated_completions has left no reply" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("opening", "reward"), [("<think>", 0), ("", 1)])
+def test_a_thought_that_the_template_opened_is_no_answer(tiny, tmp_path, opening, reward):
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    (tmp_path / "t.jinja").write_text(template + "{% if add_generation_prompt %}a:" + opening + "{% endif %}")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"q {n}", "answer": 4.0} for n in range(4)])
+    four = Tokenizer.from_file(str(tiny.model() / "tokenizer.json")).token_to_id("4")
+    (tmp_path / "engine.py").write_text(
+        "def serve(prompts, run):\n"
+        f"    return {{'completion_ids': [[{four}]] * len(prompts) * run.args.num_generations, 'logprobs': None}}"
+    )
+    settings = {"train_dataset_path": rows, "rollout_func": f"{tmp_path}/engine.py:serve", "max_steps": 1}
+    output = run_job(
+        tiny, tmp_path / "out", **settings, chat_template=tmp_path / "t.jinja", reward_funcs=["exact_match"]
+    )
+    assert {line["reward"] for line in rollouts(output)} == {reward}

@@ -27,6 +27,7 @@ def test_math_off_the_main_thread_and_with_hostile_replies(monkeypatch, capsys):
     cases = {
         ("3 and 4 are 7, so she has 1,200 eggs.", "7 + 5 = 12\n#### 1200"): 1,
         ("It is 1200.", "#### 1,200"): 1,
+        ("Yes", "Yes"): np.nan,
         ("It is 12.", "7 + 5 = 12\n#### 1200"): 0,
         (r"\boxed{9^{9^{9^{9}}}}", "4"): 0,
         ("9**9**9", "4"): 0,

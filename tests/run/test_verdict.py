@@ -1,10 +1,12 @@
 """The verdict on made-up run folders."""
 
+import json
 from dataclasses import asdict
 
 import numpy as np
 import pytest
 
+from paddle_post.run.gains import wilson_interval
 from paddle_post.run.history import read_history
 from paddle_post.run.replies import DevReply, repetition
 from paddle_post.run.verdict import judge
@@ -153,3 +155,35 @@ def test_without_a_dev_set_a_collapse_is_told_from_drift_and_noise(tmp_path, fal
         values = -100 - np.linspace(0, fall, steps) + np.random.default_rng(seed).normal(0, noise, steps)
         lines = [{"step": number + 1, "logps/chosen": value} for number, value in enumerate(values)]
         assert verdict_on(tmp_path / str(seed), lines, scored=None, data=data).grade == grade
+
+
+@pytest.mark.parametrize(("before", "after", "grade"), [(1, 0, "worse"), (0, 1, "better"), (1, 1, "no gain shown")])
+def test_the_reward_of_the_dev_replies_counts(tmp_path, before, after, grade):
+    written = [
+        reply | {"row": reply["row"] + more, "reward": reward}
+        for step, reward in ((0, before), (9, after))
+        for more in (0, 8)
+        for reply in replies(step)
+    ]
+    accuracy = 1.0 if grade == "worse" else 0.5
+    assert verdict_on(tmp_path / "a", [START, preferences(9, -1, accuracy)], written).grade == grade
+
+
+@pytest.mark.parametrize(("target", "grade"), [(str, "broken"), (lambda row: None, "doubtful")])
+def test_one_reply_to_every_prompt_is_noticed_where_rows_have_no_replies(tmp_path, target, grade):
+    written = [*replies(0), *replies(9, lambda row: fluent(0))]
+    written = [reply | {"target": target(reply["row"]), "target_ids": None} for reply in written]
+    assert verdict_on(tmp_path / "a", [START, preferences(9, -1)], written).grade == grade
+
+
+def test_an_interval_holds_its_own_share():
+    assert all(wilson_interval(1, size)[1] >= 1 and wilson_interval(0, size)[0] == 0 for size in range(1, 1000))
+
+
+@pytest.mark.parametrize(("steps", "has_risen"), [(-1, True), (4, False)])
+def test_a_loss_that_jumps_with_the_reference_has_not_risen(tmp_path, steps, has_risen):
+    lines = [START, preferences(3, -1, loss=0.4), preferences(9, -1, loss=0.65)]
+    write_run(tmp_path / "a", [line | {"eval_logps/accuracies": 0.5} for line in lines], scored=SCORED)
+    (tmp_path / "a/args.json").write_text(json.dumps({"ref_model_update_steps": steps}))
+    verdict = judge(read_history(tmp_path / "a"))
+    assert ("has risen" in str(verdict), verdict.grade) == (has_risen, "better" if has_risen else "no gain shown")

@@ -152,9 +152,12 @@ def test_a_failing_reward_loses_no_step_and_a_resume_writes_each_reply_once(tiny
     assert [line["step"] for line in replies(output)] == [0] * 4 + [2] * 4 + [3] * 4
 
 
-@pytest.mark.parametrize("evaluates", [True, False])
+@pytest.mark.parametrize("evaluates", ["often", "at the end", "never"])
 def test_a_run_that_is_being_destroyed_warns_before_it_ends(tiny, tmp_path, answering, capsys, evaluates):
-    settings = answering if evaluates else {"max_steps": 12, "warmup_steps": 12}
+    settings = {"max_steps": 12, "warmup_steps": 12}
+    settings = {"often": answering, "at the end": answering | settings | {"eval_steps": 12}, "never": settings}[
+        evaluates
+    ]
     tiny.train(tmp_path / "out", **settings, learning_rate=1.0)
     printed = capsys.readouterr()
     assert 1 <= printed.err.count("warning: Verdict on step") <= 2

@@ -150,6 +150,8 @@ class PromptReader(SampleReader):
         value = next((value for value in values if value is not MISSING and not is_blank(value)), None)
         if value is None:
             return None
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            value = int(value)  # one blank makes a table's whole numbers floats
         if isinstance(value, bool | list | dict):
             return json.dumps(value, ensure_ascii=False, default=str)
         return as_text(value if isinstance(value, str | float) else str(value), "the answer")

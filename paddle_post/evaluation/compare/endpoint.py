@@ -25,6 +25,7 @@ from paddle_post.evaluation.compare.judges import USUAL_CRITERIA, Judge, ballot
 KEY_VARIABLE = "JUDGE_API_KEY"  # not OPENAI_API_KEY, which would go to whichever server is named
 PAUSES = (1.0, 4.0, 0.0)  # seconds after each failed try
 _LONGEST_PAUSE = 60.0
+_TRIAL = ballot(USUAL_CRITERIA, (Message("user", "What is 2 + 2?"),), "4", "5")
 _FAILURES_TO_GIVE_UP = 20  # in a row
 _LARGEST_ANSWER = 1 << 22
 _CLOSING = "Give your reasons briefly, and end with your verdict: [[A]], [[B]] or [[tie]]."
@@ -75,7 +76,7 @@ class EndpointJudge(Judge):
     def _try_out(self) -> None:
         """Before the models answer, which can take hours."""
         try:
-            self._verdict(ballot(USUAL_CRITERIA, (Message("user", "What is 2 + 2?"),), "4", "5"))
+            self._verdict(_TRIAL)
         except _NoVerdict as failure:
             if failure.is_setup:
                 raise InputError(
@@ -101,13 +102,20 @@ class EndpointJudge(Judge):
                     in_a_row = 0
                 except _NoVerdict as failure:
                     failures[failure.cause] += 1
-                    if (in_a_row := in_a_row + 1) >= _FAILURES_TO_GIVE_UP:
-                        self._given_up.set()
+                    if (in_a_row := in_a_row + 1) % _FAILURES_TO_GIVE_UP == 0:
+                        self._give_up_if_down()
         finally:
             self._given_up.set()  # as after Ctrl-C
             pool.shutdown(wait=False)
         for cause, count in failures.most_common(5):
             logger.warning("The judge gave no verdict on %d of %d questions: %s.", count, len(ballots), cause)
+
+    def _give_up_if_down(self) -> None:
+        """The fault may be the questions': on a resume, all that failed before come first."""
+        try:
+            self._verdict(_TRIAL)
+        except _NoVerdict:
+            self._given_up.set()
 
     def _verdict(self, text: str) -> float:
         failure = _NoVerdict(f"it was not asked, after {_FAILURES_TO_GIVE_UP} failures in a row")

@@ -4,7 +4,7 @@ import datetime
 from collections import defaultdict
 from pathlib import Path
 
-from paddle_post.arguments import load_settings
+from paddle_post.arguments import ModelArgument, load_settings
 from paddle_post.common.errors import InputError
 from paddle_post.data import load_datasets
 from paddle_post.data.conversation import Message
@@ -41,11 +41,14 @@ def held_out_questions(folder: Path) -> list[Question]:
             rows[example.source_name].add(example.row)
         for source_name, own in rows.items():
             questions += questions_of_rows(of_files.get(name) or of_training[source_name], own)
-    system = settings.as_dict().get("system_prompt")
-    return [_with_system(question, system) if system else question for question in questions]
+    return [_as_in_training(question, settings.model) for question in questions]
 
 
-def _with_system(question: Question, system: str) -> Question:
-    """The trained model's template adds it. Its base must be asked the same."""
-    is_there = question.turns[0].role == "system"
-    return question if is_there else question._replace(turns=(Message("system", system), *question.turns))
+def _as_in_training(question: Question, model: ModelArgument) -> Question:
+    """The trained model's template has these settings built in. Its base must be asked the same."""
+    turns, context = question.turns, question.context
+    if model.system_prompt and turns[0].role != "system":
+        turns = (Message("system", model.system_prompt), *turns)
+    if model.chat_template_kwargs:
+        context = context._replace(variables=model.chat_template_kwargs | (context.variables or {}))
+    return question._replace(turns=turns, context=context)

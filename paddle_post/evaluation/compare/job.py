@@ -39,19 +39,34 @@ class ComparisonJob:
         if rewards := self.rewards:
             ranks.leader(lambda: rewards.check((one.row, one.prompt) for one in questions if one.prompt))
         replies = [self._answer(writer, own) for writer, own in zip(self.writers, prompts, strict=True)]
-        scores = ranks.leader(lambda: self._reward(asked, replies))
+        scores = ranks.leader(lambda: self._reward(asked, prompts, replies))
         models = [
             ModelReplies(writer.model.name, own, own_scores)
             for writer, own, own_scores in zip(self.writers, replies, scores, strict=True)
         ]
+        judged = None
         if self.judge:
             contests = [
                 Contest(question.turns, first.text, other.text)
                 for own in replies[1:]
                 for question, first, other in zip(asked, replies[0], own, strict=True)
             ]
-            return results(asked, models, left_out, self.judge.judge(contests))
-        return results(asked, models, left_out, None)
+            judged = self.judge.judge(contests)
+        found = results(asked, models, left_out, judged)
+        return found | {"notes": [*found["notes"], *self._other_wordings(prompts)]}
+
+    def _other_wordings(self, prompts: Sequence[Sequence[Prompt]]) -> list[str]:
+        """A difference that comes from the template would be put down to training."""
+        first, *others = (
+            [writer.model.codec.tokenizer.vocabulary.decode(prompt.ids.tolist()) for prompt in own]
+            for writer, own in zip(self.writers, prompts, strict=True)
+        )
+        return [
+            f"{writer.model.name} was asked in other words than {self.writers[0].model.name}, as its chat template or "
+            "default system prompt differs. --system and --chat_template_kwargs hold for all the models."
+            for writer, own in zip(self.writers[1:], others, strict=True)
+            if own != first
+        ]
 
     def _keep_the_date(self) -> None:
         models, cache_dir = [writer.model for writer in self.writers], self.cache_dir
@@ -95,17 +110,18 @@ class ComparisonJob:
         return [writer.reply(Completion(*fields)) for fields in completions]
 
     def _reward(
-        self, asked: Sequence[Question], replies: Sequence[list[GeneratedReply]]
+        self, asked: Sequence[Question], prompts: Sequence[list[Prompt]], replies: Sequence[list[GeneratedReply]]
     ) -> list[dict[str, np.ndarray]]:
         """For each model, each reward's scores."""
         if self.rewards is None:
             return [{} for _ in replies]
         scores = []
         with Progress("Rewarding", len(asked) * len(replies), "reply") as progress:
-            for own in replies:
+            for writer, own_prompts, own in zip(self.writers, prompts, replies, strict=True):
+                in_thought = writer.model.codec.opens_in_thought
                 answered = [
-                    Answered(question.row, question.prompt, reply.text, reply.sampled_ids)
-                    for question, reply in zip(asked, own, strict=True)
+                    Answered(question.row, question.prompt, reply.text, reply.sampled_ids, in_thought(prompt.ids))
+                    for question, prompt, reply in zip(asked, own_prompts, own, strict=True)
                     if question.prompt
                 ]
                 starts = [index for index, one in enumerate(asked) if not index or one is not asked[index - 1]]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_post.common.intervals import FEWEST_PROMPTS, paired_difference
+from paddle_post.common.intervals import FEWEST_PROMPTS, TOO_FEW, paired_difference
 from paddle_post.evaluation.compare.judges import Judged, transcript
 from paddle_post.evaluation.prompt_files import Question
 from paddle_post.evaluation.replies import GeneratedReply
@@ -44,16 +44,21 @@ def results(
 
 def _summary(model: ModelReplies, first: ModelReplies, prompts: np.ndarray, judge: str) -> dict[str, Any]:
     rewards, lengths = {}, [len(reply.ids) for reply in model.replies]
-    same_replies = [reply.text for reply in model.replies] == [reply.text for reply in first.replies]
+    differs = np.array([ours.text != theirs.text for ours, theirs in zip(model.replies, first.replies, strict=True)])
     for name, scores in model.scores.items():
         known = scores[~np.isnan(scores)]
         figures: dict[str, Any] = {"mean": float(known.mean()) if len(known) else None} | dict.fromkeys(_PAIRED_KEYS)
         figures |= {"scored": len(known), "unscored": len(scores) - len(known), "verdict": "not scored"}
-        reach = 0.0 if same_replies else 0.5 if name == judge else None
-        if paired := paired_difference(first.scores[name], scores, prompts, reach):
+        reach = 0.0 if not differs.any() else 0.5 if name == judge else None
+        # A judge scores equal replies unasked, so those alone say nothing.
+        unjudged = np.isnan(scores[differs]) if name == judge else np.zeros(0, bool)
+        if (paired := paired_difference(first.scores[name], scores, prompts, reach)) and not (
+            unjudged.any() and unjudged.all()
+        ):
             figures |= dict(zip(_PAIRED_KEYS, (*paired.difference, *paired.win_rate), strict=True))
             figures |= {"wins": paired.wins, "ties": paired.ties, "losses": paired.losses}
-            figures |= {"verdict": paired.verdict, "prompts_needed": paired.prompts_needed}
+            verdict = TOO_FEW if paired.verdict == "tie" and unjudged.any() else paired.verdict
+            figures |= {"verdict": verdict, "prompts_needed": paired.prompts_needed}
         rewards[name] = figures
     return {
         "name": model.name,
