@@ -22,7 +22,7 @@ def test_the_flop_count_is_that_of_the_ops_that_ran(tiny, tmp_path, monkeypatch)
 
     spy("linear", lambda x, weight, *_: 6 * x.shape[0] * int(weight.size))
     spy("token_logps", lambda x, weight, *_: 6 * x.shape[0] * int(weight.size))
-    spy("attention", lambda q, k, v, mask, _: 12 * int(q[0].size) * int((ops.dense_mask(mask) == 0).sum()))
+    spy("attention", lambda q, k, v, mask, *_: 12 * int(q[0].size) * int((ops.dense_mask(mask) == 0).sum()))
     add = Throughput.add
     monkeypatch.setattr(Throughput, "add", lambda *call: counted.append((call[2], sum(ran))) or add(*call))
     output = tiny.train(tmp_path / "out", max_steps=1, num_train_epochs=None)
