@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from paddle import Tensor, nn
 
-from paddle_post.models.blocks import BLOCKS, RMSNorm, optional_norm
+from paddle_post.models.blocks import BLOCKS, MLP, RMSNorm, optional_norm
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import Context
 from paddle_post.models.heads import Embedding, LanguageModelHead, RewardHead
@@ -21,6 +21,8 @@ class DecoderLayer(nn.Layer):
         self.feed_forward_norm = optional_norm(config, spec.feed_forward_norm)
         self.feed_forward = BLOCKS[type(spec.feed_forward)](config, spec.feed_forward, index)
         self.feed_forward_output_norm = optional_norm(config, spec.feed_forward_output_norm)
+        if config.recompute == "full" and type(self.feed_forward) is MLP and not spec.feed_forward_output_norm:
+            self.feed_forward.down.ends_recomputation = True
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         return self.config.recomputed("full", self._branches, hidden, context)

@@ -54,6 +54,7 @@ class Linear(nn.Layer):
         adapted = [share for share in shares if config.lora and share.adapter in config.lora.modules]
         self.adapter = _LoraAdapter(config, spec, adapted, outputs) if adapted else None
         self.is_adapted = bool(adapted)
+        self.ends_recomputation = False  # then its second result is read by nothing, and need not be made
         for parameter in self.parameters():
             parameter.is_expert = spec.experts > 0
 
@@ -70,9 +71,10 @@ class Linear(nn.Layer):
     def product(self, x: Tensor, positions: Tensor | None, counts: ops.Counts = None) -> Tensor:
         """By this rank's weights alone."""
         weight = self.config.tensor_parallel.on_residual(self.weight) if self.split == "whole" else self.weight
+        backward_only = self.ends_recomputation and paddle.is_grad_enabled()  # the first pass runs without autograd
         if self.adapter is None or not self.is_adapted:
-            return ops.linear(x, weight, self.config.precision, counts)
-        return self.adapter(x, weight, positions, counts)
+            return ops.linear(x, weight, self.config.precision, counts, backward_only)
+        return self.adapter(x, weight, positions, counts, backward_only)
 
 
 def _shares(config: DecoderConfig, spec: LinearSpec) -> list[_Share]:
@@ -113,7 +115,9 @@ class _LoraAdapter(nn.Layer):
             diagonal[share.rows.start : share.rows.stop, names.index(share.adapter)] = config.lora.scaling
         self.diagonal = (paddle.to_tensor(diagonal),)  # in a tuple, or the layer would take it for state
 
-    def forward(self, x: Tensor, weight: ops.Weight, positions: Tensor | None, counts: ops.Counts) -> Tensor:
+    def forward(
+        self, x: Tensor, weight: ops.Weight, positions: Tensor | None, counts: ops.Counts, backward_only: bool
+    ) -> Tensor:
         """With the product by the frozen `weight`."""
         config, precision, ranks = self.config, self.config.precision, self.config.tensor_parallel
         shared = ranks.on_residual if self.split == "whole" else ranks.replicated
@@ -121,5 +125,6 @@ class _LoraAdapter(nn.Layer):
         b = (b.unsqueeze(1) * self.diagonal[0]).flatten(1)
         dropped = config.dropout(x, positions, self.first.module, self.first.inputs) if config.dropout else x
         if dropped is x:
-            return ops.adapted_linear(x, weight, a, b, precision, counts)
-        return ops.linear(x, weight, precision) + ops.linear(ops.linear(dropped, a, precision), b, precision)
+            return ops.adapted_linear(x, weight, a, b, precision, counts, backward_only)
+        frozen = ops.linear(x, weight, precision, None, backward_only)
+        return frozen + ops.linear(ops.linear(dropped, a, precision), b, precision)

@@ -83,6 +83,10 @@ def _level_pairs(_place: str) -> Tensor:
     return paddle.to_tensor([[first, second] for first in NF4_LEVELS for second in NF4_LEVELS], "float32")
 
 
+def zero_product(x: Tensor, weight: Weight, counts: Counts) -> Tensor:
+    return paddle.zeros([x.shape[0], weight.shape[0] // (1 if counts is None else len(counts))], x.dtype)
+
+
 def linear(x: Tensor, weight: Weight) -> Tensor:
     return paddle.matmul(x, widened(weight, x.dtype), transpose_y=True)
 

@@ -4,10 +4,12 @@ import numpy as np
 import paddle
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from paddle_post import ops
 from paddle_post.models.dropout import Dropout
+from paddle_post.ops.cpu import linear
+from paddle_post.ops.reference import zero_product
 from paddle_post.run.metrics import Throughput
 from tests.oracles import reply_tokens
 from tests.tiny import metrics, write_rows
@@ -29,6 +31,20 @@ def test_the_flop_count_is_that_of_the_ops_that_ran(tiny, tmp_path, monkeypatch)
     assert (
         counted[0][0] == counted[0][1] and metrics(output, "mfu")[1] > 0 and metrics(output, "tokens_per_second")[1] > 0
     )
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_recomputation_leaves_out_each_layers_last_product_and_no_gradient_changes(tiny, tmp_path, monkeypatch, lora):
+    run, skipped = {"lora": lora, "learning_rate": 1e-2, "max_steps": 2, "num_train_epochs": None}, []
+    monkeypatch.setattr(linear, "zero_product", lambda *given: skipped.append(given[1]) or zero_product(*given))
+    plain = tiny.train(tmp_path / "plain", **run)
+    assert not skipped
+    again = tiny.train(tmp_path / "again", **run, recompute=True)
+    names = {weight.hf_placements[0].name for weight in skipped}
+    layers = AutoConfig.from_pretrained(tiny.model()).num_hidden_layers
+    assert names == {f"model.layers.{index}.mlp.down_proj.weight" for index in range(layers)}
+    for name in ("loss", "grad_norm"):
+        assert metrics(again, name) == pytest.approx(metrics(plain, name), rel=1e-6)
 
 
 def test_tokens_that_two_replies_share_meet_the_head_once(tiny, tmp_path, monkeypatch):

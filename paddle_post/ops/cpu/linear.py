@@ -12,25 +12,34 @@ from paddle_post.ops.cpu import native
 from paddle_post.ops.cpu.matmul import add_weight_gradient, matmul, operand
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gradients import Lookup, Recipe, apply, gradient_of, weight_gradients
-from paddle_post.ops.reference import Counts, Weight, by_expert
+from paddle_post.ops.reference import Counts, Weight, by_expert, zero_product
 
 
-def linear(x: Tensor, weight: Weight, precision: Precision = FLOAT32, counts: Counts = None) -> Tensor:
-    """`x` is [tokens, inputs] and `weight` [outputs, inputs]."""
-    return apply(_Linear, x, weight, _Products(precision, counts))
+def linear(
+    x: Tensor, weight: Weight, precision: Precision = FLOAT32, counts: Counts = None, backward_only: bool = False
+) -> Tensor:
+    """`x` is [tokens, inputs] and `weight` [outputs, inputs]. `backward_only` gives zeros, but the right gradients."""
+    return apply(_Linear, x, weight, _Products(precision, counts, backward_only))
 
 
 def adapted_linear(
-    x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: Precision = FLOAT32, counts: Counts = None
+    x: Tensor,
+    weight: Weight,
+    a: Tensor,
+    b: Tensor,
+    precision: Precision = FLOAT32,
+    counts: Counts = None,
+    backward_only: bool = False,
 ) -> Tensor:
     """By a frozen `weight`, plus `b` times `a`."""
-    return apply(_AdaptedLinear, x, weight, a, b, _Products(precision, counts))
+    return apply(_AdaptedLinear, x, weight, a, b, _Products(precision, counts, backward_only))
 
 
 @dataclass(frozen=True)
 class _Products:
     precision: Precision
     counts: Counts
+    backward_only: bool
 
     def operand(self, x: Tensor) -> Tensor:
         return operand(x.contiguous(), self.precision)
@@ -61,6 +70,8 @@ class _Linear(PyLayer):
         if not weight.stop_gradient:
             ctx.make_x, sources = _recipe_of(x)
             ctx.save_for_backward(*sources)
+        if products.backward_only:
+            return zero_product(x, weight, products.counts)
         return products.times(products.operand(x), weight, "NT")
 
     @staticmethod
@@ -82,6 +93,8 @@ class _AdaptedLinear(PyLayer):
         (ctx.make_x, sources), x = _recipe_of(x), products.operand(x)
         low = products.times(x, a, "NT")
         ctx.save_for_backward(a, b, low, *sources)
+        if products.backward_only:
+            return zero_product(x, weight, products.counts)
         return products.times(low, b, "NT", onto=products.times(x, weight, "NT"))
 
     @staticmethod

@@ -10,19 +10,28 @@ from paddle_post.ops import reference
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gpu import determinism
 from paddle_post.ops.gradients import Lookup, weight_gradients
-from paddle_post.ops.reference import Counts, Weight, by_expert
+from paddle_post.ops.reference import Counts, Weight, by_expert, zero_product
 
 ALIGNMENT = 8  # of a 16-bit matrix's rows, for the tensor cores
 
 
-def linear(x: Tensor, weight: Weight, precision: Precision = FLOAT32, counts: Counts = None) -> Tensor:
-    return _Linear.apply(x.astype(precision.name), weight, counts)
+def linear(
+    x: Tensor, weight: Weight, precision: Precision = FLOAT32, counts: Counts = None, backward_only: bool = False
+) -> Tensor:
+    return _Linear.apply(x.astype(precision.name), weight, counts, backward_only)
 
 
 def adapted_linear(
-    x: Tensor, weight: Weight, a: Tensor, b: Tensor, precision: Precision = FLOAT32, counts: Counts = None
+    x: Tensor,
+    weight: Weight,
+    a: Tensor,
+    b: Tensor,
+    precision: Precision = FLOAT32,
+    counts: Counts = None,
+    backward_only: bool = False,
 ) -> Tensor:
-    return linear(x, weight, precision, counts) + linear(linear(x, a, precision, counts), b, precision, counts)
+    frozen, low = linear(x, weight, precision, counts, backward_only), linear(x, a, precision, counts)
+    return frozen + linear(low, b, precision, counts, backward_only)
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
@@ -68,11 +77,11 @@ def _product(x: Tensor, weight: Weight, transposed: bool, counts: Counts) -> Ten
 
 class _Linear(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight, counts: Counts) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Weight, counts: Counts, backward_only: bool) -> Tensor:
         ctx.weight, ctx.counts, ctx.needs_dx = weight, counts, not x.stop_gradient
         if not weight.stop_gradient:
             ctx.save_for_backward(x)
-        return _product(x, weight, True, counts)
+        return zero_product(x, weight, counts) if backward_only else _product(x, weight, True, counts)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
