@@ -2,13 +2,17 @@
 
 import math
 import multiprocessing
+import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import psutil  # type: ignore[import-untyped, unused-ignore]
+
 from benchmarks import trl_peer
 
 _WORTH_MORE_MEMORY = 0.97  # of the best time so far
+_SHARE_OF_FREE_MEMORY = 0.75  # past which a variant fails, so that it cannot take the machine down
 
 
 def choose(choices: dict[str, list[Any]], **job: Any) -> dict[str, Any]:
@@ -40,6 +44,8 @@ def _try(variant: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
 
 
 def _time_step(variant: dict[str, Any], job: dict[str, Any]) -> dict[str, float]:
+    limit = int(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     began = time.monotonic()
     trl_peer.make_trainer(**job, variant=variant).train()
     return {"seconds": time.monotonic() - began, "cpu_seconds": time.process_time()}
