@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import attention, passes
+from benchmarks import attention, decoding, passes
 from benchmarks.cases import CASES, HH_FILE, SMALL_MODEL, Case
 from benchmarks.comparison import Comparison
 from benchmarks.results import Results
@@ -15,7 +15,7 @@ from benchmarks.results import Results
 from paddle_post.common import machine
 from paddle_post.weights.model_folder import fetch_model
 
-_PASSES = ["ideas", "attention", "memory"]
+_PASSES = ["decoding", "ideas", "attention", "memory"]
 _USUAL = [*(name for name, case in CASES.items() if case.is_usual), *_PASSES]
 
 
@@ -81,7 +81,9 @@ def main() -> None:
     for part, name in names.items():
         print(f"\n{part}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            if part == "ideas":
+            if part == "decoding":
+                decoding.compare(models[name], args.precision)
+            elif part == "ideas":
                 passes.compare_ideas(models[name], args.data / HH_FILE, Path(folder))
             elif part == "attention":
                 attention.compare()
