@@ -7,7 +7,6 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks import matmul
 from benchmarks.measure import measure_call
 from paddle_post.common import machine
 from paddle_post.inference.model import InferenceOptions, LanguageModel
@@ -20,7 +19,7 @@ _STREAMED_BYTES = 1 << 30  # far more than any cache holds
 
 def compare(model: Path, precision: str) -> None:
     bandwidth = measure_call("decoding", "torch_bandwidth").result
-    flops = 1e9 * matmul.rates(precision)["torch"]
+    flops = 1e9 * measure_call("matmul", "torch_rate", precision=precision).result
     print(f"  torch reads memory at {bandwidth / 1e9:.1f} GB/s, and multiplies at {flops / 1e9:.0f} GFLOP/s")
     count, size, seconds = measure_call("decoding", "time_tokens", folder=model, precision=precision).result
     for replies, taken in zip(_REPLIES, seconds, strict=True):
