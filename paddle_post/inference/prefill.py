@@ -12,7 +12,7 @@ from paddle_post.common.errors import RunError
 from paddle_post.data import TokenPath
 from paddle_post.data.example import common_length
 from paddle_post.inference.requests import Continuation, Likelihood
-from paddle_post.models.context import Context, forest_attention, table_rows
+from paddle_post.models.context import Context, forest_attention, segments_of, table_rows
 from paddle_post.packing.forest import Edges, Forest, marked_long
 from paddle_post.packing.trie import Ints
 from paddle_post.parallel.decoding import Decoding
@@ -83,7 +83,7 @@ class Prefiller:
         kept: dict[int, Sequence[Tensor]] = {}
         positions = table_rows(config, forest.positions[carried:], forest.is_long[carried:])
         attend = forest_attention(config, forest)
-        context = Context(positions, forest.parents(), attend, past=past, kept=kept, ends=ends)
+        context = Context(positions, segments_of(forest.parents(), ends), attend, past=past, kept=kept)
         states = self.model.forward(ops.to_device(forest.tokens[carried:]), context)
         if carried:
             states = paddle.concat([paddle.gather(last.states, carried_rows), states])

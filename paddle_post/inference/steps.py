@@ -13,7 +13,7 @@ from paddle import Tensor
 
 from paddle_post import ops
 from paddle_post.inference.kv_cache import KeyValueCache, Segment
-from paddle_post.models.context import CachedLayer, Context, rope_rows
+from paddle_post.models.context import CachedLayer, Context, rope_rows, segments_of
 from paddle_post.ops.gpu import decoding, triton_device
 from paddle_post.ops.gpu.graphs import Replayer
 from paddle_post.ops.paged import Segments
@@ -64,7 +64,7 @@ class Stepper:
                 for layer, tensors in pool.tensors.items():
                     layers[layer] = CachedLayer(tensors, slots, reads, self._derived[layer])
             places = np.arange(count, dtype=np.int32)
-            return model.forward(tokens, Context(positions, -1 - places, ends=places, cache=layers))
+            return model.forward(tokens, Context(positions, segments_of(-1 - places, places), cache=layers))
 
         if self._pool_sizes != (sizes := [pool.pages for pool in pools]):  # the pools have moved
             self._pool_sizes = sizes

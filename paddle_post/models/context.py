@@ -39,7 +39,7 @@ class CachedLayer(NamedTuple):
 @dataclass(frozen=True)
 class Context:
     positions: Tensor  # as rows of rope's tables
-    parents: Ints  # each token's parent in the whole pack, or a negative number where the pass does not have it
+    segments: ops.ForestSegments  # the whole pack, as the mixers with state read it
     attend: Attend | None = None  # in a forest
     outputs: Tensor | None = None  # the tokens whose final states are wanted, where those are not all
     routing: Routing | None = None
@@ -48,16 +48,21 @@ class Context:
     # In prefill, by layer: what it kept of the pack's first tokens, which an earlier pack computed, and of this pack.
     past: dict[int, Sequence[Tensor]] = field(default_factory=dict)
     kept: dict[int, Sequence[Tensor]] | None = None
-    ends: Ints = field(default_factory=lambda: np.zeros(1, np.int32))  # the tokens whose states are kept; never empty
     cache: Mapping[int, CachedLayer] = field(default_factory=dict)  # in decoding, by layer
 
     @classmethod
     def idle(cls, token: Tensor) -> "Context":
         """For a pass over one token whose result is not read."""
-        return cls(token, np.full(1, -1, np.int32), lambda _window, q, _k, v: q[..., : v.shape[2]].contiguous())
+        root = segments_of(np.full(1, -1, np.int32))
+        return cls(token, root, lambda _window, q, _k, v: q[..., : v.shape[2]].contiguous())
 
     def of_outputs(self, x: Tensor) -> Tensor:
         return x if self.outputs is None else paddle.gather(x, self.outputs)
+
+
+def segments_of(parents: Ints, ends: Ints | None = None) -> ops.ForestSegments:
+    """For `Context.segments`. `ends` are the tokens whose states are kept."""
+    return ops.ForestSegments(parents, np.zeros(0, np.int32) if ends is None else ends, ops.to_device)
 
 
 def table_rows(config: DecoderConfig, positions: np.ndarray, is_long: np.ndarray) -> Tensor:

@@ -44,7 +44,7 @@ class Mixer(nn.Layer):
             starts = [paddle.zeros([1, *shape], "float32") for shape in cache.shapes]
 
         def run(*whole: Tensor) -> Tensor:
-            outputs, states = scan(context.parents, starts, context.ends, *whole)
+            outputs, states = scan(context.segments.parents, starts, context.segments.ends.tolist() or [0], *whole)
             if cached:
                 for pool, state in zip(cached.pools, states, strict=True):
                     paddle.scatter_(pool, cached.slots, state)

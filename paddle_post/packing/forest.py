@@ -43,8 +43,9 @@ class Forest:
         return cls(tokens & ~_LONG, positions, start_rows, trie.nodes, trie.size, tokens >= _LONG)
 
     def parents(self) -> Ints:
-        """The index of each token's parent, or -1 for a root. Each token of padding is a root."""
+        """The index of each token's parent, or -1 for a root. The padding is one path, which costs a scan least."""
         parents = np.full(len(self.tokens), -1, np.int32)
+        parents[self.real_tokens + 1 :] = np.arange(self.real_tokens, len(parents) - 1)
         for nodes in self.nodes:
             parents[nodes[1:]] = nodes[:-1]
         return parents

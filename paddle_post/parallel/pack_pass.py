@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 
 from paddle_post import ops
 from paddle_post.models.config import DecoderConfig
-from paddle_post.models.context import Context, Routing, forest_attention, table_rows
+from paddle_post.models.context import Context, Routing, forest_attention, segments_of, table_rows
 from paddle_post.objectives.base import HITS, SCORE, TokenScores, TokenTerms
 from paddle_post.packing import MicroBatch
 from paddle_post.parallel.all_to_all import ContextParallel
@@ -58,7 +58,7 @@ class PackPass:
             routing = Routing(ops.to_device(forest.path_counts()[tokens], "float32"), router_gradients)
         self.context = Context(
             table_rows(config, forest.positions[tokens], forest.is_long[tokens]),
-            forest.parents(),
+            segments_of(forest.parents()),
             ranks.attending(forest_attention(config, forest)),
             outputs=on_device(edges.predictors[predictors] - np.int32(tokens.start), multiple),
             routing=routing,

@@ -1,5 +1,29 @@
 """The ops on our C++ kernels and the matmul libraries in Paddle's wheel."""
 
-from paddle_post.ops.cpu import adamw, attention, cache, experts, head, linear, matmul, native, pointwise, rope
+from paddle_post.ops.cpu import (
+    adamw,
+    attention,
+    cache,
+    experts,
+    head,
+    linear,
+    matmul,
+    native,
+    pointwise,
+    recurrence,
+    rope,
+)
 
-__all__ = ["adamw", "attention", "cache", "experts", "head", "linear", "matmul", "native", "pointwise", "rope"]
+__all__ = [
+    "adamw",
+    "attention",
+    "cache",
+    "experts",
+    "head",
+    "linear",
+    "matmul",
+    "native",
+    "pointwise",
+    "recurrence",
+    "rope",
+]
