@@ -1,7 +1,7 @@
 """A Hugging Face config.json, read strictly: a field that changes the mathematics works or is refused."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -31,10 +31,14 @@ _ROPE_KEYS = {
     "yarn": ("factor", "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"),
     "longrope": ("factor", "short_factor", "long_factor", "attention_factor"),
 }
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_EARLIER_LAYER_TYPES = {"attention": FULL, "mamba": LINEAR}
 # Every type may carry these. `finetuned` is a note that early YaRN models left.
 _ANY_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL_LENGTH, "finetuned")
 _HAS_TWO_ROPES = ("gemma3_text", "olmo3")  # one for each layer type
+# These divide the frequencies among an image's three axes. A token of text has the same position on all three.
+_MULTIMODAL_ROPE_KEYS = dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), ("mrope_section", "mrope_interleaved"))
+_EPSILON_KEYS = ("norm_eps", "layer_norm_epsilon")  # a family with a default for one has it in place of rms_norm_eps
 # For these fields a null means absent. For others, such as sliding_window, null has a meaning.
 _NULL_IS_ABSENT = ("rope_theta", "rope_local_base_freq", "rms_norm_eps", "max_position_embeddings")
 
@@ -44,18 +48,20 @@ class HFConfig:
         self.where, self._given, self._ropes = where, {**defaults, **_stated(raw)}, dict[tuple[Any, ...], RopeSpec]()
         self.values = {key: value for key, value in self._given.items() if value is not None}
         self._activation = {"hidden_act": defaults.get("hidden_act", "silu")}  # a family's blocks compute its default
-        for key, only in (_ONLY_VALUES | self._activation).items():
-            if self.values.get(key, only) != only:
-                raise self.unsupported(key)
+        self._epsilon_key = next((key for key in _EPSILON_KEYS if key in defaults), "rms_norm_eps")
+        self.require(**_ONLY_VALUES | self._activation)
         if "quantization_config" in self.values and not four_bit_type(raw):
             raise unread_quantization(where, "quantization_config names another form")
-        kinds = self.values.get("layer_types", [])
-        if not isinstance(kinds, list) or any(kind not in (FULL, SLIDING) for kind in kinds):
-            raise self.unsupported("layer_types")
+
+    def require(self, **only: Any) -> None:
+        """Refuses any of these fields that is given with another value."""
+        for key, value in only.items():
+            if self.values.get(key, value) != value:
+                raise self.unsupported(key)
 
     @property
     def norm_epsilon(self) -> float:
-        return self.number("rms_norm_eps", 1e-6)
+        return self.number(self._epsilon_key, 1e-6)
 
     @cached_property
     def heads(self) -> tuple[int, int, int]:
@@ -106,8 +112,17 @@ class HFConfig:
         is_idle = rope["rope_type"] in ("default", "linear")
         return {key: value for key, value in rope.items() if not (is_idle and key == _ORIGINAL_LENGTH)}
 
+    def layer_types(self, known: Sequence[str], key: str = "layer_types") -> list[str]:
+        """The list under `key`, in today's spelling. It is empty where the config has none."""
+        if not isinstance(given := self.values.get(key, []), list):
+            raise self.unsupported(key)
+        kinds = [_EARLIER_LAYER_TYPES.get(str(kind), kind) for kind in given]
+        if any(kind not in known for kind in kinds):
+            raise self.unsupported(key)
+        return kinds
+
     def layer_type(self, layer: int, slides_by_default: bool) -> str:
-        kinds = self.values.get("layer_types", [])
+        kinds = self.layer_types((FULL, SLIDING))
         return kinds[layer] if layer < len(kinds) else SLIDING if slides_by_default else FULL
 
     def window(self, layer: int, by_default: bool) -> int | None:
@@ -207,7 +222,8 @@ def _rope_fields(raw: Mapping[str, Any], layer_type: str | None, where: str) -> 
         kind = "longrope"
     if not isinstance(kind, str) or kind not in _ROPE_KEYS:
         raise InputError(f"{where}: rope type {kind!r} is not supported; {', '.join(_ROPE_KEYS)} are.")
-    if unknown := [key for key in rope if key not in _ROPE_KEYS[kind] + _ANY_ROPE_KEYS]:
+    known = (*_ROPE_KEYS[kind], *_ANY_ROPE_KEYS, *_MULTIMODAL_ROPE_KEYS.get(raw["model_type"], ()))
+    if unknown := [key for key in rope if key not in known]:
         raise InputError(f"{where}: {unknown[0]} is not supported as a setting of {kind} rope. Choose another model.")
     # In the order that transformers prefers them.
     length = raw.get(_ORIGINAL_LENGTH) or rope.get(_ORIGINAL_LENGTH) or raw.get("max_position_embeddings")

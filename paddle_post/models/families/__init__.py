@@ -7,7 +7,7 @@ from typing import Any
 from paddle_post.common.errors import InputError
 from paddle_post.models.families import dense, routed
 from paddle_post.models.families.layers import norm
-from paddle_post.models.hf_config import CLASSIFIER, HFConfig
+from paddle_post.models.hf_config import CLASSIFIER, FULL, SLIDING, HFConfig
 from paddle_post.models.spec import FINAL_NORM, LayerSpec, ModelSpec
 
 _MOST_LAYERS = 4096
@@ -18,7 +18,9 @@ class Family:
     class_prefix: str  # of transformers' classes
     layer: Callable[[HFConfig, int, str], LayerSpec]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for absent fields, where they are not Llama's
-    ends: Callable[[HFConfig], dict[str, Any]] = lambda config: {}  # further fields of its `ModelSpec`
+    ends: Callable[[HFConfig], dict[str, Any]] = lambda config: {}  # further or other fields of its `ModelSpec`
+    layer_types: tuple[str, ...] = (FULL, SLIDING)  # those that its config may list
+    layer_count: Callable[[HFConfig], int] = lambda config: config.count("num_hidden_layers")
 
 
 def _granite_ends(config: HFConfig) -> dict[str, Any]:
@@ -138,8 +140,9 @@ def parse_spec(raw: dict[str, Any], where: str) -> ModelSpec:
     family = FAMILIES[model_type := config.values["model_type"]]
     if "sliding_window" in config.values and "sliding_window" not in family.defaults:
         raise config.unsupported("sliding_window")
-    if (layers := config.count("num_hidden_layers")) > _MOST_LAYERS:
-        raise config.unsupported("num_hidden_layers")
+    config.layer_types(family.layer_types)
+    if (layers := family.layer_count(config)) > _MOST_LAYERS:
+        raise InputError(f"{where}: num_hidden_layers is {layers}, which is not supported. Choose another model.")
     spec = ModelSpec(
         model_type=model_type,
         vocab_size=config.count("vocab_size"),
@@ -147,8 +150,8 @@ def parse_spec(raw: dict[str, Any], where: str) -> ModelSpec:
         layers=tuple(family.layer(config, index, f"model.layers.{index}") for index in range(layers)),
         final_norm=norm(config, FINAL_NORM.removesuffix(".weight")),
         tied=config.flag("tie_word_embeddings"),
-        **family.ends(config) | (_TOWERS if raw["model_type"] in MULTIMODAL else {}),
     )
+    spec = replace(spec, **family.ends(config) | (_TOWERS if raw["model_type"] in MULTIMODAL else {}))
     return spec.with_reward_head() if config.is_reward_model else spec
 
 

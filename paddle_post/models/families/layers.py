@@ -7,6 +7,8 @@ from paddle_post.common.errors import InputError
 from paddle_post.models.hf_config import HFConfig
 from paddle_post.models.spec import AttentionSpec, BlockSpec, LayerSpec, LinearSpec, MixerSpec, MLPSpec, NormSpec
 
+_SCALE_BY_ONE_PLUS_WEIGHT = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+
 
 def modules(parent: str, **outputs: int) -> tuple[tuple[str, int], ...]:
     return tuple((f"{parent}.{name}", size) for name, size in outputs.items())
@@ -14,19 +16,31 @@ def modules(parent: str, **outputs: int) -> tuple[tuple[str, int], ...]:
 
 def fused(linear: LinearSpec, name: str) -> LinearSpec:
     """Turns a linear's projections into the rows of one module, called `name`."""
-    return replace(linear, modules=tuple((f"{old.rpartition('.')[0]}.{name}", size) for old, size in linear.modules))
+    return renamed(linear, *[name] * len(linear.modules))
+
+
+def renamed(linear: LinearSpec, *names: str) -> LinearSpec:
+    """Gives each of a linear's projections another name within its block."""
+    pairs = zip(linear.modules, names, strict=True)
+    return replace(linear, modules=tuple((f"{old.rpartition('.')[0]}.{name}", size) for (old, size), name in pairs))
 
 
 def norm(config: HFConfig, name: str) -> NormSpec:
-    offset = 1.0 if config.values["model_type"].startswith("gemma") else 0.0
+    offset = float(config.values["model_type"] in _SCALE_BY_ONE_PLUS_WEIGHT)
     return NormSpec(f"{name}.weight", config.count("hidden_size"), config.norm_epsilon, offset=offset)
 
 
 def attention(
-    config: HFConfig, name: str, *, qkv_bias: bool = False, out_bias: bool = False, head_norms: bool = False
+    config: HFConfig,
+    name: str,
+    *,
+    qkv_bias: bool = False,
+    out_bias: bool = False,
+    head_norms: bool = False,
+    module: str = "self_attn",
 ) -> AttentionSpec:
     """Attention that has no `rope` yet. `name` is the layer's name."""
-    width, (heads, kv_heads, dim), name = config.count("hidden_size"), config.heads, f"{name}.self_attn"
+    width, (heads, kv_heads, dim), name = config.count("hidden_size"), config.heads, f"{name}.{module}"
     qkv = modules(name, q_proj=heads * dim, k_proj=kv_heads * dim, v_proj=kv_heads * dim)
     return AttentionSpec(
         qkv=LinearSpec("column", width, qkv, qkv_bias),

@@ -23,10 +23,10 @@ COUNT_KEYS = ("n_routed_experts", "moe_num_experts", "num_local_experts", "num_e
 _USUAL = tuple(f"experts.{{}}.{name}_proj" for name in ("gate", "up", "down"))
 
 
-def _experts(
+def experts(
     config: HFConfig, name: str, units_key: str, names: tuple[str, ...] = _USUAL, within: str = "", **fields: Any
 ) -> ExpertsSpec:
-    """`names` are an expert's three modules. `within` is the block's name in transformers, where that differs."""
+    """`names` are an expert's modules, down last. `within` is the block's name in transformers, where that differs."""
     width, units, within = config.count("hidden_size"), config.count(units_key), within or name
     count_key, chosen_key = config.first_given(*COUNT_KEYS), config.first_given("moe_k", "num_experts_per_tok")
     count, chosen = config.count(count_key), config.count(chosen_key)
@@ -34,14 +34,14 @@ def _experts(
         raise config.unsupported(chosen_key if chosen > count else count_key)
     gate_up, down = (
         tuple((f"{name}.{pattern.format(expert)}", outputs) for expert in range(count) for pattern in part)
-        for part, outputs in ((names[:2], units), (names[2:], width))
+        for part, outputs in ((names[:-1], units), (names[-1:], width))
     )
-    experts = MLPSpec(
+    mlps = MLPSpec(
         gate_up=LinearSpec("column", width, gate_up, experts=count, fused_name=f"{within}.experts.gate_up_proj"),
         down=LinearSpec("row", units, down, experts=count, fused_name=f"{within}.experts.down_proj"),
     )
     router = TensorSpec(f"{name}.gate.weight", (count, width), f"{within}.gate.weight")
-    return ExpertsSpec(router=router, experts=experts, chosen=chosen, **fields)
+    return ExpertsSpec(router=router, experts=mlps, chosen=chosen, **fields)
 
 
 def _least_total(config: HFConfig) -> float | None:
@@ -50,30 +50,40 @@ def _least_total(config: HFConfig) -> float | None:
 
 def mixtral(config: HFConfig, index: int, name: str) -> LayerSpec:
     names = ("experts.{}.w1", "experts.{}.w3", "experts.{}.w2")
-    block = _experts(config, f"{name}.block_sparse_moe", "intermediate_size", names, f"{name}.mlp")
+    block = experts(config, f"{name}.block_sparse_moe", "intermediate_size", names, f"{name}.mlp")
     return replace(dense.mistral(config, index, name), feed_forward=block)
 
 
 def granite(config: HFConfig, index: int, name: str) -> LayerSpec:
+    return replace(dense.granite(config, index, name), feed_forward=granite_experts(config, name))
+
+
+def granite_experts(config: HFConfig, name: str) -> ExpertsSpec:
     block_name = f"{name}.block_sparse_moe"
-    block = _experts(config, block_name, "intermediate_size", ("input_linear", "input_linear", "output_linear"))
+    block = experts(config, block_name, "intermediate_size", ("input_linear", "input_linear", "output_linear"))
     router = TensorSpec(f"{block_name}.router.layer.weight", block.router.shape, f"{block_name}.router.weight")
-    return replace(dense.granite(config, index, name), feed_forward=replace(block, router=router))
+    return replace(block, router=router)
 
 
-def _qwen_experts(config: HFConfig, index: int, name: str, **fields: Any) -> ExpertsSpec | None:
+def qwen_experts(config: HFConfig, index: int, name: str, **fields: Any) -> ExpertsSpec | None:
     if index in config.numbers("mlp_only_layers") or (index + 1) % config.count("decoder_sparse_step", 1):
         return None
-    return _experts(config, f"{name}.mlp", "moe_intermediate_size", least_total=_least_total(config), **fields)
+    return experts(config, f"{name}.mlp", "moe_intermediate_size", least_total=_least_total(config), **fields)
 
 
 def qwen2(config: HFConfig, index: int, name: str) -> LayerSpec:
     slides = index % 2 == 0 and index < config.index("max_window_layers")
     window = config.window(index, slides) if config.flag("use_sliding_window") else None
-    shared = mlp(config, f"{name}.mlp.shared_expert", config.count("shared_expert_intermediate_size"))
-    gate = TensorSpec(f"{name}.mlp.shared_expert_gate.weight", (1, config.count("hidden_size")))
     mixer = whole_rope(config, attention(config, name, qkv_bias=config.flag("qkv_bias")), window)
-    return layer(config, name, mixer, _qwen_experts(config, index, name, shared=shared, shared_gate=gate))
+    return layer(config, name, mixer, qwen_experts(config, index, name, **qwen_shared_expert(config, name)))
+
+
+def qwen_shared_expert(config: HFConfig, name: str) -> dict[str, Any]:
+    """The fields of an `ExpertsSpec`."""
+    return {
+        "shared": mlp(config, f"{name}.mlp.shared_expert", config.count("shared_expert_intermediate_size")),
+        "shared_gate": TensorSpec(f"{name}.mlp.shared_expert_gate.weight", (1, config.count("hidden_size"))),
+    }
 
 
 def qwen3(config: HFConfig, index: int, name: str) -> LayerSpec:
@@ -82,7 +92,7 @@ def qwen3(config: HFConfig, index: int, name: str) -> LayerSpec:
         config.window(index, True) if config.flag("use_sliding_window") else None,
     )
     mixer = whole_rope(config, attention(config, name, qkv_bias=bias, out_bias=bias, head_norms=True), window)
-    return layer(config, name, mixer, _qwen_experts(config, index, name))
+    return layer(config, name, mixer, qwen_experts(config, index, name))
 
 
 def _shared(config: HFConfig, name: str, key: str) -> MLPSpec | None:
@@ -98,7 +108,7 @@ def ernie(config: HFConfig, index: int, name: str) -> LayerSpec:
     if not is_within or (index + 1) % config.count("moe_layer_interval", 1):
         return plain
     shared, least = _shared(config, name, "moe_num_shared_experts"), config.number("moe_norm_min", 1e-12)
-    block = _experts(config, f"{name}.mlp", "moe_intermediate_size", shared=shared, least_total=least)
+    block = experts(config, f"{name}.mlp", "moe_intermediate_size", shared=shared, least_total=least)
     bias_name = "moe_statics.e_score_correction_bias"
     bias = TensorSpec(f"{name}.mlp.{bias_name}", (1, block.count), f"{name}.mlp.gate.{bias_name}")
     return replace(plain, feed_forward=replace(block, correction_bias=bias))
@@ -107,20 +117,21 @@ def ernie(config: HFConfig, index: int, name: str) -> LayerSpec:
 def _deepseek_experts(config: HFConfig, index: int, name: str) -> ExpertsSpec | None:
     if index < config.index("first_k_dense_replace"):
         return None
-    for key, only in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
-        if config.values.get(key, only) != only:
-            raise config.unsupported(key)
-    block = _experts(
-        config, f"{name}.mlp", "moe_intermediate_size", scoring="sigmoid", least_total=_least_total(config)
-    )
+    config.require(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
+    block = experts(config, f"{name}.mlp", "moe_intermediate_size", shared=_shared(config, name, "n_shared_experts"))
+    return with_deepseek_router(config, block)
+
+
+def with_deepseek_router(config: HFConfig, block: ExpertsSpec) -> ExpertsSpec:
     groups, chosen_groups = config.count("n_group", 1), config.count("topk_group", 1)
     each = block.count // groups
     if block.count % groups or chosen_groups > groups or each * chosen_groups < block.chosen or each < min(groups, 2):
         raise InputError(f"{config.where}: n_group and topk_group do not suit the number of experts. Restore the file.")
     return replace(
         block,
-        correction_bias=TensorSpec(f"{name}.mlp.gate.e_score_correction_bias", (block.count,)),
-        shared=_shared(config, name, "n_shared_experts"),
+        correction_bias=TensorSpec(block.router.name.replace(".weight", ".e_score_correction_bias"), (block.count,)),
+        scoring="sigmoid",
+        least_total=_least_total(config),
         scale=config.number("routed_scaling_factor"),
         groups=groups,
         chosen_groups=chosen_groups,
