@@ -1,10 +1,11 @@
-"""Compile, check or time the Triton kernels. It needs Triton and NumPy, torch to run them, and never Paddle."""
+"""Compile, check, time or tune the Triton kernels. It needs Triton and NumPy, torch to run them, and never Paddle."""
 
 import argparse
-import multiprocessing
+import multiprocessing.pool
 import os
 import pkgutil
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,14 +19,14 @@ if TYPE_CHECKING:
     from tools.kernels.torch_device import TorchDevice
 
 ROOT = Path(__file__).resolve().parent.parent
-MOST_PROCESSES, SECONDS_A_CASE = 12, 180  # of `check` on a GPU
+MOST_PROCESSES, SECONDS_A_CASE = 15, 180  # of `check` and `tune` on a GPU
 Step = tuple[str, Callable[[], Iterator[tuple[bool, str]]]]  # a name, and lines that each say whether they are a fault
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    for steps in (compile_steps, check_steps, bench_steps):
+    for steps in (compile_steps, check_steps, bench_steps, tune_steps):
         command = commands.add_parser(steps.__name__.removesuffix("_steps"), help=steps.__doc__)
         command.set_defaults(steps=steps)
         command.add_argument("--only", nargs="+", metavar="NAME", help="Some of the kernels, such as attention.")
@@ -92,13 +93,18 @@ def check_steps(options: argparse.Namespace) -> Iterator[Step]:
     if options.interpret:
         yield from ((str(case), partial(compared, case, partial(case.errors, device))) for case in cases)
         return
-    # The cases compile about 300 kernels. Each case gets a new process, since a CUDA error lasts as long as its own.
-    os.environ["OMP_NUM_THREADS"] = "1"
-    processes = min(len(os.sched_getaffinity(0)), MOST_PROCESSES)
-    with multiprocessing.get_context("spawn").Pool(processes, find_kernels, maxtasksperchild=1) as pool:
+    with worker_pool() as pool:
         results = [pool.apply_async(errors_on_gpu, [case]) for case in cases]
         for case, result in zip(cases, results, strict=True):
             yield str(case), partial(compared, case, partial(result.get, SECONDS_A_CASE))
+
+
+def worker_pool() -> multiprocessing.pool.Pool:
+    """Compiling takes most of the time. Each task gets a new process, since a CUDA error lasts as long as its own."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "triton"])
+    return context.Pool(min(len(os.sched_getaffinity(0)), MOST_PROCESSES), find_kernels, maxtasksperchild=1)
 
 
 def errors_on_gpu(case: "KernelCase") -> dict[str, float]:
@@ -129,6 +135,23 @@ def bench_steps(options: argparse.Namespace) -> Iterator[Step]:
 
     names = [module.name for module in pkgutil.iter_modules(benches.__path__)]
     yield from ((name, partial(measured, name)) for name in chosen(names, options))
+
+
+def tune_steps(options: argparse.Namespace) -> Iterator[Step]:
+    """Time each kernel with other tile sizes, and list the fastest beside those in use."""
+    from tools.kernels import sweeps, tuning
+
+    torch_device(options)
+    all_sweeps = sweeps.toy() if options.interpret else sweeps.real()
+    with worker_pool() as pool, tempfile.NamedTemporaryFile() as lock:
+        timed = partial(tuning.time_launches, lock=lock.name, interprets=options.interpret)
+        started = [
+            (sweep, pool.map_async(partial(timed, sweep), tuning.batches(sweep), chunksize=1))
+            for name in chosen(list(all_sweeps), options)
+            for sweep in all_sweeps[name]
+        ]
+        for sweep, result in started:
+            yield str(sweep.case), partial(tuning.ranking, partial(result.get, SECONDS_A_CASE))
 
 
 def find_kernels() -> None:

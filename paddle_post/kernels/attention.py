@@ -67,7 +67,7 @@ def forward(
 ) -> tuple[Array, Array]:
     """Returns the result and, for the backward pass, the base-2 logarithm of each softmax's total, by head."""
     (tokens, heads, _), value_dim = q.shape, v.shape[2]
-    tiling, _ = tiles.tilings(device.card, q, v)
+    tiling = tiles.forward_tiling(device.card, q, v)
     out, log_totals = (
         device.empty([tokens, heads, value_dim], dtype_of(q)),
         device.empty([heads, mask.padded], "float32"),

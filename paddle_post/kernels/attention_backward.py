@@ -210,7 +210,7 @@ def backward(
     grid = [mask.padded // rows, heads]
     device.launch(attention_baselines, grid, out, dout, baselines, tokens, value_dim, rows, columns)
 
-    _, tiling = tiles.tilings(device.card, q, v)
+    tiling = tiles.backward_tiling(device.card, q, v)
     gradients, widest = [device.empty(x.shape, dtype_of(x)) for x in inputs], max(dim, value_dim)
     programs = triton.cdiv(tokens, tiling.rows) * ((1 + tiling.apart) * kv_heads + heads)
     device.launch(

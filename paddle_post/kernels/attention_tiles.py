@@ -103,9 +103,17 @@ class Shape:
         )
 
 
-def tilings(card: Card, q: Array, v: Array) -> tuple[ForestTiling, ForestTiling]:
+def _tilings(card: Card, q: Array, v: Array) -> tuple[ForestTiling, ForestTiling]:
     by_width = _FLOAT32 if dtype_of(q) == "float32" else {9: _HOPPER, 10: _BLACKWELL}.get(card.capability[0], _AMPERE)
     return next(pair for width, pair in by_width.items() if max(q.shape[2], v.shape[2]) <= width)
+
+
+def forward_tiling(card: Card, q: Array, v: Array) -> ForestTiling:
+    return _tilings(card, q, v)[0]
+
+
+def backward_tiling(card: Card, q: Array, v: Array) -> ForestTiling:
+    return _tilings(card, q, v)[1]
 
 
 def heads_at_once(k: Array, v: Array) -> int:

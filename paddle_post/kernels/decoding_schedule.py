@@ -4,7 +4,6 @@ A task is a run of cached tokens and the rows that read it. It leaves a partial 
 row's partial results are joined afterwards. The schedule's size does not depend on how long the contexts are.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -54,21 +53,21 @@ def padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), 16)
 
 
-@cache
-def tiling(card: Card, shape: Heads) -> Tiling:
+def _tile(card: Card, shape: Heads) -> tuple[int, int, int, int]:
+    """Queries, keys, warps and stages. A key's address is loaded too, so each tile fetched ahead takes two stages."""
     row_bytes = padded(max(shape.key_dim, shape.value_dim)) * itemsize(shape.dtype)
     is_roomy = card.shared_memory > 128 * 1024
-    # A key's address is itself loaded, so it takes two stages to fetch one more tile ahead.
     if row_bytes <= 256 and shape.dtype != "float32":
-        queries, keys, warps, stages = 64, 64, 4, 5
-    elif row_bytes <= 512 and shape.dtype != "float32":
-        queries, keys, warps, stages = 32, 32, 4, 5
-    elif row_bytes <= 512:
-        queries, keys, warps, stages = 16, 16, 4, 5
-    elif row_bytes <= 1024 and shape.dtype != "float32" and is_roomy:
-        queries, keys, warps, stages = 32, 32, 8, 5
-    else:
-        queries, keys, warps, stages = 16, 16, 8, 3 if row_bytes <= 1024 else 1
+        return 64, 64, 4, 5
+    if row_bytes <= 512:
+        return (16, 16, 4, 5) if shape.dtype == "float32" else (32, 32, 4, 5)
+    if row_bytes <= 1024 and shape.dtype != "float32" and is_roomy:
+        return 32, 32, 8, 5
+    return 16, 16, 8, 3 if row_bytes <= 1024 else 1
+
+
+def tiling(card: Card, shape: Heads) -> Tiling:
+    queries, keys, warps, stages = _tile(card, shape)
     group = shape.heads // shape.kv_heads
     heads = min(group, queries)
     head_blocks = shape.kv_heads * -(-group // heads)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from paddle_post.kernels.device import Array, Device
 
-_BLOCK = 4096
+_BLOCK, _WARPS = 4096, 16
 _LN_2 = tl.constexpr(0.6931471805599453)
 
 
@@ -166,7 +166,7 @@ def sample(device: Device, logits: Array, settings: Array) -> Array:
     scratch, drawn = device.empty([rows, size + block], "float32"), device.empty([rows, 2], "float64")
     blocks = max(triton.next_power_of_2(triton.cdiv(size, block)), 2)
     device.launch(
-        _sample, [rows], logits, settings, scratch, drawn, SIZE=size, BLOCK=block, BLOCKS=blocks, num_warps=16
+        _sample, [rows], logits, settings, scratch, drawn, SIZE=size, BLOCK=block, BLOCKS=blocks, num_warps=_WARPS
     )
     return drawn
 
