@@ -6,14 +6,14 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_post.kernels.checking import TOLERANCE
+from paddle_post.kernels import checking
 from paddle_post.ops import devices
 from paddle_post.ops.devices import Precision
 
 
 def tolerance(precision: Precision) -> float:
     # A GPU may run float32 matmuls in TF32, which has float16's digits.
-    return TOLERANCE["float16" if devices.uses_gpu_forms() and not precision.is_mixed else precision.name]
+    return checking.TOLERANCE["float16" if devices.uses_gpu_forms() and not precision.is_mixed else precision.name]
 
 
 def random_tensor(rng: np.random.Generator, *shape: int, dtype: str = "float32", scale: float = 1.0) -> Tensor:
@@ -39,10 +39,9 @@ def random_start_rows(rng: np.random.Generator, tokens: int) -> np.ndarray:
 
 def relative_error(actual: Tensor | None, expected: Tensor) -> float:
     """Infinite where `actual` is missing, of another shape or not finite."""
-    if actual is None or actual.shape != expected.shape:
+    if actual is None:
         return np.inf
-    ours, theirs = (tensor.astype("float64").numpy() for tensor in (actual, expected))
-    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) if np.isfinite(ours).all() else np.inf
+    return checking.relative_error(actual.astype("float64").numpy(), expected.astype("float64").numpy())
 
 
 def worst_error(
