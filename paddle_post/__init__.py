@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from paddle_post.arguments.tasks import (
+    DistillationDataArgument,
+    DistillationModelArgument,
+    DistillationTrainingArguments,
     DPODataArgument,
     DPOModelArgument,
     DPOTrainingArguments,
@@ -34,6 +37,10 @@ __all__ = [
     "DPOModelArgument",
     "DPOTrainer",
     "DPOTrainingArguments",
+    "DistillationDataArgument",
+    "DistillationModelArgument",
+    "DistillationTrainer",
+    "DistillationTrainingArguments",
     "GRPODataArgument",
     "GRPOModelArgument",
     "GRPOTrainer",
@@ -65,7 +72,7 @@ __all__ = [
 # Loaded on first use, since every command and data worker imports this file.
 _LAZY = {
     **dict.fromkeys(("DPOTrainer", "KTOTrainer", "RMTrainer", "SFTTrainer"), "training.api"),
-    **dict.fromkeys(("GRPOTrainer", "OnlineDPOTrainer"), "training.api"),
+    **dict.fromkeys(("DistillationTrainer", "GRPOTrainer", "OnlineDPOTrainer"), "training.api"),
     **dict.fromkeys(("Callback", "Run"), "training.control.callbacks"),
     **dict.fromkeys(("Pairs", "register_loss"), "objectives"),
     "register_format": "data.custom_formats",
@@ -74,7 +81,15 @@ _LAZY = {
 if TYPE_CHECKING:
     from paddle_post.data.custom_formats import register_format
     from paddle_post.objectives import Pairs, register_loss
-    from paddle_post.training.api import DPOTrainer, GRPOTrainer, KTOTrainer, OnlineDPOTrainer, RMTrainer, SFTTrainer
+    from paddle_post.training.api import (
+        DistillationTrainer,
+        DPOTrainer,
+        GRPOTrainer,
+        KTOTrainer,
+        OnlineDPOTrainer,
+        RMTrainer,
+        SFTTrainer,
+    )
     from paddle_post.training.control.callbacks import Callback, Run
 else:
 

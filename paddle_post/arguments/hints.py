@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from paddle_post.arguments.distillation_checks import idle_distillation_keys
 from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.objective_checks import idle_objective_keys
 from paddle_post.arguments.online_checks import idle_online_keys
@@ -70,6 +71,7 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "freeze_router", "LoRA leaves the routers frozen anyway"
     yield from idle_objective_keys(settings)
     yield from idle_online_keys(settings)
+    yield from idle_distillation_keys(settings)
     yield from _idle_reply_keys(settings)
     if training.max_steps > 0:
         yield "num_train_epochs", "max_steps sets the length of the run"
@@ -136,4 +138,4 @@ def _idle_reply_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     if not getattr(settings.training, "reward_funcs", None):
         yield of_rewards, "reward_funcs is not set"
     if not task.trains_on_rewards:
-        yield "pass_reward pass_threshold", "only the tasks that sample their training replies report pass@k"
+        yield "pass_reward pass_threshold", "only the tasks that train on rewards report pass@k"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from paddle_post.arguments.online_options import GRPOOptions, OnlineOptions
+from paddle_post.arguments.online_options import GRPOOptions
 from paddle_post.arguments.settings import Settings
 
 ONLINE_RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
@@ -27,9 +27,9 @@ _CORRECTION_KEYS = """
 
 
 def online_contradictions(settings: Settings) -> Iterator[tuple[list[str], str]]:
-    training, max_seq_len = settings.training, settings.data.max_seq_len
-    if not isinstance(training, OnlineOptions):
+    if not settings.task_row.samples_replies:
         return
+    training, max_seq_len = settings.sampling, settings.data.max_seq_len
     if settings.reply_room >= max_seq_len:
         yield (
             ["max_completion_length", "max_seq_len", "num_generations"],
@@ -46,9 +46,9 @@ def online_contradictions(settings: Settings) -> Iterator[tuple[list[str], str]]
 
 
 def idle_online_keys(settings: Settings) -> Iterator[tuple[str, str]]:
-    training = settings.training
-    if not isinstance(training, OnlineOptions):
+    if not settings.task_row.samples_replies:
         return
+    training = settings.sampling
     yield "zero_padding buffer_size", "steps count prompts"
     if not settings.evaluates:
         yield "num_generations_eval pass_reward pass_threshold", "evaluation is off; do_eval turns it on"

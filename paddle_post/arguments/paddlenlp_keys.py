@@ -27,6 +27,7 @@ ALIASES = {task: dict(_COMMON_ALIASES) for task in KEYS}
 ALIASES["dpo"] |= {name: f"dpo_{name}" for name in ("beta", "loss_type", "label_smoothing", "loss_weights")}
 ALIASES["online_dpo"] = ALIASES["dpo"] | {"max_new_tokens": "max_completion_length"}
 ALIASES["grpo"] |= {"beta": "grpo_beta", "loss_type": "grpo_loss_type", "epsilon_low": "epsilon"}
+ALIASES["distill"] |= {"beta": "distill_beta"}
 ALIASES["kto"] |= {"beta": "kto_beta", "loss_type": "kto_loss_type"}
 ALIASES["rm"] |= {"loss_type": "rm_loss_type"}
 

@@ -41,7 +41,7 @@ class Settings:
 
     @property
     def task_row(self) -> Task:
-        return TASKS[self.task]
+        return TASKS[self.task].for_arguments(self.training)
 
     def as_dict(self) -> dict[str, Any]:
         """The settings as one flat dict, as in `args.json`. The hub token is left out."""
@@ -109,7 +109,7 @@ class Settings:
 
     @property
     def rollout_func(self) -> str | None:
-        return getattr(self.training, "rollout_func", None)
+        return getattr(self.training, "rollout_func", None) if self.task_row.samples_replies else None
 
     @property
     def decodes_in_steps(self) -> bool:
@@ -125,6 +125,15 @@ class Settings:
         return getattr(self.model, "ref_model_name_or_path", None) if self.has_reference else None
 
     @property
+    def teacher_name(self) -> str | None:
+        return getattr(self.model, "teacher_model_name_or_path", None)
+
+    @property
+    def teacher_top_k(self) -> int | None:
+        """Where this is set, the teacher scores the data ahead of the steps and is not held."""
+        return getattr(self.training, "teacher_top_k", None)
+
+    @property
     def reference_update_steps(self) -> int:
         """The steps between updates of the reference, or 0 where it never changes."""
         return max(getattr(self.training, "ref_model_update_steps", 0), 0)
@@ -132,9 +141,9 @@ class Settings:
     @property
     def reply_room(self) -> int:
         """The tokens of `max_seq_len` that a prompt must leave for sampled replies. Ranked replies share one pack."""
-        training = self.training
-        if not isinstance(training, OnlineOptions):
+        if not self.task_row.samples_replies:
             return 0
+        training = self.sampling
         if not isinstance(training, DPOOptions):
             return training.max_completion_length
         return training.max_completion_length * (2 if training.list_loss == "best_worst" else training.num_generations)

@@ -2,9 +2,10 @@
 
 # ruff: noqa: RUF009  # `setting` returns a dataclass field, not a shared default
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
+from paddle_post.arguments.distillation_options import DistillationOptions, TeacherOptions
 from paddle_post.arguments.groups import DataArgument, ModelArgument, TrainingArguments, setting, source_setting
 from paddle_post.arguments.objective_options import (
     DPOOptions,
@@ -40,9 +41,14 @@ class SFTModelArgument(ModelArgument):
 
 
 @dataclass(kw_only=True)
-class SFTDataArgument(DataArgument):
+class _ScoredTurnOptions:
     train_on_inputs: bool = source_setting(False, "Score the whole conversation, not just the assistant's turns.")
     last_turn_only: bool = source_setting(False, "Score only the last assistant turn.")
+
+
+@dataclass(kw_only=True)
+class SFTDataArgument(_ScoredTurnOptions, DataArgument):
+    pass
 
 
 @dataclass(kw_only=True)
@@ -112,6 +118,21 @@ class OnlineDPOTrainingArguments(OnlineOptions, DPOOptions, TrainingArguments):
     )
 
 
+@dataclass(kw_only=True)
+class DistillationModelArgument(TeacherOptions, ModelArgument):
+    pass
+
+
+@dataclass(kw_only=True)
+class DistillationDataArgument(PromptDataOptions, _ScoredTurnOptions, DataArgument):
+    pass
+
+
+@dataclass(kw_only=True)
+class DistillationTrainingArguments(DistillationOptions, TrainingArguments):
+    pass
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
     summary: str  # for `--help`
@@ -125,6 +146,13 @@ class Task:
     reward_head: bool = False
     trains_on_rewards: bool = False  # in the other tasks, reward_funcs only score the replies to dev prompts
     main_metric: str = "loss"  # it picks the best step, unless metric_for_best_model names another
+    reads_as: str = ""  # the task whose way of reading the data it borrows
+
+    def for_arguments(self, training: TrainingArguments) -> "Task":
+        """Distillation on the replies in the data samples nothing, and reads its files as SFT does."""
+        if isinstance(training, DistillationOptions) and training.distill_on == "data":
+            return replace(self, examples=TASKS["sft"].examples, reads_as="sft")
+        return self
 
     @property
     def samples_replies(self) -> bool:
@@ -205,6 +233,15 @@ TASKS = {
         objective="paddle_post.objectives.online_preference:OnlinePreference",
         trains_on_rewards=True,
         main_metric="reward",
+    ),
+    "distill": Task(
+        summary="Train towards a teacher model's distribution, on sampled replies or on those in the data.",
+        method="distillation",
+        model=DistillationModelArgument,
+        data=DistillationDataArgument,
+        training=DistillationTrainingArguments,
+        examples="prompt",
+        objective="paddle_post.objectives.distillation:Distillation",
     ),
 }
 # Settings tell their task by their classes, so a task that borrowed another's would silently train that one's loss.

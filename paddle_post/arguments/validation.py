@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from paddle_post.arguments.distillation_checks import DISTILLATION_RANGES, distillation_contradictions
 from paddle_post.arguments.groups import RSLORA_PLUS, TRACKERS, DataArgument, ModelArgument
 from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.objective_checks import OBJECTIVE_RANGES, objective_contradictions
@@ -70,10 +71,12 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "a path whose ~ names a home folder",
         lambda value: not os.path.expanduser(str(value)).startswith("~"),
         """model_name_or_path tokenizer_name_or_path train_dataset_path dev_dataset_path cache_dir output_dir
-        resume_from_checkpoint dataset_name_or_path chat_template path lora_path ref_model_name_or_path logging_dir""",
+        resume_from_checkpoint dataset_name_or_path chat_template path lora_path ref_model_name_or_path logging_dir
+        teacher_model_name_or_path""",
     ),
     *OBJECTIVE_RANGES,
     *ONLINE_RANGES,
+    *DISTILLATION_RANGES,
 ]
 
 _MINUS_ONE_MEANS_ONE = tuple(f"{axis}_parallel_degree" for axis in ("tensor", "pipeline", "context", "expert"))
@@ -145,6 +148,7 @@ def _contradictions(settings: Settings) -> Iterator[tuple[list[str], str]]:
     yield from _data_contradictions(data, settings.evaluates)
     yield from objective_contradictions(settings)
     yield from online_contradictions(settings)
+    yield from distillation_contradictions(settings)
     if training.max_steps < 0 and training.num_train_epochs <= 0:
         yield ["num_train_epochs", "max_steps"], "num_train_epochs must be above 0, unless max_steps is set."
     # People often lower only max_seq_len, so the default max_prompt_len never counts as a contradiction.

@@ -33,6 +33,8 @@ def run(command: str, argv: list[str], description: str) -> None:
     options, rest = parser.parse_known_args(argv[1:] if task else argv)
     if task is None:
         raise InputError(f"`paddle-post {command}` needs a task first, one of: {', '.join(TASKS)}.")
+    if command == "score" and task == "distill":
+        raise InputError("`score` has no teacher. Use `score sft` for either model's log-probs of the same file.")
     if command == "score" and TASKS[task].samples_replies:
         raise InputError(
             f"`score` needs replies, and {task} reads only prompts. `paddle-post sample` writes rewarded replies to "

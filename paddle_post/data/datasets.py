@@ -94,7 +94,7 @@ def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: 
     stores: list[tuple[str, Path]] = []
 
     def prepared(source: Source) -> PreparedData:
-        source = replace(source, task=as_task or source.task)
+        source = replace(source, task=as_task or settings.task_row.reads_as or source.task)
         if source.has_prompts:
             source = replace(source, reply_room=settings.reply_room)
         # Do not compute the replies that this loss ignores.

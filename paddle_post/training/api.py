@@ -158,3 +158,11 @@ class OnlineDPOTrainer(
     """Any preference loss, on sampled replies that are ranked by their rewards."""
 
     _task = "online_dpo"
+
+
+class DistillationTrainer(
+    _OnlineTrainer[tasks.DistillationModelArgument, tasks.DistillationDataArgument, tasks.DistillationTrainingArguments]
+):
+    """Training towards a teacher's distribution, on the student's samples or on the replies in the data."""
+
+    _task = "distill"

@@ -54,7 +54,7 @@ def test_a_slip_gets_the_key(refused, typed, meant):
 
 
 def test_a_key_for_another_task_is_not_given_as_this_ones(refused):
-    assert "train_on_inputs, a key of sft, not of dpo" in refused("--train_on_prompt")
+    assert "train_on_inputs, a key of sft and distill, not of dpo" in refused("--train_on_prompt")
 
 
 def test_the_keys_of_a_source(refused):

@@ -32,7 +32,7 @@ def test_each_task_has_its_own_keys_and_defaults(load, refused):
     sft = load_settings(["--model_name_or_path", "m", "--zero_padding", "false"], "sft")
     assert (sft.task, sft.training.learning_rate, sft.data.zero_padding) == ("sft", 2e-5, False)
     assert (load().task, load().training.learning_rate) == ("dpo", 1e-6)
-    assert "a key of sft, not of dpo" in refused("--train_on_inputs")
+    assert "a key of sft and distill, not of dpo" in refused("--train_on_inputs")
     for key in ("dpo_beta", "beta", "simpo_gamma"):
         with pytest.raises(InputError, match=f"unknown key '{key}'. It is a key of dpo"):
             load_settings(["--model_name_or_path", "m", f"--{key}", "1"], "sft")

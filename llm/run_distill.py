@@ -1,0 +1,11 @@
+"""`python llm/run_distill.py args.json`, alone or under `python -m paddle.distributed.launch`."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for a checkout that is not installed
+
+from paddle_post.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["distill", *sys.argv[1:]]))
