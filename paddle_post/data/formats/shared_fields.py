@@ -32,7 +32,8 @@ def apply_shared_fields(sample: Sample, row: Row, read: Collection[str], reading
     """Apply the shared fields that the format has not `read`, and return those that this sample cannot use."""
     present = {key: row[key] for key in SHARED_FIELDS.intersection(row) if key not in read and not is_blank(row[key])}
     if not sample.candidates or not present:
-        return set(present)
+        # A row whose replies were all left out is dropped as a whole, which says nothing about its fields.
+        return set() if sample.text is None and sample.tokens is None else set(present)
     if key := first_key(present, _HISTORY_KEYS):
         history = _as_history(row[key], key, reading)
         sample.candidates = [one._replace(turns=_with_history(history, key, one.turns)) for one in sample.candidates]

@@ -52,7 +52,8 @@ def reply_gain(history: History, step: int) -> Gain | None:
     if (paired := paired_difference(before, after, np.arange(len(before)))) is None:
         return None
     sign = {"higher": 1, "lower": -1}.get(paired.verdict, 0)
-    text = f"On {len(before)} dev prompts, the replies' mean reward went from {before.mean():.3g} to {after.mean():.3g}"
+    change = f"from {before.mean():.3g} to {after.mean():.3g}"
+    text = f"On {len(before)} dev prompts, with one greedy reply each, the mean reward went {change}"
     return Gain(sign, text + ("." if sign else ", which is within chance."))
 
 
@@ -65,14 +66,14 @@ def training_rewards(history: History, step: int) -> Iterator[str]:
         steps = (
             f"the first {count} logged steps to the last {count}" if count > 1 else "the first logged step to the last"
         )
-        yield f"In training, the mean reward went from {first:.3g} to {last:.3g}, from {steps}."
+        yield f"In training, with sampled replies, the mean reward went from {first:.3g} to {last:.3g}, from {steps}."
 
 
 def _of_reward(before: dict[str, float], after: dict[str, float]) -> Gain:
     if "reward" not in before:
-        return Gain(None, f"the mean reward is {after['reward']:.3g}. {_NO_START}")
+        return Gain(None, f"with sampled replies, the mean reward is {after['reward']:.3g}. {_NO_START}")
     change = after["reward"] - before["reward"]
-    text = f"the mean reward went from {before['reward']:.3g} to {after['reward']:.3g}"
+    text = f"with sampled replies, the mean reward went from {before['reward']:.3g} to {after['reward']:.3g}"
     if not ("reward_stderr" in before and "reward_stderr" in after and "examples" in after):
         return Gain(None, f"{text}, on too few prompts to tell that from chance.")
     # The samples are treated as unpaired, which makes the margin conservative.

@@ -102,8 +102,8 @@ def _replies(history: History, step: int) -> Iterator[str]:
         return f"{before[key]:{form}} to {after[key]:{form}}"
 
     yield (
-        f"Over {len(pairs)} dev prompts, the replies that stop went from {change('replies/stopped', '.0%')}, their "
-        f"repetition from {change('replies/repetition', '.0%')}, and their length from "
+        f"Over {len(pairs)} dev prompts, the greedy replies that stop went from {change('replies/stopped', '.0%')}, "
+        f"their repetition from {change('replies/repetition', '.0%')}, and their length from "
         f"{change('replies/mean_length', '.0f')} tokens."
     )
 
