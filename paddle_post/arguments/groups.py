@@ -52,7 +52,7 @@ class ModelArgument(RecordsGivenKeys):
     model_revision: str | None = setting(None, "The hub model's branch, tag or commit. A run resolves it once.")
     tokenizer_name_or_path: str | None = setting(None, "Take the tokenizer and chat template from here instead.")
     chat_template: str | None = setting(
-        None, "chatml, llama3, vicuna, alpaca, plain, or a Jinja file. Default: the model's template."
+        None, "chatml, llama3, vicuna, alpaca, plain, a Jinja file, or Jinja text. Default: the model's template."
     )
     chat_template_kwargs: dict[str, Any] | None = setting(None, "Template variables, such as enable_thinking.")
     system_prompt: str | None = setting(
@@ -61,6 +61,7 @@ class ModelArgument(RecordsGivenKeys):
     rename_tokens: dict[str, str] | None = setting(None, "Reserved tokens and their new texts. The ids stay.")
     add_tokens: list[str] | None = setting(None, "Texts that become one token each, in messages too.")
     add_special_tokens: list[str] | None = setting(None, "New tokens that only the template may write.")
+    eos_token: str | None = setting(None, "Make this token of the vocabulary the tokenizer's end token.")
     fp32_embeddings_and_head: bool = setting(False, "Under mixed precision, keep these two in fp32.")
     use_flash_attention: bool = setting(
         False, "Use the tiled attention kernel. It is turned on unless you set this key or the next to false."
@@ -112,7 +113,7 @@ class DataArgument:
     )
     num_samples_each_epoch: int | None = setting(None, "Examples drawn per epoch, when mix_strategy is random.")
     dev_datasets: list[dict[str, Any]] | None = setting(None, "Several dev sets, written like train_datasets.")
-    dev_fraction: float = setting(0.0, "Hold out this share of the training prompts as a dev set.")
+    dev_fraction: float = setting(0.0, "Hold out this share of the training prompts as a dev set, or this many.")
     dev_group_by: str | None = source_setting(
         None, "Rows that share this column's value stay on one side of dev_fraction. Default: the first question."
     )
@@ -131,7 +132,9 @@ class DataArgument:
         None, "Columns and the values to keep. A value may be a comparison, such as `>=4` or `!=`."
     )
     languages: list[str] | None = source_setting(None, "Keep only Open-Assistant messages in these languages.")
-    max_rows: int | None = source_setting(None, "Train on a fixed random sample of this many rows of each source.")
+    max_rows: int | float | None = source_setting(
+        None, "Train on a fixed random sample of this many rows of each source. Below 1, it is a share of the rows."
+    )
     replacements: list[list[str]] | None = source_setting(None, "Literal texts and what replaces them, in order.")
     drop_unclosed_thinking: bool = source_setting(False, "Drop rows whose reply opens a thinking block and stops.")
 
@@ -161,8 +164,12 @@ class DataArgument:
     field_winner: str | None = source_setting(None, "The field that says which of two replies won.")
     winner_names: dict[str, str] | None = source_setting(None, "Maps field_winner's values to first, second or tie.")
     ignored_fields: list[str] | None = source_setting(None, "Fields of rows and of messages to leave out on purpose.")
+    kept_fields: list[str] | None = source_setting(None, "Make the examples from these fields of a row alone.")
 
     max_seq_len: int = setting(4096, "Most tokens in an example (its prompt once, plus its replies) and in a pack.")
+    max_conversation_len: int | None = setting(
+        None, "Most tokens in a prompt with one of its replies. `long_samples: truncate` keeps the start of the two."
+    )
     max_prompt_len: int = setting(
         2048, "The length that `long_samples: truncate` cuts a prompt to. In tasks that sample, the longest prompt."
     )
@@ -228,7 +235,9 @@ class TrainingArguments:
 
     do_eval: bool = setting(False, "Evaluate on the dev file when training ends.")
     evaluation_strategy: Strategy | None = setting(None, "When else to evaluate. Default: `steps` given eval_steps.")
-    eval_steps: int | None = setting(None, "Steps between evaluations. Default: logging_steps.")
+    eval_steps: int | float | None = setting(
+        None, "Steps between evaluations, or below 1 a share of all steps. Default: logging_steps."
+    )
     eval_on_start: bool = setting(False, "Also evaluate before the first step, as step 0.")
     eval_replies: int | None = setting(
         None, "Dev prompts that each evaluation answers. Default: 16 where that is cheap, or 64 for reward_funcs."
@@ -236,7 +245,7 @@ class TrainingArguments:
     eval_reply_length: int | None = setting(
         None, "Most tokens in such a reply. Default: 96, or max_completion_length where the task has it."
     )
-    logging_steps: int = setting(1, "Steps that a line of metrics.jsonl covers.")
+    logging_steps: int | float = setting(1, "Steps that a line of metrics.jsonl covers, or below 1 a share of all.")
     logging_first_step: bool = setting(False, "Also log step 1.")
     disable_tqdm: bool = setting(False, "Show progress as plain lines on a terminal too.")
     report_to: list[str] | None = setting(None, "Also send metrics to visualdl, tensorboard, wandb, or all installed.")
@@ -260,7 +269,7 @@ class TrainingArguments:
         "The type of the final model or adapter. `auto` takes the base model's. By default it is the type that the "
         "run computes in, and float32 for an adapter.",
     )
-    save_steps: int = setting(500, "Steps between checkpoints.")
+    save_steps: int | float = setting(500, "Steps between checkpoints, or below 1 a share of all steps.")
     save_total_limit: int | None = setting(None, "Keep only this many of the newest checkpoints.")
     save_minutes: float | None = setting(
         None, "Also keep a checkpoint when this long has passed since the last. Default: a temporary one after 30."

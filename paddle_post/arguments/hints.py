@@ -81,6 +81,8 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "recompute_granularity", "recompute is false"
     if data.long_samples != "truncate" and not settings.task_row.samples_replies:
         yield "max_prompt_len", "prompts are cut only when long_samples is truncate"
+    if settings.task_row.samples_replies:
+        yield "max_conversation_len", "max_prompt_len and max_completion_length are the limits"
     if not settings.evaluates:
         yield "dev_dataset_path dev_datasets dev_dataset_split eval_steps", "evaluation is off; do_eval turns it on"
     if not data.dev_fraction:

@@ -42,7 +42,11 @@ class SFTModelArgument(ModelArgument):
 
 @dataclass(kw_only=True)
 class _ScoredTurnOptions:
-    train_on_inputs: bool = source_setting(False, "Score the whole conversation, not just the assistant's turns.")
+    train_on_inputs: bool | Literal["messages"] = source_setting(
+        False,
+        "Score the whole conversation, not just the assistant's turns. `messages` does so only where the row is one "
+        "list of messages, with no separate prompt.",
+    )
     last_turn_only: bool = source_setting(False, "Score only the last assistant turn.")
 
 

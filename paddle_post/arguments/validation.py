@@ -22,10 +22,20 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "at least 1",
         lambda value: value >= 1,
-        """max_seq_len max_prompt_len buffer_size global_batch_size per_device_train_batch_size eval_steps
-        gradient_accumulation_steps logging_steps save_steps save_total_limit virtual_pp_degree
-        keep_checkpoint_steps max_rows lora_rank scale_loss early_stopping_patience num_samples_each_epoch
+        """max_seq_len max_prompt_len buffer_size global_batch_size per_device_train_batch_size
+        gradient_accumulation_steps save_total_limit virtual_pp_degree max_conversation_len
+        keep_checkpoint_steps lora_rank scale_loss early_stopping_patience num_samples_each_epoch
         eval_reply_length""",
+    ),
+    (
+        "a whole number of at least 1, or a share above 0 and below 1",
+        lambda value: value > 0 and (value < 1 or value % 1 == 0),
+        "eval_steps logging_steps save_steps max_rows",
+    ),
+    (
+        "a share of at least 0 and below 1, or a whole number of at least 2",
+        lambda value: 0 <= value < 1 or (value >= 2 and value % 1 == 0),
+        "dev_fraction",
     ),
     (
         "at least 0",
@@ -36,7 +46,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("above 0", lambda value: value > 0, "adam_epsilon save_minutes weight lora_alpha lora_plus_scale"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "layerwise_lr_decay_bound"),
     ("from 0 to 1", lambda value: 0 <= value <= 1, "warmup_ratio"),
-    ("at least 0 and below 1", lambda value: 0 <= value < 1, "adam_beta1 adam_beta2 dev_fraction lora_dropout"),
+    ("at least 0 and below 1", lambda value: 0 <= value < 1, "adam_beta1 adam_beta2 lora_dropout"),
     ("from 0 to 4294967295", lambda value: 0 <= value < 2**32, "seed"),
     (
         "at least 1, or -1 to leave it unset",
@@ -152,7 +162,7 @@ def _contradictions(settings: Settings) -> Iterator[tuple[list[str], str]]:
     if training.max_steps < 0 and training.num_train_epochs <= 0:
         yield ["num_train_epochs", "max_steps"], "num_train_epochs must be above 0, unless max_steps is set."
     # People often lower only max_seq_len, so the default max_prompt_len never counts as a contradiction.
-    prompt_len_is_set = data.max_prompt_len != DataArgument.max_prompt_len
+    prompt_len_is_set = data.max_prompt_len not in (DataArgument.max_prompt_len, data.max_conversation_len)
     if data.long_samples == "truncate" and prompt_len_is_set and data.max_prompt_len >= data.max_seq_len:
         yield (
             ["max_prompt_len", "max_seq_len"],

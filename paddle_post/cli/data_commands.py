@@ -11,6 +11,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import atomic_file
 from paddle_post.common.log import logger
 from paddle_post.data import Datasets, Examples, example_record, load_datasets, render_example, render_lengths
+from paddle_post.data.sources import train_sources
 
 
 def preprocess(settings: Settings, date: datetime.date) -> Datasets:
@@ -30,7 +31,8 @@ def inspect(settings: Settings, date: datetime.date, json_path: Path | None, row
     for index in range(min(rows, len(examples))):
         example = examples[index]
         _show(render_example(example, datasets.tokenizer, colour, names[example.source]) + "\n")
-    print(render_lengths(examples.report, settings.data.max_seq_len))
+    key = train_sources(settings.data, settings.task)[0].length_key
+    print(render_lengths(examples.report, key, getattr(settings.data, key)))
     if json_path is not None:
         _write_examples(examples, names, json_path)
 

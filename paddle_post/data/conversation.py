@@ -67,6 +67,7 @@ class Sample:
     text: str | None = None
     tokens: TokenPath | None = None
     from_text: bool = False  # the row gives a text, and not only messages
+    from_messages: bool = False  # the row is one list of messages, and sets no prompt apart
     row: int = 0
     dev_group: str = ""  # its row's value of dev_group_by
     uncounted_tokens: int = 0  # an estimate of the tokens cut from the middle of huge texts before tokenising

@@ -33,14 +33,14 @@ def example_record(example: Example, source: str = "") -> dict[str, Any]:
     return {"row": example.row, "paths": paths, **{key: value for key, value in details.items() if value}, **kind}
 
 
-def render_lengths(report: dict[str, Any], max_seq_len: int) -> str:
+def render_lengths(report: dict[str, Any], key: str, value: int) -> str:
     """Render a histogram of the lengths before truncation, with how many examples each limit would keep."""
     kept = report["kept_by_max_seq_len"]
     total = max(kept.values())
     counts = np.diff([0, *kept.values()]).tolist()
     lines = [
-        f"{length_advice(report)}. It is {max_seq_len} now.",
-        f"{'max_seq_len':>11} {'keeps':>12} {'':7} examples up to this length",
+        f"{length_advice(report, key)}. It is {value} now.",
+        f"{key:>11} {'keeps':>12} {'':7} examples up to this length",
     ]
     for (limit, within), count in zip(kept.items(), counts, strict=True):
         bar = "#" * math.ceil(_BAR_WIDTH * count / max(counts))

@@ -67,7 +67,9 @@ def hold_out(stores: Sequence[PreparedData], fraction: float) -> tuple[list[Subs
     whatever the seed and the order of the rows.
     """
     groups = np.concatenate([store.column("groups") for store in stores])
-    count = min(max(round(fraction * len(groups)), 1), len(groups))
+    count = int(fraction) if fraction >= 1 else min(max(round(fraction * len(groups)), 1), len(groups))
+    if fraction >= 1 and count >= len(groups):
+        raise InputError(f"dev_fraction holds out {count:,} examples, and there are only {len(groups):,}. Lower it.")
     alike = "have the same dev_group_by" if any(store.has_groups for store in stores) else "open with the same question"
     remedy = "Set dev_group_by to a column that tells them apart, such as a ticket's number, or give a dev file."
     last = np.partition(groups, count - 1)[count - 1]

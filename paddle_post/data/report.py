@@ -21,7 +21,7 @@ INVALID_REASONS = {
     "refused_by_template": "the chat template refuses or alters the text",
 }
 REASONS = INVALID_REASONS | {
-    "too_long": "longer than max_seq_len",
+    "too_long": "longer than max_seq_len or max_conversation_len",
     "tie": "the replies are ranked equal",
     "no_verdict": "the column that says which reply won is empty",
     "empty_reply": "a reply is empty",
@@ -58,7 +58,7 @@ REASONS = INVALID_REASONS | {
 }
 # Counted over the rows that are used.
 _NOTES = {
-    "truncated": "cut to fit max_seq_len",
+    "truncated": "cut to fit",
     "lists_split": "a ranked list is too long as a whole, and is split into lists that fit",
     "best_reply_only": "SFT trains on the best reply alone",
     "unclosed_thinking": "a reply stops inside a thinking block; drop_unclosed_thinking leaves such rows out",
@@ -155,11 +155,11 @@ def _where(report: dict[str, Any], name: str, count: int, noun: str = "row") -> 
     return f"{rows_text(count, noun)} (line{'s' if len(lines) > 1 else ''} {', '.join(map(str, lines))}{more})"
 
 
-def length_advice(report: dict[str, Any]) -> str:
+def length_advice(report: dict[str, Any], key: str) -> str:
     lengths = report["lengths"]
     return (
         f"Examples have {lengths['min']} to {lengths['max']} tokens (median {lengths['median']}); "
-        f"max_seq_len {lengths['p95']} would keep 95% whole"
+        f"{key} {lengths['p95']} would keep 95% whole"
     )
 
 
@@ -176,10 +176,9 @@ def prompt_advice(source: Source) -> str:
 def _drop_message(source: Source, report: dict[str, Any], reason: str, where: str) -> str:
     if reason != "too_long":
         return f"{where}: {REASONS[reason]}."
-    cause = "too long" if source.has_prompts else REASONS[reason]
-    return (
-        f"{where}: {cause}. {length_advice(report)}, and long_samples: truncate cuts the rest.{prompt_advice(source)}"
-    )
+    cause = "too long" if source.has_prompts else f"longer than {source.length_key}"
+    advice = length_advice(report, source.length_key)
+    return f"{where}: {cause}. {advice}, and long_samples: truncate cuts the rest.{prompt_advice(source)}"
 
 
 def drop_messages(source: Source, report: dict[str, Any]) -> list[str]:
@@ -195,13 +194,13 @@ def log_report(source: Source, report: dict[str, Any]) -> None:
     scored = "" if source.has_prompts else f", {report['scored_tokens']:,} scored"
     logger.info(
         "%s",
-        f"{source.path}: using {report['rows_used']:,} of {rows_text(report['rows_read'])} "
+        f"{source.title}: using {report['rows_used']:,} of {rows_text(report['rows_read'])} "
         f"({', '.join(report['formats'])}){examples}, {report['tokens']:,} tokens{scored}{unused}",
     )
     for reason, message in zip(report["dropped"], drop_messages(source, report), strict=True):
-        (logger.info if reason in ASKED_FOR else logger.warning)("%s: %s", source.path, message)
+        (logger.info if reason in ASKED_FOR else logger.warning)("%s: %s", source.title, message)
     for warning in _warnings(source, report):
-        logger.warning("%s: %s", source.path, warning)
+        logger.warning("%s: %s", source.title, warning)
 
 
 def _warnings(source: Source, report: dict[str, Any]) -> list[str]:
@@ -210,9 +209,11 @@ def _warnings(source: Source, report: dict[str, Any]) -> list[str]:
         for reason, count in report["parts_dropped"].items()
     ]
     for note, meaning in _NOTES.items():
-        if report[note] and meaning:
-            advice = f" {length_advice(report)}.{prompt_advice(source)}" if note == "truncated" else ""
-            warnings.append(f"{_where(report, note, report[note])}: {meaning}.{advice}")
+        if report[note] and note == "truncated":
+            advice = f"{length_advice(report, source.length_key)}.{prompt_advice(source)}"
+            warnings.append(f"{_where(report, note, report[note])}: {meaning} {source.length_key}. {advice}")
+        elif report[note] and meaning:
+            warnings.append(f"{_where(report, note, report[note])}: {meaning}.")
     warnings += [
         f"{_where(report, n, report[n], 'file')}: {meaning}." for n, meaning in FILE_NOTES.items() if report[n]
     ]
@@ -229,6 +230,6 @@ def _warnings(source: Source, report: dict[str, Any]) -> list[str]:
     if source.options.languages and not any(name.startswith("oasst") for name in report["formats"]):
         warnings.append("languages has no effect: this is not Open-Assistant data. row_filter can test a column.")
     if report["formats"].keys() <= {"text", "pretokenized"}:
-        idle = [key for key in _TURN_SETTINGS if getattr(source.options, key, None)]
+        idle = [key for key in _TURN_SETTINGS if getattr(source.options, key, None) not in (None, False, "messages")]
         warnings += [f"{key} has no effect: these rows have no turns." for key in idle]
     return warnings

@@ -21,6 +21,20 @@ class Source:
     shares_folder: bool = False  # with the training data, so only a part that is named as dev data may be used
     custom: CustomFormat | None = None  # rewrites each row before its format is found
     reply_room: int = 0  # the tokens that a prompt must leave free within max_seq_len
+    purpose: str = ""  # why it is read, where that is neither to train nor to evaluate
+
+    @property
+    def title(self) -> str:
+        """Its name in the log. One launch may read a path several times, and this tells the readings apart."""
+        options = self.options
+        is_dev = "dev set" if self.is_dev and self.shares_folder else ""
+        details = ", ".join(filter(None, (options.dataset_subset, options.dataset_split, self.purpose or is_dev)))
+        return f"{self.path} ({details})" if details else self.path
+
+    @property
+    def length_key(self) -> str:
+        """The setting that limits the length of its examples."""
+        return "max_conversation_len" if self.options.max_conversation_len and not self.has_prompts else "max_seq_len"
 
     @property
     def example_kind(self) -> str:

@@ -32,7 +32,7 @@ _READ_KEYS = {
     *(field.name for field in fields(RewardOptions)),
     *(name for name, key in KEYS["grpo"].items() if key.per_source),
     *("model_name_or_path", "model_revision", "tokenizer_name_or_path", "chat_template", "chat_template_kwargs"),
-    *("system_prompt", "rename_tokens", "add_tokens", "add_special_tokens", "weight_quantize_algo"),
+    *("system_prompt", "rename_tokens", "add_tokens", "add_special_tokens", "eos_token", "weight_quantize_algo"),
     *("train_dataset_path", "dataset_name_or_path", "train_datasets", "dev_fraction", "cache_dir"),
     *("max_seq_len", "max_prompt_len", "long_samples", "num_generations", "max_completion_length"),
     *("sampling_batch_size", "seed", "device", "bf16", "fp16", "tensor_parallel_degree", "disable_tqdm"),

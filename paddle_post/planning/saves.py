@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from paddle_post.arguments.intervals import in_steps
 from paddle_post.arguments.settings import SAVE_MINUTES
 from paddle_post.planning.stages import DTYPES, PlannedJob
 
@@ -27,7 +28,7 @@ def disk_for(job: PlannedJob, steps: int, steps_per_epoch: int, seconds: float) 
     if not job.settings.saves_checkpoints:
         return Disk(checkpoint, 2 * (job.settings.tracks_best and training.load_best_model_at_end), final_model)
 
-    every = steps_per_epoch if training.save_strategy == "epoch" else training.save_steps
+    every = steps_per_epoch if training.save_strategy == "epoch" else in_steps(training.save_steps, steps)
     spared, rotating = 0, steps // every
     if kept_every := training.keep_checkpoint_steps:
         spared, rotating = steps // kept_every, rotating - steps // math.lcm(every, kept_every)

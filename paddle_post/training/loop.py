@@ -9,6 +9,7 @@ from typing import Any
 
 import paddle
 
+from paddle_post.arguments.intervals import in_steps
 from paddle_post.arguments.settings import SAVE_MINUTES
 from paddle_post.common.errors import RunError, SamplingFailed
 from paddle_post.common.log import Progress, logger
@@ -147,8 +148,10 @@ class TrainingLoop:
         run.step, run.updates = step, step - self.trainer.optimizer.skipped_steps
         self._count_examples(plan, [step])
 
-        def due(strategy: str, every: int) -> bool:
-            return step % every == 0 if strategy == "steps" else strategy == "epoch" and plan.ends_epoch(step)
+        def due(strategy: str, every: float) -> bool:
+            if strategy == "steps":
+                return step % in_steps(every, plan.total_steps) == 0
+            return strategy == "epoch" and plan.ends_epoch(step)
 
         last, kept = step == plan.total_steps, args.keep_checkpoint_steps
         run.should_log |= last or due("steps", args.logging_steps) or (args.logging_first_step and step == 1)

@@ -25,6 +25,7 @@ from paddle_post.data.sources import Source
 
 _FIELDS_REMEMBERED = 200
 _SINGLE_FIELDS = (*PROMPT_KEYS, "chosen", "text")
+_MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 
 
 class SampleReader:
@@ -34,6 +35,7 @@ class SampleReader:
         self.reading = Reading(source.example_kind, options)
         self.formats: Counter[str] = Counter()
         self._mapping = FieldMapping(options)
+        self._kept_fields = {name.strip().lower() for name in options.kept_fields or ()}
         self._named = named_format(options.dataset_format)
         self._detector = FormatDetector(source.example_kind, self._mapping.targets)
         if self._named and not self._mapping.targets <= set(self._named.fields):
@@ -87,6 +89,8 @@ class SampleReader:
             rewritten = custom.apply(given)
             row = as_object(rewritten, "the rewritten row")
             given = {name: item for name, item in given.items() if str(name).strip().lower() not in row} | rewritten
+        if self._kept_fields:
+            row = {key: item for key, item in row.items() if key in self._kept_fields}
         if ignored := self.reading.ignored_fields:
             row = {key: item for key, item in row.items() if key not in ignored}
         return given, self._mapping.apply(row)
@@ -117,6 +121,7 @@ class SampleReader:
                 sample.margin = as_number(row["margin"], "'margin'")
         for sample in samples:
             sample.from_text = any(isinstance(row.get(key), str) for key in read)
+            sample.from_messages = any(has(row, key) for key in read if key in _MESSAGE_FIELDS)
         self.complete(samples, row, read)
         return [shaped for sample in samples for shaped in _for_task(sample, self._source.task, format)]
 

@@ -62,8 +62,9 @@ def units_of(records: Iterable[tuple[Record, int]], reader: SampleReader) -> Ite
         yield tuple(record for record, _ in members), sum(size for _, size in members)
 
 
-def sample_of(rows: np.ndarray, max_rows: int) -> np.ndarray:
+def sample_of(rows: np.ndarray, max_rows: float) -> np.ndarray:
     """Sample units, given their row counts. Return 1 for a chosen unit, 0 for another, and -1 for an empty one."""
+    max_rows = int(max_rows * rows.sum()) if max_rows < 1 else max_rows
     order = permutation(len(rows), 0)  # a fixed seed, so that runs with any seed share the store and the rows
     order = order[rows[order] > 0]
     choice = np.where(rows > 0, 0, -1).astype(np.int8)

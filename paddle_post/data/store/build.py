@@ -86,7 +86,7 @@ def _raise_for(tally: Tally, source: Source, files: Sequence[Path], is_cut_short
         row = "" if failure.row == failure.line or len(files) > 1 else f" (row {failure.row})"
         return f"{files[failure.file]}, line {failure.line}{row}: {failure.cause}"
 
-    options, report = source.options, report_of(tally, list(map(str, files)))
+    options, key, report = source.options, source.length_key, report_of(tally, list(map(str, files)))
     invalid, too_long = tally.failures.get("invalid"), tally.failures.get("too_long")
     if invalid and not options.skip_invalid:
         alike = max(tally.dropped[invalid.reason] - 1, 0)
@@ -99,8 +99,8 @@ def _raise_for(tally: Tally, source: Source, files: Sequence[Path], is_cut_short
     if too_long and options.long_samples == "error":
         count = tally.dropped["too_long"] + tally.parts_dropped["too_long"]
         raise InputError(
-            f"{described(too_long)}, and max_seq_len is {options.max_seq_len} ({rows_text(count)} too long in all). "
-            f"{length_advice(report)}.{prompt_advice(source)} Raise max_seq_len, or set long_samples to drop or "
+            f"{described(too_long)}, and {key} is {getattr(options, key)} ({rows_text(count)} too long in all). "
+            f"{length_advice(report, key)}.{prompt_advice(source)} Raise {key}, or set long_samples to drop or "
             "truncate."
         )
     if not tally.rows_read:
@@ -113,5 +113,5 @@ def _raise_for(tally: Tally, source: Source, files: Sequence[Path], is_cut_short
     if not tally.totals["rows_used"]:
         parts = [f"{source.path} has no usable row.", *drop_messages(source, report)]
         if report["lengths"] and "too_long" not in report["dropped"]:
-            parts.append(f"{length_advice(report)}.")
+            parts.append(f"{length_advice(report, key)}.")
         raise InputError(" ".join([*parts, f"{described(invalid)}." if invalid else ""]).strip())

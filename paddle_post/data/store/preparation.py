@@ -27,7 +27,7 @@ from paddle_post.data.store.writer import StoreWriter
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
 # These options enter the cache key only when set, so that stores prepared before they existed are still found.
-_LATER_OPTIONS = ("dataset_sheet", "dev_group_by", "ignored_roles")
+_LATER_OPTIONS = ("dataset_sheet", "dev_group_by", "ignored_roles", "kept_fields")
 
 
 def prepare(
@@ -83,6 +83,9 @@ def _made_with(source: Source, tokenizer: ChatTokenizer) -> dict[str, Any]:
     """Return everything, apart from the data itself, that decides the examples."""
     options = source.options
     given = {key.name: getattr(options, key.name) for key in fields(options) if key.metadata.get("per_source")}
+    limits = {"prompt_limit": source.prompt_limit} if source.has_prompts else {}
+    if options.max_conversation_len and not source.has_prompts:
+        limits["max_conversation_len"] = options.max_conversation_len
     return {
         "task": source.task,
         "tokenizer": tokenizer.digest,
@@ -90,7 +93,7 @@ def _made_with(source: Source, tokenizer: ChatTokenizer) -> dict[str, Any]:
         "max_seq_len": options.max_seq_len,
         "max_prompt_len": options.max_prompt_len if options.long_samples == "truncate" else None,
         "long_samples": options.long_samples,
-    } | ({"prompt_limit": source.prompt_limit} if source.has_prompts else {})
+    } | limits
 
 
 def _content(located: SourceFiles, source: Source, digests: DigestMemory) -> list[int | str]:
@@ -113,6 +116,8 @@ def _open_given_store(folder: Path, source: Source, wanted: dict[str, Any], dige
     for name, value in wanted["options"].items():
         if name != "skip_invalid" and value not in (getattr(type(source.options), name), made["options"].get(name)):
             faults.append(f"with another {name}")
+    if wanted.get("max_conversation_len") not in (None, made.get("max_conversation_len")):
+        faults.append("with another max_conversation_len")
     if (longest := prepared.tally.totals["longest"]) > wanted["max_seq_len"]:
         faults.append(f"with examples of up to {longest} tokens, which is over max_seq_len")
     elif source.has_prompts and longest > source.prompt_limit:

@@ -33,7 +33,9 @@ class Draft:
 class SampleEncoder:
     def __init__(self, tokenizer: ChatTokenizer, options: DataArgument, date: datetime.date) -> None:
         self.vocabulary = tokenizer.vocabulary
-        self.renderer = Renderer(tokenizer, date, getattr(options, "train_on_inputs", False))
+        on_inputs = getattr(options, "train_on_inputs", False)
+        self.renderer = Renderer(tokenizer, date, on_inputs is True)
+        self._of_messages = Renderer(tokenizer, date, True) if on_inputs == "messages" else self.renderer
         self._cleaner = SampleCleaner(tokenizer, options)
         self._most_tokens, self._truncates = options.max_seq_len, options.long_samples == "truncate"
 
@@ -57,7 +59,8 @@ class SampleEncoder:
 
     def render(self, sample: Sample) -> Draft:
         conversations = [one.turns for one in sample.candidates]
-        return Draft(sample, self.renderer.replies(conversations, sample.context, sample.notes))
+        renderer = self._of_messages if sample.from_messages else self.renderer
+        return Draft(sample, renderer.replies(conversations, sample.context, sample.notes))
 
     def message_spans(self, rendered: Rendered) -> Sequence[Span]:
         return self.renderer.layout_for(rendered.context).message_spans(rendered, set())

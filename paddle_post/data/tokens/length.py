@@ -76,12 +76,15 @@ class LengthFitter:
         if len(entries) > 1 and candidates[0].score == candidates[-1].score:
             raise UselessRow("tie")
         options, length = self._options, example_length(replies)
-        self.lengths.append(length + sample.uncounted_tokens * (length > options.max_seq_len))
-        if is_cut := length > options.max_seq_len:
+        limit = options.max_conversation_len
+        measured = max(len(path.input_ids) for reply in replies for path in reply) if limit else length
+        is_cut = length > options.max_seq_len or measured > (limit or length)
+        self.lengths.append(measured + sample.uncounted_tokens * is_cut)
+        if is_cut:
             if options.long_samples != "truncate":
-                raise UselessRow("too_long", f"the example has {length} tokens")
+                raise UselessRow("too_long", f"the example has {measured} tokens")
             part = replace(sample, candidates=list(candidates) if sample.candidates else [])
-            replies = _truncate(part, replies, self._encoder, options.max_seq_len, options.max_prompt_len)
+            replies = _truncate(part, replies, self._encoder, options)
             if not all(replies):
                 raise UselessRow("empty_reply_after_cut")
             if len(set(map(_ids, replies))) < len(replies):
@@ -143,14 +146,16 @@ def example_length(replies: Sequence[Reply]) -> int:
 
 
 def _truncate(
-    sample: Sample, replies: tuple[Reply, ...], encoder: SampleEncoder, max_seq_len: int, max_prompt_len: int
+    sample: Sample, replies: tuple[Reply, ...], encoder: SampleEncoder, options: DataArgument
 ) -> tuple[Reply, ...]:
     """Drop the oldest turns, then cut the prompt's text, then the replies. A reply may be left with no path."""
+    max_seq_len, max_prompt_len, end = options.max_seq_len, options.max_prompt_len, options.max_conversation_len
     if max_prompt_len >= max_seq_len:  # max_seq_len was lowered alone; keep the proportion of the defaults
         max_prompt_len = max_seq_len // 2
-    if sample.candidates and prompt_length(replies) > max_prompt_len:
+    keeps_start = end is not None and options.max_prompt_len >= end
+    if sample.candidates and prompt_length(replies) > max_prompt_len and not keeps_start:
         replies = cut_prompt(sample, encoder, max_prompt_len)
-    return _cut_replies(replies, max_seq_len)
+    return _cut_replies(replies, max_seq_len, min(end or max_seq_len, max_seq_len))
 
 
 def cut_prompt(sample: Sample, encoder: SampleEncoder, limit: int) -> tuple[Reply, ...]:
@@ -215,8 +220,8 @@ def _cut_prompt_text(draft: Draft, encoder: SampleEncoder, limit: int) -> tuple[
     )
 
 
-def _cut_replies(replies: tuple[Reply, ...], limit: int) -> tuple[Reply, ...]:
-    """Cut all paths at the same position, so that the longest are shortened first."""
+def _cut_replies(replies: tuple[Reply, ...], limit: int, latest: int) -> tuple[Reply, ...]:
+    """Cut all paths at the same position, `latest` at most, so that the longest are shortened first."""
 
     def cut_at(end: int) -> tuple[Reply, ...]:
         return tuple(
@@ -227,4 +232,4 @@ def _cut_replies(replies: tuple[Reply, ...], limit: int) -> tuple[Reply, ...]:
     def is_too_long(end: int) -> bool:
         return all(cut := cut_at(end)) and example_length(cut) > limit
 
-    return cut_at(bisect_left(range(limit + 1), True, key=is_too_long) - 1)
+    return cut_at(bisect_left(range(latest + 1), True, key=is_too_long) - 1)

@@ -54,6 +54,14 @@ def edit_tokens(files: TokenizerFiles, model: ModelArgument) -> list[int]:
     return [backend.token_to_id(token) for token in unknown]
 
 
+def set_eos_token(files: TokenizerFiles, token: str) -> None:
+    if files.backend().token_to_id(token) is None:
+        raise InputError(f"eos_token: {token[:80]!r} is not a token of {files.folder}. Add it with add_special_tokens.")
+    if files.named_tokens().get("eos_token") != token:
+        config = json_bytes(files.config | {"eos_token": token})
+        files.update({"tokenizer_config.json": config, "special_tokens_map.json": None})
+
+
 def _pending_renames(backend: Tokenizer, files: TokenizerFiles, asked: dict[str, str]) -> dict[str, str]:
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     renames: dict[str, str] = {}

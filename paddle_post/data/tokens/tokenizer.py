@@ -15,7 +15,7 @@ from paddle_post.data.tokens.layout import TemplateLayout
 from paddle_post.data.tokens.sandbox import RunawayTemplate
 from paddle_post.data.tokens.system_prompt import after_system_turn, with_system_turn, without_system_turn
 from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
-from paddle_post.data.tokens.token_edits import edit_tokens
+from paddle_post.data.tokens.token_edits import edit_tokens, set_eos_token
 from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
 from paddle_post.data.tokens.vocabulary import Vocabulary
 
@@ -75,11 +75,15 @@ class ChatTokenizer:
             for old, new in (model.rename_tokens or {}).items():
                 if old in files.template_source() and old not in new:
                     raise InputError(f"rename_tokens: the chat template writes {old!r}. Rename an unused token.")
-            tokenizer = cls(files, model.add_tokens or (), edit_tokens(files, model))
+            added_ids = edit_tokens(files, model)
+            if model.eos_token:
+                set_eos_token(files, model.eos_token)
+            tokenizer = cls(files, model.add_tokens or (), added_ids)
             return tokenizer._with_system_prompt(model.system_prompt) if model.system_prompt else tokenizer
         except (TemplateRefusal, RunawayTemplate) as refusal:
+            origin = "the setting chat_template" if _is_jinja(model.chat_template or "") else model.chat_template
             raise InputError(
-                f"The chat template of {model.chat_template or folder} cannot be trained with: it {refusal.problem}. "
+                f"The chat template of {origin or folder} cannot be trained with: it {refusal.problem}. "
                 "Take another with chat_template or tokenizer_name_or_path."
             ) from None
 
@@ -170,7 +174,13 @@ def _choose_template(files: TokenizerFiles, model: ModelArgument) -> None:
     files.set_templates(str(sources[0]), sources[1])
 
 
+def _is_jinja(setting: str) -> bool:
+    return "{%" in setting or "{{" in setting
+
+
 def _named_source(name: str, files: TokenizerFiles) -> str:
+    if _is_jinja(name):
+        return name
     if name.lower() not in _BUILT_IN:
         return _read_template(Path(name).expanduser())
     source = _built_in_source(name.lower())

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_post.arguments import Settings
+from paddle_post.arguments.intervals import in_steps
 from paddle_post.arguments.reward_options import RewardOptions
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import value_digest
@@ -100,7 +101,7 @@ def _why_costly(job: Job, plan: StepPlan | None) -> str | None:
     if plan is None or strategy == "no":
         return None
     if strategy == "steps":
-        evaluations = plan.total_steps // (training.eval_steps or training.logging_steps)
+        evaluations = plan.total_steps // in_steps(training.eval_steps or training.logging_steps, plan.total_steps)
     else:
         evaluations = sum(map(plan.ends_epoch, range(1, plan.total_steps + 1)))
     return "evaluations are frequent" if evaluations > max(_FEW_EVALUATIONS, plan.total_steps / _MANY_STEPS) else None
@@ -141,7 +142,12 @@ def _with_columns(prompts: list[DevPrompt], job: Job, name: str, date: datetime.
     settings, sources = job.settings, _sources(job.settings, name)
     as_prompts = {
         key: prepare(
-            replace(sources[key], task="grpo", options=replace(sources[key].options, skip_invalid=True)),
+            replace(
+                sources[key],
+                task="grpo",
+                options=replace(sources[key].options, skip_invalid=True),
+                purpose="read again as prompts, for reward_funcs",
+            ),
             job.datasets.tokenizer,
             settings.cache_dir,
             date=date,
