@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import json
+import re
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from paddle_post.data.tokens.fallbacks import Fallbacks, with_calls_as_text, wit
 from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
 
 _ID_LENGTH = 9
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_THOUGHT = re.compile(r"([<\[][^<>\[\]\s]+[>\]]\w*\s*)Zq7Idea(\s*[<\[][^<>\[\]\s]+[>\]]\s*)")
 _QUESTION = Message("user", "Zq7Question")
 _CALL = ToolCall("Zq7Function", {"Zq7Key": "Zq7Value"})
 TOOL_EXCHANGE = (_QUESTION, Message("assistant", "", tool_calls=(_CALL,)), Message("tool", "Zq7Result"))
@@ -146,8 +149,19 @@ class Dialect:
     @cached_property
     def _reasoning_key(self) -> str | None:
         question, answer = self._as_dicts((_QUESTION, Message("assistant", "Zq7Answer")))
-        keys = ("reasoning_content", "thinking", "reasoning")
-        return next((key for key in keys if self._writes([question, {**answer, key: "Zq7Idea"}], "Zq7Idea")), None)
+        keys = (key for key in _REASONING_KEYS if self._writes([question, {**answer, key: "Zq7Idea"}], "Zq7Idea"))
+        return next(keys, None)
+
+    @cached_property
+    def thought_markers(self) -> tuple[str, str]:
+        """The text before and after a reply's reasoning. Gemma 4's first templates show it only beside a call."""
+        replies = [Message("assistant", "Zq7Answer"), *TOOL_EXCHANGE[1:2] * bool(self._call_style)]
+        for reply, key in itertools.product(replies, _REASONING_KEYS):
+            question, answer = self._as_dicts((_QUESTION, reply))
+            with suppress(TemplateRefusal):
+                if found := _THOUGHT.search(self._template.render([question, {**answer, key: "Zq7Idea"}], self._date)):
+                    return found.group(1), found.group(2)
+        return f"{thoughts.OPEN}\n", f"\n{thoughts.CLOSE}\n\n"
 
     @cached_property
     def _inline_thought(self) -> str:

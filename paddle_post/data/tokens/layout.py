@@ -9,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -167,6 +168,20 @@ class TemplateLayout:
             if "".join(part.split()) not in shown:
                 raise TemplateRefusal(f"leaves out the {name} of turn {len(turns)} (assistant)")
         return text, (start, end)
+
+    def reply_text(self, turns: Turns, context: TemplateInputs) -> str:
+        """Return what the model writes for the last turn, including its end marker."""
+        text, (start, end) = self.last_reply(self.render(*self.dialect.adapt(turns, context, set())), set())
+        return text[start:end]
+
+    @cached_property
+    def call_end(self) -> str:
+        """The text that ends a turn which calls a tool. gpt-oss, Gemma 4 and GLM have a token of its own for that."""
+        with suppress(TemplateRefusal):
+            text = self.reply_text(TOOL_EXCHANGE[:-1], NO_CONTEXT)
+            if not text.endswith(self.turn_end.text):
+                return str(self._marker.findall(text)[-1])
+        return self.turn_end.text
 
     @cached_property
     def _after_calls(self) -> str:
