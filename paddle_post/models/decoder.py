@@ -1,5 +1,6 @@
 """The one forward pass, for training, scoring and generation, written as if for a single device."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import paddle
@@ -10,7 +11,21 @@ from paddle_post.models.blocks import BLOCKS, MLP, RMSNorm, optional_norm
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import Context
 from paddle_post.models.heads import Embedding, LanguageModelHead, RewardHead
-from paddle_post.models.mixers import MIXERS
+from paddle_post.models.hybrid_mixers import DeltaNet, GatedAttention, Mamba, ShortConvolution
+from paddle_post.models.hybrid_specs import DeltaNetSpec, GatedAttentionSpec, MambaSpec, ShortConvolutionSpec
+from paddle_post.models.mixers import Attention, LatentAttention, Mixer
+from paddle_post.models.spec import AttentionSpec, LatentAttentionSpec, MixerSpec, NoMixerSpec
+
+# The layer that computes each kind of mixer. It is built from the config, its spec and its layer's index.
+MIXERS: dict[type[MixerSpec], Callable[..., Mixer]] = {
+    AttentionSpec: Attention,
+    LatentAttentionSpec: LatentAttention,
+    GatedAttentionSpec: GatedAttention,
+    DeltaNetSpec: DeltaNet,
+    MambaSpec: Mamba,
+    ShortConvolutionSpec: ShortConvolution,
+    NoMixerSpec: lambda config, _spec, index: Mixer(config, index),
+}
 
 
 class DecoderLayer(nn.Layer):
@@ -23,19 +38,30 @@ class DecoderLayer(nn.Layer):
         self.mixer_output_norm = optional_norm(config, spec.mixer_output_norm, "float32")
         fed_dtype = "float32" if index in config.spec.routed else config.precision.dtype  # a router reads float32
         self.feed_forward_norm = optional_norm(config, spec.feed_forward_norm, fed_dtype)
-        self.feed_forward = BLOCKS[type(spec.feed_forward)](config, spec.feed_forward, index)
+        block = spec.feed_forward
+        self.has_mixer = not isinstance(spec.mixer, NoMixerSpec)
+        self.feed_forward = BLOCKS[type(block)](config, block, index) if block.parts() else None
         self.feed_forward_output_norm = optional_norm(config, spec.feed_forward_output_norm, "float32")
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         return self.config.recomputed("full", self._branches, hidden, context)
 
-    def _branches(self, hidden: Tensor, context: Context) -> Tensor:
+    def _mixed(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """The outputs' residual stream after the mixer, and the feed-forward block's input."""
+        if not self.has_mixer:
+            hidden = context.of_outputs(hidden)
+            return hidden, self.feed_forward_norm(hidden)
         mixed = self.config.recomputed("full_attn", self.mixer, self.mixer_norm(hidden), context)
         hidden, branch = context.of_outputs(hidden), self._scaled(self.mixer_output_norm(mixed))
         if isinstance(self.feed_forward_norm, RMSNorm):
-            hidden, normed = self.feed_forward_norm.after_adding(hidden, branch)
-        else:
-            hidden = normed = ops.add_branch(hidden, branch)
+            return self.feed_forward_norm.after_adding(hidden, branch)
+        hidden = ops.add_branch(hidden, branch)
+        return hidden, hidden
+
+    def _branches(self, hidden: Tensor, context: Context) -> Tensor:
+        hidden, normed = self._mixed(hidden, context)
+        if self.feed_forward is None:
+            return hidden
         if context.outputs is not None:
             context = replace(context, positions=context.of_outputs(context.positions), outputs=None)
         is_recomputing = self.config.recompute == "full" and paddle.is_grad_enabled()  # the first pass has no autograd

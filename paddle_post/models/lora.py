@@ -11,7 +11,7 @@ LORA_A, LORA_B = "lora_A", "lora_B"
 
 def can_train_whole(name: str) -> bool:
     """Whether a tensor can train in full beside an adapter. A projection cannot, as it is fused with frozen ones."""
-    return name in (EMBEDDING, HEAD, SCORE) or name.endswith("norm.weight")
+    return name in (EMBEDDING, HEAD, SCORE) or name.endswith(("norm.weight", "norm_f.weight"))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from paddle_post.models.blocks import optional_norm
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import CachedLayer, Context
 from paddle_post.models.linear import Linear
-from paddle_post.models.spec import AttentionSpec, LatentAttentionSpec, MixerSpec
+from paddle_post.models.spec import AttentionSpec, LatentAttentionSpec
 
 
 class Mixer(nn.Layer):
@@ -83,12 +83,20 @@ class Attention(Mixer):
 
     def project(self, hidden: Tensor, positions: Tensor, rotation: ops.Rotation | None) -> tuple[Tensor, ...]:
         """The queries, and the keys and values as a cache holds them. Each is [tokens, heads, dim]."""
-        qkv = self.qkv(hidden, positions)
+        qkv = self.projected(hidden, positions)
         if self.spec.q_norm is None or rotation is None:
             q, k, v = ops.split_qkv(qkv, self.heads, self.kv_heads, rotation)
             return self.q_norm(q), self.k_norm(k), v
         q, k, v = ops.split_qkv(qkv, self.heads, self.kv_heads, None)
         return ops.rope(self.q_norm(q), rotation), ops.rope(self.k_norm(k), rotation), v
+
+    def projected(self, hidden: Tensor, positions: Tensor) -> Tensor:
+        """Each token's queries, keys and values, side by side."""
+        return self.qkv(hidden, positions)
+
+    def product_and_bias(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The two terms of `projected`, for a kernel that adds them."""
+        return self.qkv.product(hidden.astype(self.config.precision.dtype), positions), self.qkv.bias
 
     def expand(self, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """From what a cache holds to the heads' keys and values."""
@@ -99,8 +107,8 @@ class Attention(Mixer):
         norm, (keys, values) = self.spec.q_norm, cache.pools
         if ops.gpu.decoding.has_kernels() and not (norm and norm.across_heads):
             norms = (self.q_norm.weight, self.k_norm.weight, norm.epsilon, norm.offset) if norm else None
-            qkv = self.qkv.product(hidden.astype(self.config.precision.dtype), positions)
-            q = ops.gpu.decoding.cache_append(keys, values, cache.slots, qkv, self.qkv.bias, norms, rotation)
+            qkv, bias = self.product_and_bias(hidden, positions)
+            q = ops.gpu.decoding.cache_append(keys, values, cache.slots, qkv, bias, norms, rotation)
         else:
             q, k, v = self.project(hidden, positions, rotation)
             ops.cache_write(keys, values, cache.slots, k, v)
@@ -148,7 +156,3 @@ class LatentAttention(Attention):
 def _by_head(x: Tensor, weights: Tensor, transposed: bool = False) -> Tensor:
     """Each head of [tokens, heads, dim] times that head's matrix."""
     return paddle.matmul(x.transpose([1, 0, 2]).contiguous(), weights, transpose_y=transposed).transpose([1, 0, 2])
-
-
-# The layer that computes each kind of mixer. It is built from the config, its spec and its layer's index.
-MIXERS: dict[type[MixerSpec], Callable[..., Mixer]] = {AttentionSpec: Attention, LatentAttentionSpec: LatentAttention}

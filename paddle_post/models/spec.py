@@ -31,6 +31,7 @@ class LinearSpec:
     bias: bool = False
     experts: int = 0  # the number of experts, among which the projections divide evenly, in order
     fused_name: str = ""  # the name of all experts' weights as one tensor, which is what an adapter adapts
+    is_adaptable: bool = True  # false where peft would refuse to load an adapter of it
 
     @cached_property
     def outputs(self) -> int:
@@ -109,7 +110,8 @@ class BlockSpec:
 
     def split_sizes(self) -> dict[str, int]:
         """What the number of tensor ranks must divide, by its name in a message."""
-        return {"feed-forward units": math.gcd(*(linear.inputs for linear in self.linears() if linear.split == "row"))}
+        units = [linear.inputs for linear in self.linears() if linear.split == "row"]
+        return {"feed-forward units": math.gcd(*units)} if units else {}
 
     def active_weights(self) -> float:
         """The number of weights that a token is multiplied by."""
@@ -170,6 +172,21 @@ class MixerSpec(BlockSpec):
         columns = (size for linear in self.linears() if linear.split == "column" for _, size in linear.modules)
         sections = (size for part in self.parts() if not isinstance(part, LinearSpec) for size in part.split)
         return {"channels": math.gcd(self.output.inputs, *columns, *sections)}
+
+
+@dataclass(frozen=True)
+class NoMixerSpec(MixerSpec):
+    """Stands in a layer that has only a feed-forward block. A layer that has only a mixer has an empty `BlockSpec`."""
+
+    @cached_property
+    def output(self) -> LinearSpec:
+        return LinearSpec("row", 0, ())
+
+    def cache(self, tensor_ranks: int) -> CacheSpec:
+        return CacheSpec.state()
+
+    def split_sizes(self) -> dict[str, int]:
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -355,6 +372,7 @@ class ModelSpec:
         return {
             adapter: linear if linear.experts else replace(linear, modules=((module, rows.stop),))
             for linear in self.linears()
+            if linear.is_adaptable
             for module, rows, _, adapter in linear.projections()
         }
 

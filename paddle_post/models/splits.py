@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from paddle_post import ops
@@ -51,6 +52,11 @@ class TensorParallel:
     def summed(self, term: Tensor) -> Tensor:
         """The sum over the ranks, each of which then uses it in its part of the work."""
         return term
+
+    def joined(self, part: Tensor, axis: int) -> Tensor:
+        """All ranks' parts of a small tensor, which each rank then uses in its part of the work."""
+        zeros = paddle.zeros_like(part)
+        return self.summed(paddle.concat([part if rank == self.rank else zeros for rank in range(self.degree)], axis))
 
     def all_columns(self, logits: Tensor) -> Tensor:
         """The logits of all ranks, side by side. The result has no gradient."""

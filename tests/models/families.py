@@ -18,6 +18,13 @@ _QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_s
 _GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "moe_intermediate_size": 16}
 _DEEPSEEK = _GROUPED | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "kv_lora_rank": 12, "q_lora_rank": 20}
 _DEEPSEEK |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 6}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA_NET = _HYBRID | {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
+_ROUTED_DELTA_NET = _DELTA_NET | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 20}
+_MULTIMODAL_ROPE = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 1, 0], "mrope_interleaved": True}
+_GRANITE_MAMBA = _GRANITE | _HYBRID | {"mamba_n_heads": 4, "mamba_d_state": 12, "mamba_chunk_size": 32}
+_GRANITE_MAMBA |= {"shared_intermediate_size": 20, "intermediate_size": 24}
 # By name: the model_type, and its fields.
 FAMILIES = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "use_sliding_window": True, **_MIXED}),
@@ -49,6 +56,11 @@ FAMILIES = {
         "deepseek_v3",
         _DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1},
     ),
+    "qwen3_5_text": ("qwen3_5_text", _DELTA_NET | {"rope_parameters": _MULTIMODAL_ROPE, "tie_word_embeddings": True}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", _ROUTED_DELTA_NET),
+    "qwen3_next": ("qwen3_next", _ROUTED_DELTA_NET | {"mlp_only_layers": [1], "attention_bias": True}),
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 8, "norm_eps": 0.01}),
+    "granitemoehybrid": ("granitemoehybrid", _GRANITE_MAMBA | {"num_local_experts": 4, "mamba_proj_bias": True}),
 }
 _SIZES = {"vocab_size": 259, "hidden_size": 32, "intermediate_size": 52, "num_hidden_layers": 3}
 _SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
@@ -75,6 +87,8 @@ def randomised(config):
         for key, weight in model.state_dict().items():
             if not (key == "lm_head.weight" and model.config.tie_word_embeddings):
                 weight.add_(torch.randn_like(weight) * 0.1)
+            if key.endswith("A_log"):  # as initialised, a state fades within a token or two
+                weight.copy_(torch.linspace(-5, 0, len(weight)))
     return model
 
 

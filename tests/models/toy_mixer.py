@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import paddle
 
+from paddle_post.models.decoder import MIXERS
 from paddle_post.models.families import FAMILIES, Family, dense, layers
 from paddle_post.models.linear import Linear
-from paddle_post.models.mixers import MIXERS, Mixer
+from paddle_post.models.mixers import Mixer
 from paddle_post.models.spec import CacheSpec, LinearSpec, MixerSpec, TensorSpec
 
 CHANNELS = 24

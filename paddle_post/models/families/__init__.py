@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from paddle_post.common.errors import InputError
-from paddle_post.models.families import dense, routed
+from paddle_post.models.families import dense, hybrid, routed
 from paddle_post.models.families.layers import norm
 from paddle_post.models.hf_config import CLASSIFIER, FULL, SLIDING, HFConfig
 from paddle_post.models.spec import FINAL_NORM, LayerSpec, ModelSpec
@@ -38,6 +38,11 @@ def _with_prediction_layers(config: HFConfig) -> dict[str, Any]:
     """Checkpoints have layers that predict further tokens after their last, or under the name mtp."""
     later = "|".join(str(config.count("num_hidden_layers") + more) for more in range(8))
     return {"unused": rf"model\.(layers\.({later})\.|mtp)"}
+
+
+def _with_mtp(config: HFConfig) -> dict[str, Any]:
+    """Checkpoints have layers that predict further tokens beside the model."""
+    return {"unused": r"mtp\."}
 
 
 _WINDOW = {"sliding_window": None}  # a family without this field has no windows
@@ -104,6 +109,11 @@ FAMILIES = {
     ),
     "glm4_moe": Family("Glm4Moe", routed.glm4, _GLM4_MOE | {"num_key_value_heads": 8}, _with_prediction_layers),
     "deepseek_v3": Family("DeepseekV3", routed.deepseek_v3, _DEEPSEEK, _with_prediction_layers),
+    "qwen3_5_text": Family("Qwen3_5Text", hybrid.qwen3_5, hybrid.QWEN3_5, _with_mtp, hybrid.LAYER_TYPES),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeText", hybrid.qwen3_5_moe, hybrid.QWEN3_NEXT, _with_mtp, hybrid.LAYER_TYPES),
+    "qwen3_next": Family("Qwen3Next", hybrid.qwen3_next, hybrid.QWEN3_NEXT, _with_mtp, hybrid.LAYER_TYPES),
+    "lfm2": Family("Lfm2", hybrid.lfm2, hybrid.LFM2, hybrid.lfm2_ends, hybrid.LFM2_LAYER_TYPES),
+    "granitemoehybrid": Family("GraniteMoeHybrid", hybrid.granite, hybrid.GRANITE, _granite_ends, hybrid.LAYER_TYPES),
 }
 # Models with other towers, by model_type: the prefix of transformers' classes, and the family of their text_config.
 MULTIMODAL = {"gemma3": ("Gemma3", "gemma3_text")}
@@ -160,6 +170,8 @@ def trained_config(spec: ModelSpec, raw: dict[str, Any]) -> dict[str, Any]:
     changes: dict[str, Any] = {"vocab_size": spec.vocab_size} | (
         {} if spec.reward_head else {"tie_word_embeddings": spec.tied}
     )
+    if "tie_embedding" in raw and not spec.reward_head:  # LFM2's spelling, which overrides the other
+        changes["tie_embedding"] = spec.tied
     if spec.prefix:
         changes["text_config"] = (raw.get("text_config") or {}) | changes
         del changes["vocab_size"]
