@@ -1,11 +1,21 @@
 """Sampled replies, as rewards score them and objectives train on them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from paddle_post.data.example import PromptRow, Reply, TokenPath
+
+
+class Episode(NamedTuple):
+    """What happened in a reply that could call tools."""
+
+    messages: list[dict[str, Any]]  # the assistant's and the tools', in OpenAI's layout
+    calls: int = 0  # that were run
+    failures: Sequence[str] = ()  # the cause of each call that failed
+    cut: str = ""  # why its last calls got no result, if they got none
 
 
 @dataclass(kw_only=True, eq=False)
@@ -25,6 +35,9 @@ class Rollout:
     stop_id: int | None = None
     fills_context: bool = False  # the context left it fewer tokens than were asked for
     entropy: float | None = None  # summed over its tokens
+    episode: Episode | None = None  # where tools were on offer
+    environment: Any = None  # the user's object. Only the rank `host` has it, and only until the next sample
+    host: int | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # what rollout_func adds to the row, for the rewards
     reward: float = np.nan  # the weighted sum of `rewards`, or NaN where none applies
     rewards: list[float] = field(default_factory=list)  # by reward function

@@ -18,6 +18,11 @@ def pages_held(tokens: float, window: int | None) -> int:
     return min(pages, math.ceil(window / PAGE) + 1) if window is not None else pages
 
 
+def held_rows(batch_size: int, call_tools: bool) -> int:
+    """The most replies that have a cache at once. As many may wait for their tools as are being generated."""
+    return 2 * batch_size if call_tools else batch_size
+
+
 def usual_prompts(rows: int, replies: int, prompts: int) -> int:
     """Replies end at different times, so the rows come from up to twice as many prompts as would fill them."""
     return min(2 * math.ceil(rows * prompts / replies), rows, prompts)
@@ -27,7 +32,7 @@ class Demand(NamedTuple):
     common: int  # the tokens that all prompts start with
     prompts: Sequence[int]  # the remaining tokens of each distinct prompt
     replies: Sequence[int]  # the most tokens that each reply adds
-    rows: int  # the replies that are generated at once
+    rows: int  # the replies that have a cache at once
 
     def least(self, window: int | None) -> int:
         """The pages with which any one reply can finish, while the prompt of a waiting reply is held beside it."""

@@ -3,14 +3,14 @@
 A reply starts only when the cache has room for it. If the cache fills all the same, the newest replies are set aside,
 and later resume from a pass over their text. The oldest reply is never set aside, so one always finishes.
 
-A reply that waits for its next turn keeps its place and its cache while the others decode. The tokens that the turn
-adds then go through the same steps as sampled ones, one per step.
+A reply that waits for a tool keeps its cache, and gives up its place in the batch. Its next turn starts from the tokens
+that its new context shares with the cached ones, and the rest are computed in one pass.
 """
 
 import math
 from array import array
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import groupby, islice, takewhile
 
@@ -22,13 +22,16 @@ from paddle_post import ops
 from paddle_post.common.errors import RunError
 from paddle_post.common.log import logger
 from paddle_post.data.example import common_length
-from paddle_post.inference.demand import Demand
+from paddle_post.data.rollout import Episode
+from paddle_post.inference.appending import append
+from paddle_post.inference.demand import Demand, held_rows
 from paddle_post.inference.draws import Draw, Draws
 from paddle_post.inference.kv_cache import KeyValueCache, Segment
 from paddle_post.inference.pages import page_pools
 from paddle_post.inference.prefill import NOT_FINITE, Prefiller
-from paddle_post.inference.requests import Completion, Prompt, SampledTurn
+from paddle_post.inference.requests import Completion, NextTurn, Prompt, SampledTurn
 from paddle_post.inference.steps import Stepper, can_replay
+from paddle_post.inference.waiting import WaitingReplies
 from paddle_post.ops.tensors import row_view
 from paddle_post.packing.trie import Ints
 
@@ -39,7 +42,6 @@ class _Row:
     def __init__(self, number: int, prompt: Prompt) -> None:
         self.number = number
         self.completion: Completion | None = None  # once the turn has ended
-        self.next_prompt: Future[Prompt | None] | None = None  # while it waits
         self.uncached: list[int] = []  # the end of its text, which the next steps compute
         self._entropy, self._turns = 0.0, list[SampledTurn]()
         self._start_turn(prompt)
@@ -78,23 +80,21 @@ class _Row:
         stopped = token in prompt.stop_ids or prompt.ends_after(self.reply)
         if stopped or len(self.reply) == prompt.max_new_tokens:
             completion = Completion(self.reply, stopped, token if token in prompt.stop_ids else None, self._entropy)
-            self.next_prompt = prompt.next_turn(completion)
-            if self._turns or self.next_prompt:
+            if prompt.interaction:
                 self._turns.append(SampledTurn(prompt.ids.tolist(), completion.sampled_ids))
             self.completion = completion._replace(turns=self._turns)
 
-    def resume(self, long_from: float) -> bool:
-        """Starts the next turn, if there is one. Returns whether the row can keep its cache for that turn."""
-        assert self.next_prompt
-        old, new, self.next_prompt = self.prompt, self.next_prompt.result(), None
-        if new is None:
-            return False
-        cached, was_long = [*old.ids.tolist(), *self._turns[-1].sampled_ids[:-1]], self.length >= long_from
-        self._start_turn(new)
-        self.uncached = new.ids[len(cached) :].tolist()
-        continues = bool(self.uncached) and new.ids[: len(cached)].tolist() == cached
-        has_room = len(new.ids) + new.max_new_tokens <= len(old.ids) + old.max_new_tokens
-        return continues and has_room and was_long == (self.length >= long_from)
+    def resume(self, outcome: NextTurn | Episode, long_from: float) -> int:
+        """Starts the next turn, if there is one. Returns how many of the cached tokens it can keep."""
+        assert self.completion
+        if isinstance(outcome, Episode):
+            self.completion = self.completion._replace(episode=outcome)
+            return 0
+        context, sampled = self._turns[-1]
+        was_long = self.length >= long_from
+        self._start_turn(replace(self.prompt, ids=outcome.ids, max_new_tokens=outcome.max_new_tokens))
+        shared = common_length(np.array([*context, *sampled[:-1]]), outcome.ids[:-1])
+        return shared if was_long == (self.length >= long_from) else 0
 
 
 def complete(prefiller: Prefiller, prompts: Sequence[Prompt], batch_size: int) -> Iterator[dict[int, Completion]]:
@@ -115,13 +115,15 @@ class _Round:
         shared = min(common_length(sequences[0], ids) for ids in sequences)
         self._shared = shared if shared >= _SHORTEST_SHARED else 0
         prompts = [length - self._shared for length in {ids.tobytes(): len(ids) for ids in sequences}.values()]
-        demand = Demand(self._shared, prompts, [row.tokens_to_cache for row in rows], min(batch_size, len(rows)))
+        self._most_live = held_rows(batch_size, any(row.prompt.interaction for row in rows))
+        demand = Demand(self._shared, prompts, [row.tokens_to_cache for row in rows], min(self._most_live, len(rows)))
         # A pack of prompts keeps its keys and values until the next has been computed.
         prefilled = self._shared + min(2 * (prefiller.pack_tokens + max(prompts)), sum(prompts))
         self._cache = KeyValueCache(page_pools(self._model, demand, prefilled))
         self._stepper = Stepper(self._model, self._cache, can_replay(self._model))
         self._live: dict[_Row, Segment] = {}  # from the oldest to the newest
-        self._paused: dict[_Row, Future[Prompt | None]] = {}  # they stay live unless they are set aside
+        self._paused: dict[int, _Row] = {}  # by number. They stay live unless they are set aside
+        self._tools = WaitingReplies()  # only on the replica's first rank does it hold any
 
     def run(self) -> Iterator[dict[int, Completion]]:
         waiting = self._admissions()
@@ -129,38 +131,49 @@ class _Round:
             while (drawn := self._next_tokens(waiting)) or self._live or self._paused:
                 for row, (token, entropy) in drawn.items():
                     row.advance(int(token), entropy)
-                    if row.next_prompt:
-                        self._paused[row] = row.next_prompt
-                    if (row.completion and not row.next_prompt) or row.length == self._long_from:
+                    if row.completion and row.prompt.interaction:
+                        self._paused[row.number] = row
+                        if self._model.is_first_rank:
+                            self._tools.add(row.number, row.prompt.interaction, row.completion)
+                    if (row.completion and not row.prompt.interaction) or row.length == self._long_from:
                         self._cache.release(self._live.pop(row))
-                changed = [*drawn, *self._resume_ready_rows()]
-                yield {row.number: row.completion for row in changed if row.completion and not row.next_prompt}
+                changed = [*drawn, *self._resume_ready_rows(is_idle=not drawn and not self._decoding())]
+                ended = (row for row in changed if row.number not in self._paused)
+                yield {row.number: row.completion for row in ended if row.completion}
         finally:
             self._stepper.drop_graphs()
 
-    def _resume_ready_rows(self) -> list[_Row]:
-        """Blocks only where no row has anything to compute. A replica's ranks resume a row at the same step."""
-        if self._paused and not self._decoding():
-            wait(self._paused.values(), return_when=FIRST_COMPLETED)
-        ready = [row for row, prompt in self._paused.items() if self._model.least_of_ranks(int(prompt.done()))]
-        for row in ready:
-            del self._paused[row]
-            if not row.resume(self._long_from) and row in self._live:
+    def _resume_ready_rows(self, is_idle: bool) -> list[_Row]:
+        """The replica's first rank runs the tools, and tells the others which rows resume, and with what."""
+        if not self._paused:
+            return []
+        places, is_full = self._batch_size - len(self._decoding()), len(self._live) == self._most_live
+        outcomes = self._model.from_first_rank(lambda: self._tools.take_ready(places, is_idle, is_full))
+        rows = [self._paused.pop(number) for number in outcomes]
+        for row, outcome in zip(rows, outcomes.values(), strict=True):
+            kept, segment = row.resume(outcome, self._long_from), self._live.get(row)
+            if segment and kept and self._cache.rewind(segment, kept):
+                row.uncached = row.prompt.ids[segment.end :].tolist()
+                segment.longest = segment.length + len(row.uncached) + row.tokens_to_cache
+            elif segment:
                 self._cache.release(self._live.pop(row))
-        return ready
+        if is_idle and not rows:
+            self._model.serve_while_waiting()
+        return rows
 
     def _decoding(self) -> dict[_Row, Segment]:
-        return {row: segment for row, segment in self._live.items() if row not in self._paused}
+        return {row: segment for row, segment in self._live.items() if row.number not in self._paused}
 
     @paddle.no_grad()
     def _next_tokens(self, waiting: Iterator[Tensor | None]) -> dict[_Row, list[float]]:
         """Admits the rows that fit, and takes a step. Returns a token and its entropy for each row that drew one."""
         live = self._live
-        self._cache.free_behind_windows(live.values())
+        self._append_given_tokens()
         while not self._cache.can_step((continuing := self._decoding()).values()):
             _warn_of_a_full_cache()
             self._cache.release(live.popitem()[1])
-        states = list(takewhile(lambda state: state is not None, islice(waiting, self._batch_size - len(live))))
+        places = min(self._batch_size - len(continuing), self._most_live - len(live))
+        states = list(takewhile(lambda state: state is not None, islice(waiting, places)))
         if not (rows := list(self._decoding())):
             return {}
         tokens = [row.uncached.pop(0) for row in continuing]
@@ -174,6 +187,20 @@ class _Round:
             uploaded = list(map(ops.to_device, draws.to_upload()))
         drawn = self._model.at_head(partial(draws.tokens, _joined(states, count), uploaded), [count, 2], "float64")
         return {row: pair for row, pair in zip(rows, drawn.numpy().tolist(), strict=False) if not row.uncached}
+
+    def _append_given_tokens(self) -> None:
+        """Computes all but the last of the tokens that a new turn is given. Steps take any that lack room now."""
+        cache, live = self._cache, self._live
+        while True:
+            cache.free_behind_windows(live.values())
+            given = {segment: row for row, segment in self._decoding().items() if len(row.uncached) > 1}
+            tokens = {segment: row.uncached[:-1] for segment, row in given.items()}
+            if not (counts := cache.fitting(tokens, self._prefiller.pack_tokens)):
+                return
+            runs = {segment: tokens[segment][:count] for segment, count in counts.items()}
+            append(self._model, cache, runs, [given[segment].length >= self._long_from for segment in runs])
+            for segment, count in counts.items():
+                del given[segment].uncached[:count]
 
     def _admissions(self) -> Iterator[Tensor | None]:
         """Makes the next row live and gives its last final state, or gives None while the cache has no room for it.

@@ -1,7 +1,7 @@
 """What the layers keep of the replies being generated, in pages. What several rows start with is held once."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence, Sized
 from itertools import groupby
 
 import numpy as np
@@ -18,7 +18,10 @@ _HEADROOM = 256  # tokens that every reply must be able to add before another on
 
 
 class Segment:
-    """A run of tokens that follows those of `parent`. It lasts until it is released and nothing follows it."""
+    """A run of tokens that follows those of `parent`. It lasts until it is released and nothing follows it.
+
+    A reply that was rewound into its prompt follows only those of its ancestors' tokens that precede `first_position`.
+    """
 
     def __init__(self, parent: "Segment | None", longest: int, pools: Sequence[PagePool]) -> None:
         self.parent, self.longest, self.length = parent, longest, 0
@@ -43,6 +46,10 @@ class Segment:
     def last_state(self, pool: PagePool) -> int:
         """The page of the state after its last token. Until a reply has a token, that is its prompt's."""
         return next((each.pages[pool][0] for each in self.path if each.pages[pool]), 0)
+
+    def holds(self, pool: PagePool, start: int, end: int) -> bool:
+        """Whether it still has all of its tokens from position `start` up to `end`."""
+        return max(start, self.first_position) >= min(end, self.end, self.first_held(pool))
 
     def earliest_query(self) -> int:
         """The lowest position of a token that may yet read it."""
@@ -72,6 +79,34 @@ class KeyValueCache:
 
     def can_step(self, rows: Collection[Segment]) -> bool:
         return all(sum(row.length % pool.page_tokens == 0 for row in rows) <= pool.room for pool in self.pools)
+
+    def fitting(self, tokens: Mapping[Segment, Sized], most: int) -> dict[Segment, int]:
+        """How many of each row's tokens there is room for now, up to `most` in all. Rows without any are left out."""
+        counts, room = {}, {pool: pool.room for pool in self.pools}
+        for row, wanted in tokens.items():
+            free = {pool: -row.length % pool.page_tokens for pool in room}  # in its last page
+            if count := min(len(wanted), most, *(free[pool] + room[pool] * pool.page_tokens for pool in room)):
+                counts[row], most = count, most - count
+                room = {pool: pages + (free[pool] - count) // pool.page_tokens for pool, pages in room.items()}
+        return counts
+
+    def rewind(self, row: Segment, end: int) -> bool:
+        """Forgets the row's tokens from position `end` on, or from earlier. Fails if what precedes them is gone."""
+        if end < row.end and any(pool.spec.is_state for pool in self.pools):
+            if end < row.first_position:
+                return False
+            end = row.first_position  # the only earlier state is the one after the prompt
+        windows = [(pool, end - pool.window + 1) for pool in self.pools if pool.window]
+        if not all(each.holds(pool, start, end) for pool, start in windows for each in row.path):
+            return False
+        first_position = min(row.first_position, end)
+        length = end - first_position
+        for pool, pages in row.pages.items():
+            kept = max(len(pages) + -row.length // pool.page_tokens - -length // pool.page_tokens, 0)
+            pool.give_back(pages[kept:])
+            del pages[kept:]
+        row.first_position, row.length = first_position, length
+        return True
 
     def can_admit(self, rows: Collection[Segment], prompt: int, reply: int) -> bool:
         """Whether a new reply, and a prompt that is not held yet, leave `rows` room to grow for a while."""
@@ -110,36 +145,48 @@ class KeyValueCache:
                         pool.give_back(pages[:passed])
                         del pages[:passed]
 
-    def extend(self, rows: Sequence[Segment]) -> list[tuple[list[int], Segments | list[int]]]:
-        """Adds a token to each row. For each pool it gives the slots that the rows write, and what they read.
+    def extend(
+        self, rows: Sequence[Segment], counts: Sequence[int] | None = None
+    ) -> list[tuple[list[int], Segments | list[int]]]:
+        """Adds `counts` tokens to the rows, by default one each. Rows that share a segment must be neighbours.
 
-        Rows that share a segment must be neighbours.
+        For each pool it gives the slots that the tokens write and what they read. A state has one of each for a row.
         """
-        positions = np.array([row.end for row in rows], np.int64)
         states = {pool: [row.last_state(pool) for row in rows] for pool in self.pools if pool.spec.is_state}
-        for row in rows:
-            for pool, pages in row.pages.items():
-                if row.length % pool.page_tokens == 0:
-                    pages.extend(pool.take(1))
-            row.length += 1
+        slots: dict[PagePool, list[int]] = {pool: [] for pool in self.pools}
+        tokens: list[tuple[Segment, int]] = []
+        for row, count in zip(rows, counts or [1] * len(rows), strict=True):
+            for _ in range(count):
+                for pool, pages in row.pages.items():
+                    if row.length % pool.page_tokens == 0:
+                        pages.extend(pool.take(1))
+                    slots[pool].append(pages[-1] * pool.page_slots + row.length % pool.page_slots)
+                tokens.append((row, row.end))
+                row.length += 1
         return [
-            (
-                [row.pages[pool][-1] * pool.page_slots + (row.length - 1) % pool.page_slots for row in rows],
-                states[pool] if pool in states else _segments(rows, positions, pool),
-            )
+            ([row.pages[pool][0] for row in rows], states[pool])
+            if pool in states
+            else (slots[pool], _segments(tokens, pool))
             for pool in self.pools
         ]
 
 
-def _segments(rows: Sequence[Segment], positions: np.ndarray, pool: PagePool) -> Segments:
-    paths, table, pages = [row.path for row in rows], [], array("i")
+def _segments(tokens: Sequence[tuple[Segment, int]], pool: PagePool) -> Segments:
+    """What each token reads, given its row and its position: its row up to itself, and what that row follows."""
+    reads = [
+        [(row, position + 1), *((each, min(each.end, row.first_position)) for each in row.path[1:])]
+        for row, position in tokens
+    ]
+    table, pages, places = [], array("i"), dict[Segment, int]()
     for level in range(LEVELS):
         first = 0
-        for segment, readers in groupby(path[level] for path in paths):
+        for (segment, stop), readers in groupby(path[level] for path in reads):
             end = first + len(list(readers))
-            if segment.pages[pool]:
-                start = segment.first_held(pool)
-                table.append((first, end, start, segment.end - start, len(pages), level))
-                pages += segment.pages[pool]
+            if stop > (start := segment.first_held(pool)):
+                if segment not in places:
+                    places[segment] = len(pages)
+                    pages += segment.pages[pool]
+                table.append((first, end, start, stop - start, places[segment], level))
             first = end
+    positions = np.array([position for _, position in tokens], np.int64)
     return Segments(np.array(table, np.int64), np.array(pages, np.int32), positions, pool.window)

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from paddle_post.data.example import PromptRow
+from paddle_post.data.rollout import Episode
 from paddle_post.inference.sampling import Sampling
 from paddle_post.packing.trie import Ints
 
@@ -21,6 +23,21 @@ class Likelihood(NamedTuple):
     is_greedy: bool
 
 
+class NextTurn(NamedTuple):
+    ids: Ints  # its whole context. What that shares with the text so far is not computed again
+    max_new_tokens: int
+
+
+class Interaction(Protocol):
+    """What happens between the turns of a reply. Only the first rank of the reply's replica calls it."""
+
+    def start_calls(self, turn: "Completion") -> Future[Any] | None:
+        """Is called when a turn ends. The reply waits for the future, while the others decode."""
+
+    def next_turn(self) -> NextTurn | Episode:
+        """Is called after that wait. An `Episode` ends the reply."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Prompt:
     ids: Ints
@@ -29,9 +46,9 @@ class Prompt:
     sampling: Sampling
     seed: tuple[int, ...] = ()  # with `ids` it decides the random draws, so that they do not depend on the batch
     ends_after: Callable[[list[int]], bool] = lambda reply: False  # called after each token, except a stop token
-    # It is called when the reply ends. If it returns a future, the reply waits for that to give the prompt of its next
-    # turn, or None. The cache is kept where that prompt continues the text and leaves the total length no greater.
-    next_turn: "Callable[[Completion], Future[Prompt | None] | None]" = lambda completion: None
+    row: PromptRow | None = None  # the conversation and its columns, which an episode needs
+    interaction: Interaction | None = None  # without one, the reply has a single turn
+    replica: int | None = None  # set where an environment ties the reply to the replica that holds it
 
 
 class SampledTurn(NamedTuple):
@@ -46,7 +63,8 @@ class Completion(NamedTuple):
     stopped: bool  # false where it reached `max_new_tokens`
     stop_id: int | None = None
     entropy: float = 0.0  # summed over all turns' draws, each over the whole vocabulary at its temperature
-    turns: Sequence[SampledTurn] = ()  # all of them, where there were several
+    turns: Sequence[SampledTurn] = ()  # all of them, where the prompt had an `interaction`
+    episode: Episode | None = None
 
     @property
     def sampled_ids(self) -> list[int]:
@@ -55,5 +73,8 @@ class Completion(NamedTuple):
 
 def replica_share(requests: Sequence[Continuation | Prompt], replica: int, replicas: int) -> list[int]:
     """The requests that a replica answers: a run of them in sorted order, so that shared tokens stay together."""
+    chosen = [request.replica if isinstance(request, Prompt) else None for request in requests]
+    if None not in chosen:
+        return [number for number, one in enumerate(chosen) if one == replica]
     order = sorted(range(len(requests)), key=lambda number: requests[number].ids.astype(">i4").tobytes())
     return np.array_split(np.array(order, int), replicas)[replica].tolist()

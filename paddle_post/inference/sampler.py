@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from paddle_post.data import Example
+from paddle_post.data.example import PromptRow
 from paddle_post.data.rollout import ReplyGroup, Rollout
 from paddle_post.inference.requests import Completion, Prompt, SampledTurn
 from paddle_post.inference.sampling import Sampling
@@ -24,7 +25,7 @@ class Sampler:
     max_new_tokens: int
     max_length: int = sys.maxsize  # of a prompt with its reply
 
-    def prompt(self, ids: Ints, seed: tuple[int, ...] = ()) -> Prompt:
+    def prompt(self, ids: Ints, seed: tuple[int, ...] = (), row: PromptRow | None = None) -> Prompt:
         return Prompt(
             ids=ids,
             max_new_tokens=min(self.max_new_tokens, self.max_length - len(ids)),
@@ -32,6 +33,7 @@ class Sampler:
             sampling=self.sampling,
             seed=seed,
             ends_after=self.ends_with_stop_text,
+            row=row,
         )
 
     def sample(self, prompts: Sequence[Prompt], advance: Callable[[int], None] = lambda count: None) -> list[Rollout]:
@@ -50,8 +52,11 @@ class Sampler:
         advance: Callable[[int], None] = lambda count: None,
     ) -> list[ReplyGroup]:
         """Samples `size` replies to each example's prompt. An example's seed decides its draws."""
-        pairs = zip(examples, seeds, strict=True)
-        prompts = [self.prompt(one.prompt_ids, (*seed, number)) for one, seed in pairs for number in range(size)]
+        prompts = [
+            self.prompt(example.prompt_ids, (*seed, number), example.prompt)
+            for example, seed in zip(examples, seeds, strict=True)
+            for number in range(size)
+        ]
         return in_groups(examples, self.sample(prompts, advance))
 
     def rollout(self, prompt_ids: list[int], completion: Completion) -> Rollout:
@@ -71,6 +76,7 @@ class Sampler:
             stop_id=completion.stop_id,
             fills_context=len(prompt_ids) + self.max_new_tokens > self.max_length,
             entropy=completion.entropy,
+            episode=completion.episode,
         )
 
     def text(self, ids: Sequence[int]) -> str:

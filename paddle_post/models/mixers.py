@@ -39,6 +39,8 @@ class Mixer(nn.Layer):
         """
         if cached := context.cache.get(self.index):
             starts = [paddle.gather(pool, cached.reads) for pool in cached.pools]
+        elif past := context.past.get(self.index):
+            starts = list(past)
         else:
             cache = self.config.spec.layers[self.index].mixer.cache(self.config.tensor_parallel.degree)
             starts = [paddle.zeros([1, *shape], "float32") for shape in cache.shapes]

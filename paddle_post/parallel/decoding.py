@@ -1,7 +1,9 @@
 """The forward passes that generate replies, on any layout. They need no gradient and no pipeline schedule."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import paddle
@@ -15,6 +17,8 @@ from paddle_post.models.decoder import Decoder
 from paddle_post.models.heads import LanguageModelHead
 from paddle_post.parallel.groups import Groups
 
+T = TypeVar("T")
+
 
 class Decoding:
     """The tensor ranks and stages of a replica make the same calls. Its stages take turns, and all get each result."""
@@ -26,6 +30,24 @@ class Decoding:
     def is_on_one_rank(self) -> bool:
         """Whether a pass needs no other rank."""
         return not (self._groups.tensor or self._groups.pipeline or self._groups.expert)
+
+    @property
+    def is_first_rank(self) -> bool:
+        """Whether this is the rank that does, for its replica, what must be done only once."""
+        return self._groups.tensor_rank == 0 and self._groups.stage == 0
+
+    def from_first_rank(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the replica's first rank, and gives the result to all of its ranks."""
+        if not (groups := list(filter(None, (self._groups.tensor, self._groups.pipeline)))):
+            return work()
+        message = pickle.dumps(work()) if self.is_first_rank else b""
+        for group in groups:
+            size = ops.to_device([len(message) // 4 + 1], "int32")
+            dist.broadcast(size, group.ranks[0], group)
+            words = ops.to_device(np.frombuffer(message.ljust(4 * int(size.item())), np.int32).copy())
+            dist.broadcast(words, group.ranks[0], group)
+            message = words.numpy().tobytes()  # unpickling ignores the padding
+        return pickle.loads(message)
 
     def least_of_ranks(self, number: int) -> int:
         """The minimum over the replica's tensor ranks and stages, which must all take the same decisions."""
@@ -50,6 +72,13 @@ class Decoding:
         token = ops.to_device([0], "int32")
         while self._any_has_work(False):
             self._through_stages(token, Context.idle(token))
+
+    @paddle.no_grad()
+    def serve_while_waiting(self) -> None:
+        """Lets the replicas that need this one's experts take a step, while it has nothing to compute."""
+        if self._groups.expert is not None:
+            token = ops.to_device([0], "int32")
+            self.forward(token, Context.idle(token))
 
     def _any_has_work(self, has_work: bool) -> bool:
         return self._groups.expert is not None and bool(self._ranks.sum(np.array([float(has_work)]))[0])

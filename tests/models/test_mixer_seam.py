@@ -1,6 +1,5 @@
 """A mixer that is defined outside the package trains, decodes, splits over ranks and is planned."""
 
-from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import replace
 
@@ -25,6 +24,7 @@ from paddle_post.parallel.engine import Engine
 from paddle_post.parallel.layout import Layout
 from paddle_post.planning import GIB, Cluster, Planner
 from tests.evaluation.test_cache import pools, prompts_of, replies  # noqa: F401
+from tests.evaluation.test_turns import Scripted
 from tests.launching import launch_cases
 from tests.models.families import DPO, assert_same_update, save, train_by_torch
 from tests.models.published import PUBLISHED
@@ -102,19 +102,18 @@ def test_decoding_equals_a_full_pass(tiny, tmp_path, monkeypatch, pools, attenti
     assert pools[0][0].spec.is_state and pools[0][0].pages <= 2 + len(lengths) + 4
 
 
-def test_a_reply_that_is_added_to_continues_from_its_state(tiny, tmp_path, pools):  # noqa: F811
+@pytest.mark.parametrize("kept", [5, 2], ids=["continued", "rewritten"])
+def test_a_reply_that_is_added_to_continues_from_its_state(tiny, tmp_path, pools, kept):  # noqa: F811
     model, folder = toy_model(tiny, tmp_path / "model")
-    [first] = prompts_of([9], 1, 30, temperature=0)
 
-    def next_turn(reply):
-        future, ids = Future(), np.int32([*first.ids, *reply.ids, 7, 8, 9])
-        future.set_result(replace(first, ids=ids, max_new_tokens=12))
-        return future
+    def with_a_tool(first):
+        script = Scripted(lambda turn: [*first.ids, *turn[:kept], 7, 8, 9])
+        return replace(first, ends_after=lambda ids: len(ids) == 5, interaction=script)
 
-    [reply] = replies(folder, [replace(first, ends_after=lambda ids: len(ids) == 5, next_turn=next_turn)])
-    context, sampled = reply.turns[1]
-    logits = model(torch.tensor([[*context, *sampled]])).logits[0, len(context) - 1 : -1]
-    assert len(pools) == 1 and len(sampled) == 12 and sampled == logits.argmax(1).tolist()
+    for reply in replies(folder, list(map(with_a_tool, prompts_of([9, 12], 1, 30, temperature=0)))):
+        context, sampled = reply.turns[1]
+        logits = model(torch.tensor([[*context, *sampled]])).logits[0, len(context) - 1 : -1]
+        assert len(pools) == 1 and len(sampled) == 5 and sampled == logits.argmax(1).tolist()
 
 
 def test_a_feed_forward_block_gives_its_true_result_to_any_reader_under_recompute():
