@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from paddle_post import ops
 from paddle_post.common.quantization import INT8, NF4, NF4_LEVELS, Quantization
+from paddle_post.kernels.activation_spec import GELU, SILU, SQUARED_RELU, Activation, clamped_glu
 from paddle_post.ops import cpu, devices, gpu, reference
 from paddle_post.ops.gpu import hardware
 from paddle_post.ops.paged import PAGE, Segments
@@ -27,6 +28,19 @@ def _attention(
     inputs = [random_tensor(rng, tokens, count, dim, dtype=precision.dtype) for count in (heads, kv_heads, kv_heads)]
     return worst_error(
         lambda q, k, v: ops.attention(q, k, v, mask, tiled, precision), partial(reference.attention, mask=mask), inputs
+    )
+
+
+def _capped_attention(rng: np.random.Generator, precision: ops.Precision) -> float:
+    queries = np.r_[3, 70:110, 290:300].astype(np.int32)
+    mask = ops.ForestMask(random_start_rows(rng, 300), 24, ops.to_device, queries)
+    inputs = [
+        random_tensor(rng, *shape, 32, dtype=precision.dtype) for shape in ((len(queries), 2), (300, 1), (300, 1))
+    ]
+    return worst_error(
+        lambda q, k, v, sinks: ops.attention(q, k, v, mask, True, precision, sinks, 2.0),
+        lambda q, k, v, sinks: reference.attention(q, k, v, mask, sinks, 2.0),
+        [*inputs, random_tensor(rng, 2)],
     )
 
 
@@ -105,17 +119,11 @@ def _repeated_rows(rng: np.random.Generator, _precision: ops.Precision) -> float
     return max(worst_error(partial(ops.take_rows, index=index), lambda x: x[index], [table]) for table in tables)
 
 
-def _swiglu(rng: np.random.Generator, precision: ops.Precision) -> float:
-    return worst_error(
-        partial(ops.swiglu, precision=precision),
-        reference.swiglu,
-        [random_tensor(rng, _TOKENS, 2 * _WIDTH, dtype=precision.dtype)],
-    )
-
-
-def _geglu(rng: np.random.Generator, precision: ops.Precision) -> float:
-    x = random_tensor(rng, _TOKENS, 2 * _WIDTH, dtype=precision.dtype)
-    return worst_error(partial(ops.geglu, precision=precision), reference.geglu, [x])
+def _activation(rng: np.random.Generator, precision: ops.Precision, activation: Activation = SILU) -> float:
+    x = random_tensor(rng, _TOKENS, 2 * _WIDTH, dtype=precision.name).astype(precision.dtype).detach()
+    x.stop_gradient = False
+    op, formula = partial(ops.activate, precision=precision, activation=activation), reference.activate
+    return worst_error(op, partial(formula, activation=activation), [x])
 
 
 def _experts(rng: np.random.Generator, precision: ops.Precision, adapted: bool = False) -> float:
@@ -131,13 +139,13 @@ def _experts(rng: np.random.Generator, precision: ops.Precision, adapted: bool =
 
     def routed(x: Tensor, gates: Tensor, gate_up: Tensor, down: Tensor, *factors: Tensor) -> Tensor:
         matrices = ops.ExpertMatrices(gate_up, *factors[:2]), ops.ExpertMatrices(down, *factors[2:])
-        return dispatch.through(ops.ExpertMLPs(4, *matrices, "silu", precision), x, gates)
+        return dispatch.through(ops.ExpertMLPs(4, *matrices, SILU, precision), x, gates)
 
     def dense(x: Tensor, gates: Tensor, *matrices: Tensor) -> Tensor:
         gate_up, down, *factors = (each.reshape([4, -1, each.shape[1]]) for each in matrices)
         if factors:
             gate_up, down = gate_up + factors[1] @ factors[0], down + factors[3] @ factors[2]
-        outputs = reference.linear(reference.swiglu(reference.linear(x, gate_up)), down)
+        outputs = reference.linear(reference.activate(reference.linear(x, gate_up)), down)
         return (outputs * (picks * gates.unsqueeze(2)).sum(axis=1).T.unsqueeze(2)).sum(axis=0)
 
     inputs = [random_tensor(rng, _TOKENS, _WIDTH, dtype=precision.dtype), random_tensor(rng, _TOKENS, 2)]
@@ -145,7 +153,9 @@ def _experts(rng: np.random.Generator, precision: ops.Precision, adapted: bool =
 
 
 @paddle.no_grad()
-def _cache_attention(rng: np.random.Generator, precision: ops.Precision, window: int | None = None) -> float:
+def _cache_attention(
+    rng: np.random.Generator, precision: ops.Precision, window: int | None = None, soft_cap: float | None = None
+) -> float:
     """Three rows share 70 tokens, the first two share 21 more, and each has a few that only it reads."""
     runs = [(0, 3, 0, 70, 2), (0, 2, 70, 21, 1), (0, 1, 91, 1, 0), (1, 2, 91, 18, 0), (2, 3, 70, 5, 0)]
     pages, q = rng.permutation(25).astype(np.int32), random_tensor(rng, 3, 6, 80, dtype=precision.dtype)
@@ -159,14 +169,19 @@ def _cache_attention(rng: np.random.Generator, precision: ops.Precision, window:
         written[-1][0] = (written[-1][0].astype("float32") + bias).astype(precision.name).astype(precision.dtype)
         ops.cache_write(pools[0], pools[1], ops.to_device(slots), *written[-1])
     reads = Segments(table, pages, np.array([91, 108, 74]), window)
-    actual = ops.cache_attention(q, pools[0], pools[1], reads, 80**-0.5)
+    sinks = random_tensor(rng, 6, scale=4).detach() if soft_cap else None
+    actual = ops.cache_attention(q, pools[0], pools[1], reads, 80**-0.5, sinks, soft_cap)
     expected = []
     for row in range(3):
         seen = [pair for pair, run in zip(written, runs, strict=True) if run[0] <= row < run[1]]
         k, v = (
             paddle.concat([x.astype("float64") for x in side])[-(window or 0) :] for side in zip(*seen, strict=True)
         )
-        expected.append(reference.attention(q.astype("float64")[row : row + 1], k, v, paddle.zeros([1, k.shape[0]])))
+        expected.append(
+            reference.attention(
+                q.astype("float64")[row : row + 1], k, v, paddle.zeros([1, k.shape[0]]), sinks, soft_cap
+            )
+        )
     return relative_error(actual, paddle.concat(expected))
 
 
@@ -208,13 +223,19 @@ def _head_inputs(rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
     return random_tensor(rng, _TOKENS, _WIDTH), random_tensor(rng, 1003, _WIDTH, scale=0.1), ops.to_device(targets)
 
 
-def _head(rng: np.random.Generator, precision: ops.Precision, in_place: bool = False, frozen: bool = False) -> float:
+def _head(
+    rng: np.random.Generator,
+    precision: ops.Precision,
+    in_place: bool = False,
+    frozen: bool = False,
+    soft_cap: float | None = None,
+) -> float:
     hidden, _, targets = _head_inputs(rng)
     weight = _matrix(rng, precision, 1003, is_held_low=in_place or frozen)
     weight.stop_gradient = frozen
     return worst_error(
-        lambda hidden, weight: ops.token_logps(hidden, weight, targets, None, None, precision),
-        partial(reference.token_logps, targets=targets),
+        lambda hidden, weight: ops.token_logps(hidden, weight, targets, None, None, precision, None, soft_cap),
+        partial(reference.token_logps, targets=targets, soft_cap=soft_cap),
         [hidden, _with_main_grad(weight, in_place)],
         passes=2,
     )
@@ -279,6 +300,7 @@ CASES: dict[str, Case] = {
     "attention, a long pack, heads of 128": partial(_attention, tokens=1280, heads=1, kv_heads=1, dim=128, tiled=True),
     "attention, an odd length": partial(_attention, tokens=203, heads=2, kv_heads=1, dim=80, tiled=True),
     "attention, in a window": _windowed_attention,
+    "attention with sinks and a soft cap, for some queries": _capped_attention,
     "attention, square": partial(_attention, tokens=256, heads=2, kv_heads=1, dim=32, tiled=False),
     "norm": _norm,
     "norm of heads": partial(_norm, of_heads=True),
@@ -289,12 +311,15 @@ CASES: dict[str, Case] = {
     "rope, from fused projections": partial(_rope, splits=True),
     "rope, on half of each head": partial(_rope, pairs=16),
     "rope, on neighbours": partial(_rope, pairs=16, interleaved=True),
-    "swiglu": _swiglu,
-    "geglu": _geglu,
+    "swiglu": _activation,
+    "geglu": partial(_activation, activation=GELU),
+    "clamped GLU": partial(_activation, activation=clamped_glu(1.702, 1.0)),
+    "squared ReLU": partial(_activation, activation=SQUARED_RELU),
     "experts": _experts,
     "experts with adapters": partial(_experts, adapted=True),
     "attention over a cache": _cache_attention,
     "attention over a cache, in a window": partial(_cache_attention, window=24),
+    "attention over a cache, with sinks and a soft cap": partial(_cache_attention, soft_cap=5.0),
     "embedding": _embedding,
     "AdamW": _adamw,
     "linear": _linear,
@@ -305,6 +330,7 @@ CASES: dict[str, Case] = {
     "linear, nf4 on a few rows": partial(_quantized_linear, algorithm=NF4, tokens=3),
     "linear, int8 with an adapter": partial(_quantized_linear, algorithm=INT8),
     "head": _head,
+    "head with a soft cap": partial(_head, soft_cap=2.0),
     "head, gradient in place": partial(_head, in_place=True),
     "head, frozen": partial(_head, frozen=True),
     "head, first choices": _hits,

@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from paddle_post import ops
 from paddle_post.common.doctor_file import Speeds
+from paddle_post.kernels.activation_spec import SILU
 from paddle_post.kernels.checking import KernelCase
 from paddle_post.kernels.device import itemsize
 from paddle_post.ops import devices
@@ -101,7 +102,7 @@ def _experts(sizes: Sizes, precision: ops.Precision) -> float:
     choices = np.random.default_rng(0).random((sizes.tokens, count)).argsort(axis=1)[:, :chosen]
     experts = ops.to_device(choices.astype(np.int32))
     weights = _weight(precision, count * 2 * sizes.units, width), _weight(precision, count * width, sizes.units)
-    mlps = ops.ExpertMLPs(count, ops.ExpertMatrices(weights[0]), ops.ExpertMatrices(weights[1]), "silu", precision)
+    mlps = ops.ExpertMLPs(count, ops.ExpertMatrices(weights[0]), ops.ExpertMatrices(weights[1]), SILU, precision)
     inputs = _activations(precision.dtype, sizes.tokens, width), _activations("float32", sizes.tokens, chosen)
     seconds = _both_passes(lambda x, gates: ops.dispatch(experts, count).through(mlps, x, gates), *inputs)
     return 6 * sizes.tokens * chosen * 3 * sizes.units * width / seconds

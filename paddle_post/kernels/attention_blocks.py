@@ -11,11 +11,20 @@ PADDING = 128  # per-token arrays are padded to the largest tile, so that they a
 
 
 class BlockMask:
-    """Query `i` sees key `j` when `j <= i < start_rows[j]` and `depths[i] - depths[j] < window`."""
+    """Query `i` sees key `j` when `j <= i < start_rows[j]` and `depths[i] - depths[j] < window`.
+
+    Where only some `queries` are wanted, the others may get a wrong but finite result, whose gradient must be zero.
+    """
 
     def __init__(
-        self, start_rows: np.ndarray, depths: np.ndarray, window: int | None, upload: Callable[[np.ndarray], Array]
+        self,
+        start_rows: np.ndarray,
+        depths: np.ndarray,
+        window: int | None,
+        upload: Callable[[np.ndarray], Array],
+        queries: np.ndarray | None = None,
     ) -> None:
+        self._queries = queries
         self._upload, self._start_rows, self._depths = upload, start_rows, depths
         self.tokens = len(start_rows)
         self.padded = self.tokens + -self.tokens % PADDING
@@ -57,7 +66,11 @@ class BlockMask:
             shallowest_query = np.take_along_axis(np.minimum.accumulate(depths, axis=1), last_query, axis=1)
             visited &= (shallowest_query - deepest_key < self.window) | (first_key + keys > first_query)
             unmasked &= depths.max(axis=1, keepdims=True) - np.minimum.reduceat(self._depths, first_key) < self.window
-        return visited, unmasked
+        if self._queries is not None:
+            # The forward and the backward pass have tiles of different sizes, and must skip the same pairs.
+            is_wanted = np.isin(first_query // PADDING, self._queries // PADDING)
+            visited &= is_wanted | (first_key // PADDING == first_query // PADDING)
+        return visited, unmasked & visited
 
 
 def _table(visited: np.ndarray, unmasked: np.ndarray) -> np.ndarray:

@@ -11,10 +11,12 @@ import triton.language as tl
 from paddle_post.kernels import decoding_schedule
 from paddle_post.kernels.decoding_schedule import Heads, padded, tiling
 from paddle_post.kernels.device import Array, Device, dtype_of
+from paddle_post.kernels.soft_cap import soft_capped
 
 _PAGE = tl.constexpr(decoding_schedule.PAGE)
 _TASK_FIELDS = tl.constexpr(decoding_schedule.TASK_FIELDS)
 _JOINED_AT_ONCE = 4096  # numbers
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -34,6 +36,7 @@ def _attend_to_pages(
     rows: tl.tensor,
     tasks: tl.tensor,
     scale: tl.tensor,  # times log2(e)
+    soft_cap: tl.tensor,  # likewise
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -75,7 +78,10 @@ def _attend_to_pages(
             scores = tl.dot(for_keys, tl.trans(k), input_precision="tf32x3")
             if LATENT_DIM:
                 scores = tl.dot(for_latents, tl.trans(v), scores, input_precision="tf32x3")
-            scores = tl.where(is_key[None, :] & (key[None, :] >= first_seen[:, None]), scores * scale, -float("inf"))
+            scores *= scale
+            if soft_cap is not None:
+                scores = soft_capped(scores, soft_cap)
+            scores = tl.where(is_key[None, :] & (key[None, :] >= first_seen[:, None]), scores, -float("inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
             top, total = new_top, total * shrink + tl.sum(weights, 1)
@@ -93,6 +99,7 @@ def _join_parts(
     parts: tl.tensor,
     log_totals: tl.tensor,
     schedule: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     HEADS: tl.constexpr,
@@ -104,6 +111,8 @@ def _join_parts(
     row, head = tl.program_id(0), tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     first, end, columns = tl.load(schedule + rows + row), tl.load(schedule + rows + row + 1), tl.arange(0, BLOCK_DIM)
     top, total = tl.full([BLOCK_HEADS], -1e30, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
+    if sinks is not None:
+        top, total = tl.load(sinks + head, head < HEADS, other=0.0) * _LOG2_E, total + 1
     mixed = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
     for start in range(first, end, BLOCK_PARTS):
         part = start + tl.arange(0, BLOCK_PARTS)[None, :]
@@ -120,7 +129,16 @@ def _join_parts(
     tl.store(targets, mixed.to(out.dtype.element_ty), (head[:, None] < HEADS) & (columns[None, :] < DIM))
 
 
-def attend(device: Device, q: Array, keys: Array, values: Array, schedule: Array, scale: float) -> Array:
+def attend(
+    device: Device,
+    q: Array,
+    keys: Array,
+    values: Array,
+    schedule: Array,
+    scale: float,
+    sinks: Array | None = None,
+    soft_cap: float | None = None,
+) -> Array:
     """`q` is [rows, heads, dim] and the pools are [slots, heads, dim]. Rows of padding give zeros."""
     (rows, heads, query_dim), (_, kv_heads, key_dim), value_dim = q.shape, keys.shape, values.shape[2]
     tiles = tiling(device.card, Heads(heads, kv_heads, key_dim, value_dim, query_dim > key_dim, dtype_of(q)))
@@ -129,7 +147,8 @@ def attend(device: Device, q: Array, keys: Array, values: Array, schedule: Array
     device.launch(
         _attend_to_pages,
         [tiles.tasks(rows) * tiles.head_blocks],
-        *(q, keys, values, schedule, parts, log_totals, rows, tiles.tasks(rows), scale * math.log2(math.e)),
+        *(q, keys, values, schedule, parts, log_totals, rows, tiles.tasks(rows), scale * _LOG2_E.value),
+        soft_cap=soft_cap and soft_cap * _LOG2_E.value,
         HEADS=heads,
         KV_HEADS=kv_heads,
         KEY_DIM=key_dim,
@@ -149,7 +168,7 @@ def attend(device: Device, q: Array, keys: Array, values: Array, schedule: Array
     device.launch(
         _join_parts,
         [rows, triton.cdiv(heads, block_heads)],
-        *(parts, log_totals, schedule, out, rows),
+        *(parts, log_totals, schedule, sinks, out, rows),
         HEADS=heads,
         DIM=value_dim,
         BLOCK_HEADS=block_heads,

@@ -6,7 +6,8 @@ pass needs only the tokens, the gate and up projections, and the adapters' narro
 
 from typing import NamedTuple
 
-from paddle_post.kernels import grouped, row_sums
+from paddle_post.kernels import expert_biases, grouped, row_sums
+from paddle_post.kernels.activation_spec import Activation
 from paddle_post.kernels.device import Array, Device
 from paddle_post.kernels.grouped import GroupedProduct
 from paddle_post.kernels.routing import SortedChoices
@@ -19,6 +20,7 @@ class ExpertArrays(NamedTuple):
     weight: WeightArrays
     a: Array | None = None
     b: Array | None = None
+    bias: Array | None = None
 
 
 class ExpertGradients(NamedTuple):
@@ -27,6 +29,7 @@ class ExpertGradients(NamedTuple):
     weight: Array | None = None
     a: Array | None = None
     b: Array | None = None
+    bias: Array | None = None
 
 
 class ExpertActivations(NamedTuple):
@@ -43,11 +46,12 @@ def _through(
     device: Device, order: SortedChoices, x: Array, sources: Array | None, matrices: ExpertArrays, forward: bool
 ) -> GroupedProduct:
     """Only the adapter's narrow half is computed here."""
+    bias = matrices.bias if forward else None
     if matrices.a is None:
-        return GroupedProduct(x, sources, matrices.weight)
+        return GroupedProduct(x, sources, matrices.weight, bias=bias)
     first, second = (matrices.a, matrices.b) if forward else (matrices.b, matrices.a)
     low = grouped.multiply(device, order, GroupedProduct(x, sources, WeightArrays(first)), forward)
-    return GroupedProduct(x, sources, matrices.weight, low, second)
+    return GroupedProduct(x, sources, matrices.weight, low, second, bias)
 
 
 def forward(
@@ -57,14 +61,16 @@ def forward(
     weights: Array | None,
     gate_up: ExpertArrays,
     down: ExpertArrays,
-    gelu: bool,
+    activation: Activation,
     keeps: bool,
 ) -> tuple[Array, ExpertActivations]:
     """Sums each token's experts' outputs by its float32 `weights`. A backward pass needs `keeps` to be true."""
     widening = _through(device, order, x, order.token_of_row, gate_up, True)
-    activated, projected = grouped.glu(device, order, widening, weights, gelu, keeps)
+    activated, projected = grouped.glu(device, order, widening, weights, activation, keeps)
     narrowing = _through(device, order, activated, None, down, True)
-    outputs = grouped.multiply(device, order, narrowing, True, order.choice_of_row)
+    outputs = grouped.multiply(
+        device, order, narrowing, True, order.choice_of_row, None if down.bias is None else weights
+    )
     y = row_sums.sum_runs(device, outputs, order.rows_of_token.shape[1])
     return y, ExpertActivations(x, weights, projected, widening.low, narrowing.low)
 
@@ -76,7 +82,7 @@ def backward(
     kept: ExpertActivations,
     gate_up: ExpertArrays,
     down: ExpertArrays,
-    gelu: bool,
+    activation: Activation,
     dgate_up: ExpertGradients,
     ddown: ExpertGradients,
     needs_dx: bool = True,
@@ -85,12 +91,16 @@ def backward(
     tokens, activates = order.token_of_row, ddown.weight is not None or ddown.a is not None
     product = _through(device, order, dy, tokens, down, False)
     dprojected, dweights, activated = grouped.glu_backward(
-        device, order, product, kept.weights, gelu, kept.projected, activates
+        device, order, product, kept.weights, activation, kept.projected, activates
     )
     grouped.add_weight_gradient(device, order, ddown.weight, dy, activated, dy_sources=tokens)
     grouped.add_weight_gradient(device, order, ddown.a, product.low, activated)
     grouped.add_weight_gradient(device, order, ddown.b, dy, kept.down_low, dy_sources=tokens)
     del activated
+    expert_biases.add_gradient(device, order, ddown.bias, dy, tokens, kept.weights)
+    expert_biases.add_gradient(device, order, dgate_up.bias, dprojected)
+    if down.bias is not None and dweights is not None:
+        expert_biases.add_weights_gradient(device, order, dweights, down.bias, dy)
 
     product = _through(device, order, dprojected, None, gate_up, False)
     grouped.add_weight_gradient(device, order, dgate_up.weight, dprojected, kept.x, x_sources=tokens)

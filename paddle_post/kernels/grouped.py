@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 
 from paddle_post.kernels import quantized, row_sums
+from paddle_post.kernels.activation import load_units, store_units, unit_terms
+from paddle_post.kernels.activation_spec import Activation
 from paddle_post.kernels.device import Array, Device, dtype_of
 from paddle_post.kernels.routing import FEW_TILE_ROWS, SortedChoices
 from paddle_post.kernels.tiles import (
@@ -31,6 +33,7 @@ class GroupedProduct(NamedTuple):
     weight: WeightArrays
     low: Array | None = None  # [sorted rows, rank]
     adapter: Array | None = None
+    bias: Array | None = None  # [experts x outputs], in float32
 
 
 @triton.jit
@@ -72,18 +75,6 @@ def _add_backward_product(
 
 
 @triton.jit
-def gate_terms(gate: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The activation and its derivative. GELU's tanh formula is, like SiLU, its input times a sigmoid."""
-    if GELU:
-        opening = tl.sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate))
-        inner_derivative = 1.5957691216057308 + 0.21406444881780076 * gate * gate
-        return gate * opening, opening * (1 + gate * (1 - opening) * inner_derivative)
-    else:
-        opening = tl.sigmoid(gate)
-        return gate * opening, opening * (1 + gate * (1 - opening))
-
-
-@triton.jit
 def grouped_product(
     tiles: tl.tensor,
     x: tl.tensor,
@@ -93,6 +84,8 @@ def grouped_product(
     levels: tl.tensor,
     low: tl.tensor,
     adapter: tl.tensor,
+    bias: tl.tensor,
+    choice_weights: tl.tensor,
     y: tl.tensor,
     targets: tl.tensor,
     FORWARD: tl.constexpr,
@@ -117,6 +110,9 @@ def grouped_product(
                     total, low, rows.to(tl.int64), adapter, None, None, outputs, RANK, 1, RANK_STEP
                 )
             total = add_tile_product(total, x, read, weight, scales, levels, outputs, INNER, BLOCK, STEP)
+            if bias is not None:
+                factor = 1.0 if choice_weights is None else tl.load(choice_weights + tl.load(targets + rows))[:, None]
+                total += tl.load(bias + outputs)[None, :] * factor
         else:
             if low is not None:
                 total = _add_backward_product(
@@ -137,11 +133,12 @@ def grouped_glu(
     levels: tl.tensor,
     low: tl.tensor,
     adapter: tl.tensor,
+    bias: tl.tensor,
     choice_of_row: tl.tensor,
     choice_weights: tl.tensor,
     projected: tl.tensor,
     activated: tl.tensor,
-    GELU: tl.constexpr,
+    A: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INNER: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -152,28 +149,37 @@ def grouped_glu(
     STEP: tl.constexpr,
 ) -> None:
     """Columns alternate between a unit's gate and its up projection, which puts both in one thread's registers."""
-    UNITS: tl.constexpr = OUTPUTS // 2
+    UNITS: tl.constexpr = OUTPUTS // A.projections
+    TILE_UNITS: tl.constexpr = COLUMNS // A.projections
     expert, first, stop, across = _tile_of(tiles, OUTPUTS, COLUMNS)
     if first < stop:
         rows = tl.minimum(first + tl.arange(0, ROWS), stop - 1).to(tl.int64)
         columns, total = across * COLUMNS + tl.arange(0, COLUMNS), tl.zeros([ROWS, COLUMNS], tl.float32)
-        outputs = expert * OUTPUTS + columns % 2 * UNITS + tl.minimum(columns // 2, UNITS - 1)
+        if A.is_gated and not A.is_interleaved:
+            outputs = expert * OUTPUTS + columns % 2 * UNITS + tl.minimum(columns // 2, UNITS - 1)
+        else:
+            outputs = expert * OUTPUTS + tl.minimum(columns, OUTPUTS - 1)
         if low is not None:
             total = add_tile_product(total, low, rows, adapter, None, None, outputs, RANK, 1, RANK_STEP)
         total = add_tile_product(
             total, x, _looked_up(sources, rows), weight, scales, levels, outputs, INNER, BLOCK, STEP
         )
+        if bias is not None:
+            total += tl.load(bias + outputs)[None, :]
 
         # They are rounded first, so that the backward pass finds the same activation.
-        gate, up = tl.split(tl.reshape(total.to(activated.dtype.element_ty), [ROWS, COLUMNS // 2, 2]))
-        units = across * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-        is_inside = (first + tl.arange(0, ROWS) < stop)[:, None] & is_below(units, UNITS, COLUMNS // 2)
+        rounded = total.to(activated.dtype.element_ty)
+        if A.is_gated:
+            gate, up = tl.split(tl.reshape(rounded, [ROWS, TILE_UNITS, 2]))
+        else:
+            gate, up = rounded, rounded
+        has_row = (first + tl.arange(0, ROWS) < stop)[:, None]
         if projected is not None:
-            tl.store(projected + rows[:, None] * OUTPUTS + units, gate, is_inside)
-            tl.store(projected + rows[:, None] * OUTPUTS + UNITS + units, up, is_inside)
-        result = gate_terms(gate.to(tl.float32), GELU)[0] * up.to(tl.float32)
+            store_units(projected, rows[:, None], has_row, across * TILE_UNITS, gate, up, UNITS, A)
+        result, units = unit_terms(gate, up, A)[0], across * TILE_UNITS + tl.arange(0, TILE_UNITS)
         if choice_weights is not None:
             result *= tl.load(choice_weights + tl.load(choice_of_row + rows))[:, None]
+        is_inside = has_row & is_below(units, UNITS, TILE_UNITS)
         tl.store(activated + rows[:, None] * UNITS + units, result.to(gate.dtype), is_inside)
 
 
@@ -188,29 +194,28 @@ def _through_glu(
     activated: tl.tensor,
     dprojected: tl.tensor,
     UNITS: tl.constexpr,
-    GELU: tl.constexpr,
+    A: tl.constexpr,
 ) -> tl.tensor:
     """Store the results for the units from `first` on, and give each row's part of its weight's gradient."""
     ROWS: tl.constexpr = dactivated.shape[0].value
     COLUMNS: tl.constexpr = dactivated.shape[1].value
-    if COLUMNS > 32:  # a whole tile at once would not fit the registers
+    if (16 if A.is_interleaved else 32) < COLUMNS:  # a whole tile at once would not fit the registers
         left, right = tl.split(tl.permute(tl.reshape(dactivated, [ROWS, 2, COLUMNS // 2]), [0, 2, 1]))
-        dots = _through_glu(left, rows, has_row, first, factor, projected, activated, dprojected, UNITS, GELU)
+        dots = _through_glu(left, rows, has_row, first, factor, projected, activated, dprojected, UNITS, A)
         dots += _through_glu(
-            right, rows, has_row, first + COLUMNS // 2, factor, projected, activated, dprojected, UNITS, GELU
+            right, rows, has_row, first + COLUMNS // 2, factor, projected, activated, dprojected, UNITS, A
         )
     else:
-        units = first + tl.arange(0, COLUMNS)
-        is_inside, places = has_row & (units < UNITS), rows * (2 * UNITS) + units
-        gate = tl.load(projected + places, is_inside, 0).to(tl.float32)
-        up = tl.load(projected + places + UNITS, is_inside, 0).to(tl.float32)
-        activation, derivative = gate_terms(gate, GELU)
+        gate, up = load_units(projected, rows, has_row, first, UNITS, COLUMNS, A)
+        result, by_gate, by_up = unit_terms(gate, up, A)
         upstream = dactivated.to(tl.float32)
-        tl.store(dprojected + places, (upstream * factor * up * derivative).to(dactivated.dtype), is_inside)
-        tl.store(dprojected + places + UNITS, (upstream * factor * activation).to(dactivated.dtype), is_inside)
+        store_units(dprojected, rows, has_row, first, upstream * factor * by_gate, upstream * factor * by_up, UNITS, A)
         if activated is not None:
-            tl.store(activated + rows * UNITS + units, (activation * up * factor).to(dactivated.dtype), is_inside)
-        dots = tl.sum(upstream * (activation * up), 1)
+            units = first + tl.arange(0, COLUMNS)
+            tl.store(
+                activated + rows * UNITS + units, (result * factor).to(dactivated.dtype), has_row & (units < UNITS)
+            )
+        dots = tl.sum(upstream * result, 1)
     return dots
 
 
@@ -229,7 +234,7 @@ def grouped_glu_gradient(
     dprojected: tl.tensor,
     dweights: tl.tensor,
     choices: tl.tensor,
-    GELU: tl.constexpr,
+    A: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INNER: tl.constexpr,
     RANK: tl.constexpr,
@@ -260,7 +265,7 @@ def grouped_glu_gradient(
             activated,
             dprojected,
             OUTPUTS,
-            GELU,
+            A,
         )
         if choice_weights is not None:
             tl.store(dweights + across.to(tl.int64) * choices + choice, dots, has_row)
@@ -321,26 +326,40 @@ def _prepared(
 
 
 def multiply(
-    device: Device, order: SortedChoices, product: GroupedProduct, forward: bool, targets: Array | None = None
+    device: Device,
+    order: SortedChoices,
+    product: GroupedProduct,
+    forward: bool,
+    targets: Array | None = None,
+    weights: Array | None = None,
 ) -> Array:
-    """A row for each sorted row, at its place in `targets` if that is given."""
+    """A row for each sorted row, at its place in `targets` if that is given.
+
+    `weights` multiply the bias alone, as they have multiplied `product.x` already. They are in the order of the result.
+    """
     grid, weight, sizes = _prepared(device, order, product, forward)
     y = device.empty([order.choice_of_row.shape[0], sizes["OUTPUTS"]], dtype_of(product.x))
-    operands = (product.x, product.sources, *weight, product.low, product.adapter)
+    operands = (product.x, product.sources, *weight, product.low, product.adapter, product.bias, weights)
     device.launch(grouped_product, grid, order.tiles, *operands, y, targets, forward, BLOCK=weight.block, **sizes)
     return y
 
 
 def glu(
-    device: Device, order: SortedChoices, product: GroupedProduct, weights: Array | None, gelu: bool, keeps: bool
+    device: Device,
+    order: SortedChoices,
+    product: GroupedProduct,
+    weights: Array | None,
+    activation: Activation,
+    keeps: bool,
 ) -> tuple[Array, Array | None]:
-    """The gated activation of the forward product, times each choice's weight. `keeps` also stores the product."""
+    """The activation of the forward product, times each choice's weight. `keeps` also stores the product."""
     grid, weight, sizes = _prepared(device, order, product, True)
     rows, dtype = order.choice_of_row.shape[0], dtype_of(product.x)
-    activated = device.empty([rows, sizes["OUTPUTS"] // 2], dtype)
+    activated = device.empty([rows, sizes["OUTPUTS"] // activation.projections], dtype)
     projected = device.empty([rows, sizes["OUTPUTS"]], dtype) if keeps else None
-    operands = (product.x, product.sources, *weight, product.low, product.adapter, order.choice_of_row, weights)
-    device.launch(grouped_glu, grid, order.tiles, *operands, projected, activated, gelu, BLOCK=weight.block, **sizes)
+    operands = (product.x, product.sources, *weight, product.low, product.adapter, product.bias)
+    results = (order.choice_of_row, weights, projected, activated)
+    device.launch(grouped_glu, grid, order.tiles, *operands, *results, activation, BLOCK=weight.block, **sizes)
     return activated, projected
 
 
@@ -349,7 +368,7 @@ def glu_backward(
     order: SortedChoices,
     product: GroupedProduct,
     weights: Array | None,
-    gelu: bool,
+    activation: Activation,
     projected: Array,
     activates: bool,
 ) -> tuple[Array, Array | None, Array | None]:
@@ -365,7 +384,7 @@ def glu_backward(
     parts = None if weights is None else device.empty([across, *weights.shape], "float32")
     operands = (product.x, product.sources, weight.values, product.low, product.adapter, order.choice_of_row, weights)
     results = (activated, dprojected, parts)
-    device.launch(grouped_glu_gradient, grid, order.tiles, *operands, projected, *results, rows, gelu, **sizes)
+    device.launch(grouped_glu_gradient, grid, order.tiles, *operands, projected, *results, rows, activation, **sizes)
     return dprojected, None if parts is None else row_sums.sum_parts(device, parts), activated
 
 

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from paddle_post.kernels.device import Array, Device, dtype_of, itemsize
 from paddle_post.kernels.head_blocks import BLOCK_BYTES, ROW_MULTIPLE
+from paddle_post.kernels.soft_cap import soft_capped
 
 _ALIGNMENT = 8  # of a 16-bit matrix's rows, for the tensor cores
 _TILE, _WARPS = 8192, 16
@@ -27,6 +28,7 @@ class Head(NamedTuple):
     ids: range  # the tokens of its first rows; any further rows are padding
     gather: Callable[[Array], Array] | None = None  # joins all ranks' arrays along the first axis
     block_rows: int | None = None  # the tokens in a block, if not as many as fit in `BLOCK_BYTES`
+    soft_cap: float | None = None  # of the logits
 
 
 class HeadScores(NamedTuple):
@@ -136,8 +138,21 @@ class _Block:
         rows = _TILE // columns
         sizes = {"WIDTH": width, "REAL": len(ids), "ROWS": rows, "COLUMNS": columns, "num_warps": _WARPS}
         self._device.launch(
-            kernel, [triton.cdiv(count, rows)], logits, self._targets, *arrays, count, ids.start, **sizes
+            kernel,
+            [triton.cdiv(count, rows)],
+            logits,
+            self._targets,
+            *arrays,
+            count,
+            ids.start,
+            self._head.soft_cap,
+            **sizes,
         )
+
+
+@triton.jit
+def _logit(product: tl.tensor, soft_cap: tl.tensor) -> tl.tensor:
+    return product.to(tl.float32) if soft_cap is None else soft_capped(product.to(tl.float32), soft_cap)
 
 
 @triton.jit(do_not_specialize=["count", "first_id"])
@@ -148,6 +163,7 @@ def _head_softmax(
     dlogps: tl.tensor,
     count: tl.tensor,
     first_id: tl.tensor,
+    soft_cap: tl.tensor,
     WIDTH: tl.constexpr,
     REAL: tl.constexpr,
     ROWS: tl.constexpr,
@@ -157,14 +173,14 @@ def _head_softmax(
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     is_row, starts = rows < count, logits + rows.to(tl.int64) * WIDTH
     places = tl.load(targets + rows, is_row, -1) - first_id
-    picked = tl.load(starts + places, is_row & (places >= 0) & (places < REAL), 0).to(tl.float32)
+    picked = tl.load(starts + places, is_row & (places >= 0) & (places < REAL), 0)
 
     top = tl.full([ROWS], _LOWEST, tl.float32)
     totals, moments = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in tl.range(0, WIDTH, COLUMNS, num_stages=3):
         columns = first + tl.arange(0, COLUMNS)[None, :]
         z = tl.load(starts[:, None] + columns, is_row[:, None] & (columns < WIDTH), 0)
-        z = tl.where(columns < REAL, z.to(tl.float32), _LOWEST)
+        z = tl.where(columns < REAL, _logit(z, soft_cap), _LOWEST)
         higher = tl.maximum(top, tl.max(z, 1))
         drop, shifted = (top - higher)[:, None], z - higher[:, None]
         shrink, terms = tl.exp(drop), tl.exp(shifted)
@@ -174,11 +190,11 @@ def _head_softmax(
     tl.store(summaries + 4 * rows, top, is_row)
     tl.store(summaries + 4 * rows + 1, total, is_row)
     tl.store(summaries + 4 * rows + 2, tl.sum(moments, 1), is_row)
-    tl.store(summaries + 4 * rows + 3, picked, is_row)
+    tl.store(summaries + 4 * rows + 3, _logit(picked, soft_cap), is_row)
     if dlogps is not None:
         tl.debug_barrier()  # another thread may overwrite the logit that this one picked
         factors = tl.load(dlogps + rows, is_row, 0)
-        _overwrite(starts, is_row, places, top + tl.log(total), factors, WIDTH, REAL, COLUMNS)
+        _overwrite(starts, is_row, places, top + tl.log(total), factors, soft_cap, WIDTH, REAL, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["count", "first_id"])
@@ -189,6 +205,7 @@ def _head_gradient(
     dlogps: tl.tensor,
     count: tl.tensor,
     first_id: tl.tensor,
+    soft_cap: tl.tensor,
     WIDTH: tl.constexpr,
     REAL: tl.constexpr,
     ROWS: tl.constexpr,
@@ -198,7 +215,7 @@ def _head_gradient(
     is_row, starts = rows < count, logits + rows.to(tl.int64) * WIDTH
     places = tl.load(targets + rows, is_row, -1) - first_id
     shifts, factors = tl.load(log_totals + rows, is_row, 0), tl.load(dlogps + rows, is_row, 0)
-    _overwrite(starts, is_row, places, shifts, factors, WIDTH, REAL, COLUMNS)
+    _overwrite(starts, is_row, places, shifts, factors, soft_cap, WIDTH, REAL, COLUMNS)
 
 
 @triton.jit
@@ -208,6 +225,7 @@ def _overwrite(
     places: tl.tensor,
     log_totals: tl.tensor,
     factors: tl.tensor,
+    soft_cap: tl.tensor,
     WIDTH: tl.constexpr,
     REAL: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -217,8 +235,11 @@ def _overwrite(
     for tile in tl.range(0, TILES, num_stages=3):
         columns = (TILES - 1 - tile) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         at, is_inside = starts[:, None] + columns, is_row[:, None] & (columns < WIDTH)
-        probabilities = tl.exp(tl.load(at, is_inside, 0).to(tl.float32) - log_totals[:, None])
+        z = _logit(tl.load(at, is_inside, 0), soft_cap)
+        probabilities = tl.exp(z - log_totals[:, None])
         gradient = (tl.where(columns == places[:, None], 1.0, 0.0) - probabilities) * factors[:, None]
+        if soft_cap is not None:
+            gradient *= 1 - z * z * (1 / (soft_cap * soft_cap))
         gradient = tl.where(columns < REAL, gradient, 0.0)
         tl.store(at, gradient.to(at.dtype.element_ty), is_inside, eviction_policy="evict_first")
 

@@ -56,7 +56,7 @@ class MLP(nn.Layer):
         return self.down(self.activated(self.gate_up(hidden, context.positions)), context.positions, backward_only)
 
     def activated(self, x: Tensor) -> Tensor:
-        return (ops.geglu if self.spec.activation == "gelu" else ops.swiglu)(x, self.precision)
+        return ops.activate(x, self.precision, self.spec.activation)
 
     def as_experts(self, count: int) -> ops.ExpertMLPs:
         """Treats this MLP's matrices as those of `count` experts, stacked."""

@@ -7,6 +7,7 @@ Where a new field changes what a model computes, add it here as an optional key,
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from paddle_post.kernels.activation_spec import GELU, SILU
 from paddle_post.models.families import biased_modules
 from paddle_post.models.rope import RopeSpec
 from paddle_post.models.spec import (
@@ -77,7 +78,8 @@ def _describe(part: Any) -> Any:
                 interleaved=(part.interleaved, False),
             )
         case MLPSpec():
-            return _entry({"gate_up": part.gate_up, "down": part.down}, activation=(part.activation, "silu"))
+            activation = {SILU: "silu", GELU: "gelu"}.get(part.activation, part.activation)
+            return _entry({"gate_up": part.gate_up, "down": part.down}, activation=(activation, "silu"))
         case ExpertsSpec():
             return _entry(
                 {"router": part.router, "experts": part.experts, "chosen": part.chosen},

@@ -101,7 +101,7 @@ class Mamba(_LinearAttention):
         conv = ops.Convolution(self._with_whole_group(self.conv, axis=0), bias, silu=True)
         y = self.scan(context, self._with_whole_group(x, axis=1), conv, heads, self.log_decay(steps), steps, self.skip)
         if self.shares_group:  # the norm's mean is then over all ranks
-            return self.norm(ops.swiglu(paddle.concat([gate, y], axis=1)))
+            return self.norm(ops.activate(paddle.concat([gate, y], axis=1)))
         group = self.values // heads.key_heads
         return ops.gated_rms_norm(y, gate, self.norm.weight, group, spec.norm.epsilon, True, self.config.precision)
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paddle_post.kernels.cases import attention, decoding, experts, geglu, head, norm, quantized, sampling
+from paddle_post.kernels.activation_spec import SILU
+from paddle_post.kernels.cases import activation, attention, decoding, experts, head, norm, quantized, sampling
 from paddle_post.kernels.checking import KernelCase
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.spec import AttentionSpec, ExpertsSpec, LatentAttentionSpec, LinearSpec, MLPSpec, NormSpec
@@ -26,7 +27,7 @@ class ModelCases:
             cases += self._attention(layer.mixer) if isinstance(layer.mixer, AttentionSpec) else []
             cases += self._quantized(layer.linears())
             cases += self._experts(layer.feed_forward) if isinstance(layer.feed_forward, ExpertsSpec) else []
-            cases += self._gated_gelu(layer.feed_forward) if isinstance(layer.feed_forward, MLPSpec) else []
+            cases += self._activation(getattr(layer.feed_forward, "shared", layer.feed_forward))
         return list(dict.fromkeys(case.checkable() for case in cases))
 
     @property
@@ -86,9 +87,10 @@ class ModelCases:
                 inputs = linear.local_inputs(self.tensor_ranks)
                 yield quantized.QuantizedCase(bits=bits, outputs=outputs, inputs=inputs, dtype=self._dtype)
 
-    def _gated_gelu(self, block: MLPSpec) -> Iterator[KernelCase]:
-        if block.activation == "gelu":
-            yield geglu.GatedGelu(units=block.down.local_inputs(self.tensor_ranks), dtype=self._dtype)
+    def _activation(self, block: object) -> Iterator[KernelCase]:
+        if isinstance(block, MLPSpec) and block.activation != SILU:
+            units = block.down.local_inputs(self.tensor_ranks)
+            yield activation.ActivationCase(units=units, activation=block.activation, dtype=self._dtype)
 
     def _experts(self, block: ExpertsSpec) -> Iterator[KernelCase]:
         config, down = self.config, block.experts.down
@@ -103,7 +105,8 @@ class ModelCases:
                 tokens=tokens,
                 units=down.local_inputs(self.tensor_ranks),
                 count=block.count // self.expert_ranks,
-                gelu=block.experts.activation == "gelu",
+                activation=block.experts.activation,
+                has_biases=down.bias,
                 rank=config.lora.rank if config.lora and is_adapted else 0,
                 bits=self._bits(down),
                 trains=tokens == _PACK_TOKENS and not config.frozen,

@@ -76,7 +76,11 @@ class Linear(nn.Layer):
 
     def matrices(self) -> ops.ExpertMatrices:
         """For the experts' op, which multiplies by them itself."""
-        return ops.ExpertMatrices(self.weight, *(self.adapter.factors() if self.adapter and self.is_adapted else ()))
+        ranks, bias = self.config.tensor_parallel, self.bias
+        if bias is not None and self.split == "row" and ranks.degree > 1:
+            bias = ranks.replicated(bias) / ranks.degree  # as the ranks' results are summed
+        a, b = self.adapter.factors() if self.adapter and self.is_adapted else (None, None)
+        return ops.ExpertMatrices(self.weight, a, b, bias)
 
 
 def _shares(config: DecoderConfig, spec: LinearSpec) -> list[_Share]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from paddle_post.kernels.activation_spec import SILU, Activation
 from paddle_post.models.rope import RopeSpec
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
@@ -244,7 +245,7 @@ class LatentAttentionSpec(AttentionSpec):
 class MLPSpec(BlockSpec):
     gate_up: LinearSpec
     down: LinearSpec
-    activation: Literal["silu", "gelu"] = "silu"  # GELU uses its tanh formula
+    activation: Activation = SILU
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,6 +44,7 @@ def _by_device(cpu_form: Callable[P, R], gpu_form: Callable[P, R]) -> Callable[P
     return op
 
 
+activate = _by_device(cpu.pointwise.activate, gpu.activation.activate)
 adamw_update = _by_device(cpu.adamw.adamw_update, gpu.adamw.adamw_update)
 adapted_linear = _by_device(cpu.linear.adapted_linear, gpu.linear.adapted_linear)
 add_branch = _by_device(cpu.pointwise.add_branch, gpu.norm.add_branch)
@@ -59,7 +60,6 @@ causal_conv_step = _by_device(cpu.recurrence.causal_conv_step, recurrence.causal
 dispatch = _by_device(cpu.experts.dispatch, gpu.experts.dispatch)
 embedding = _by_device(cpu.linear.embedding, gpu.linear.embedding)
 gated_rms_norm = _by_device(cpu.recurrence.gated_rms_norm, recurrence.gated_rms_norm)
-geglu = _by_device(cpu.pointwise.geglu, gpu.geglu.geglu)
 linear = _by_device(cpu.linear.linear, gpu.linear.linear)
 linear_attention = _by_device(cpu.recurrence.linear_attention, recurrence.linear_attention)
 linear_attention_step = _by_device(cpu.recurrence.linear_attention_step, recurrence.linear_attention_step)
@@ -72,7 +72,6 @@ route = _by_device(cpu.experts.route, gpu.experts.route)
 sample_tokens = _by_device(cpu.head.sample_tokens, gpu.sampling.sample_tokens)
 split_qkv = _by_device(cpu.rope.split_qkv, gpu.pointwise.split_qkv)
 sum_squares = _by_device(cpu.adamw.sum_squares, gpu.adamw.sum_squares)
-swiglu = _by_device(cpu.pointwise.swiglu, gpu.pointwise.swiglu)
 take_rows = _by_device(reference.take_rows, gpu.linear.take_rows)
 to_device = _by_device(cpu.native.to_device, gpu.hardware.to_device)
 
@@ -85,6 +84,7 @@ def token_logps(
     group: Any = None,
     precision: Precision = FLOAT32,
     dlogps: Tensor | None = None,
+    soft_cap: float | None = None,
 ) -> Tensor:
     """Row `i` of `hidden` scores the int32 `targets[i]`. `weight` is [vocabulary, width].
 
@@ -94,7 +94,7 @@ def token_logps(
     `dlogps` is a promise that exactly one backward pass will follow, and that the result's gradient will be this. The
     weight's gradient is then added at once.
     """
-    return _head_form(weight, ids, group, precision).logps(HeadInputs(hidden, weight, targets), dlogps)
+    return _head_form(weight, ids, group, precision, soft_cap).logps(HeadInputs(hidden, weight, targets), dlogps)
 
 
 def token_logps_and_hits(
@@ -104,11 +104,12 @@ def token_logps_and_hits(
     ids: range | None = None,
     group: Any = None,
     precision: Precision = FLOAT32,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `token_logps` without a gradient, and 1 for each target that no other token's logit exceeds, else 0."""
-    return _head_form(weight, ids, group, precision).logps_and_hits(HeadInputs(hidden, weight, targets))
+    return _head_form(weight, ids, group, precision, soft_cap).logps_and_hits(HeadInputs(hidden, weight, targets))
 
 
-def _head_form(weight: Tensor, ids: range | None, group: Any, precision: Precision) -> HeadForm:
+def _head_form(weight: Tensor, ids: range | None, group: Any, precision: Precision, soft_cap: float | None) -> HeadForm:
     form = gpu.head.form if devices.uses_gpu_forms() else cpu.head.form
-    return form(range(weight.shape[0]) if ids is None else ids, group, precision)
+    return form(range(weight.shape[0]) if ids is None else ids, group, precision, soft_cap)

@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.autograd import PyLayer
 
+from paddle_post.kernels.activation_spec import Activation
 from paddle_post.ops.devices import Precision
 from paddle_post.ops.gradients import Recipe, recipe_of
 from paddle_post.ops.reference import Weight
@@ -41,6 +42,7 @@ class ExpertMatrices(NamedTuple):
     weight: Weight
     a: Tensor | None = None
     b: Tensor | None = None
+    bias: Tensor | None = None  # [experts x outputs], in float32
 
 
 class ExpertMLPs(NamedTuple):
@@ -49,7 +51,7 @@ class ExpertMLPs(NamedTuple):
     experts: int
     gate_up: ExpertMatrices
     down: ExpertMatrices
-    activation: str
+    activation: Activation
     precision: Precision
 
 
@@ -61,8 +63,8 @@ class DeviceOps(NamedTuple):
     row_products: Callable[[Tensor, Tensor, Tensor], Tensor]
     linear: Callable[..., Tensor]
     adapted_linear: Callable[..., Tensor]
-    swiglu: Callable[[Tensor, Precision], Tensor]
-    geglu: Callable[[Tensor, Precision], Tensor]
+    activate: Callable[[Tensor, Precision, Activation], Tensor]
+    take_rows: Callable[[Tensor, Tensor], Tensor]
 
 
 def route(
@@ -160,12 +162,21 @@ class HostDispatch(Dispatch):
 
     def through(self, mlps: ExpertMLPs, x: Tensor, weights: Tensor | None = None) -> Tensor:
         def product(rows: Tensor, matrices: ExpertMatrices) -> Tensor:
-            if matrices.a is None:
-                return self._ops.linear(rows, matrices.weight, mlps.precision, self._counts)
-            return self._ops.adapted_linear(rows, *matrices, mlps.precision, self._counts)
+            weight, a, b, bias = matrices
+            if a is None:
+                y = self._ops.linear(rows, weight, mlps.precision, self._counts)
+            else:
+                y = self._ops.adapted_linear(rows, weight, a, b, mlps.precision, self._counts)
+            return y if bias is None else y + self._by_row(bias).astype(y.dtype)
 
-        glu = self._ops.geglu if mlps.activation == "gelu" else self._ops.swiglu
-        return self.collect(product(glu(product(self.spread(x), mlps.gate_up), mlps.precision), mlps.down), weights)
+        activated = self._ops.activate(product(self.spread(x), mlps.gate_up), mlps.precision, mlps.activation)
+        return self.collect(product(activated, mlps.down), weights)
+
+    def _by_row(self, bias: Tensor) -> Tensor:
+        """Each row's expert's part of `bias`."""
+        experts = len(self._counts)
+        picks = self._ops.to_device(np.arange(experts, dtype=np.int32).repeat(self._counts))
+        return self._ops.take_rows(bias.reshape([experts, -1]), picks)
 
 
 class _Spread(PyLayer):

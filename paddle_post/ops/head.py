@@ -17,6 +17,7 @@ from paddle.autograd import PyLayer
 
 from paddle_post.ops.devices import Precision
 from paddle_post.ops.gradients import gradient_of
+from paddle_post.ops.reference import soft_capped
 from paddle_post.ops.tensors import row_view
 
 # a frozen head's factor until the real one is known; at 1, fp16 would lose small probabilities
@@ -40,6 +41,7 @@ class HeadForm(ABC):
     ids: range
     group: Any
     precision: Precision
+    soft_cap: float | None  # of the logits
 
     @abstractmethod
     def forward(self, inputs: HeadInputs, has_backward: bool) -> tuple[Tensor, Tensor, Any]:
@@ -139,7 +141,7 @@ class BlockedHead(HeadForm):
         dhidden = paddle.zeros(hidden.shape, log_totals.dtype)
         for start, stop in self._blocks(hidden.shape[0]):
             block = self.operand(row_view(inputs.weight, start, stop))
-            logits = blocks.pop(start) if start in blocks else self.logits(hidden, block)
+            logits = blocks.pop(start) if start in blocks else self.capped(self.logits(hidden, block))
             dlogits = self.gradient(logits, inputs.targets, log_totals, dlogps, self.ids[start])
             dblock = None if dweight is None else row_view(dweight, start, stop)
             self.add_gradients(dlogits, hidden, block, dhidden, dblock)
@@ -158,6 +160,10 @@ class BlockedHead(HeadForm):
             dhidden.append(self.backward(part, kept, factors, dweight))
         return (logps[0], dhidden[0]) if blocks == 1 else (paddle.concat(logps), paddle.concat(dhidden))
 
+    def capped(self, logits: Tensor) -> Tensor:
+        """It may overwrite the logits."""
+        return soft_capped(logits, self.soft_cap)
+
     def fold(
         self, logits: Tensor, targets: Tensor, maximum: Tensor, total: Tensor, picked: Tensor, first: int
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -167,8 +173,9 @@ class BlockedHead(HeadForm):
         return top, total, picked + (logits * _is_target(logits, targets, first)).sum(axis=1)
 
     def gradient(self, logits: Tensor, targets: Tensor, log_totals: Tensor, dlogps: Tensor, first: int) -> Tensor:
-        """It may overwrite the logits."""
-        return (_is_target(logits, targets, first) - paddle.exp(logits - log_totals.unsqueeze(1))) * dlogps.unsqueeze(1)
+        """The gradient of the logits before any cap. It may overwrite the logits."""
+        errors = _is_target(logits, targets, first) - paddle.exp(logits - log_totals.unsqueeze(1))
+        return (errors * (1 - (logits / self.soft_cap).square()) if self.soft_cap else errors) * dlogps.unsqueeze(1)
 
     def _blocks(self, tokens: int) -> Iterator[tuple[int, int]]:
         """Yields the first and the end row of each block of the weight."""
@@ -181,7 +188,7 @@ class BlockedHead(HeadForm):
         maximum, total, picked = (paddle.full(inputs.targets.shape, value, dtype) for value in (-1e30, 0, 0))
         hidden, tokens, blocks = self.operand(inputs.hidden), inputs.hidden.shape[0], {}
         for start, stop in self._blocks(tokens):
-            logits = self.logits(hidden, self.operand(row_view(inputs.weight, start, stop)))
+            logits = self.capped(self.logits(hidden, self.operand(row_view(inputs.weight, start, stop))))
             maximum, total, picked = self.fold(logits, inputs.targets, maximum, total, picked, self.ids[start])
             if stop * tokens <= room:
                 blocks[start] = logits

@@ -22,6 +22,7 @@ class ForestMask:
     start_rows: Ints
     window: int | None = None
     to_device: Callable[[np.ndarray], Tensor] = paddle.to_tensor
+    queries: Ints | None = None  # the tokens that have a query, in order, where those are not all
 
     @cached_property
     def depths(self) -> Ints:
@@ -29,6 +30,24 @@ class ForestMask:
         tokens = len(self.start_rows)
         ended = np.bincount(self.start_rows, minlength=tokens)[:tokens].cumsum()
         return (np.arange(tokens) - ended).astype(np.int32)
+
+    @cached_property
+    def query_rows(self) -> Ints:
+        return np.arange(len(self.start_rows), dtype=np.int32) if self.queries is None else self.queries
+
+    @cached_property
+    def query_depths(self) -> Ints:
+        return self.depths[self.query_rows]
+
+    @cached_property
+    def query_ranges(self) -> tuple[Ints, ...]:
+        """The first query in each key's subtree, and the first after it."""
+        bounds = np.arange(len(self.start_rows)), self.start_rows
+        return tuple(np.searchsorted(self.query_rows, rows).astype(np.int32) for rows in bounds)
+
+    @cached_property
+    def device_query_rows(self) -> Tensor:
+        return self.to_device(self.query_rows)
 
     @cached_property
     def is_windowed(self) -> bool:
@@ -45,19 +64,19 @@ class ForestMask:
 
     @cached_property
     def blocks(self) -> BlockMask:
-        return BlockMask(self.start_rows, self.depths, self.window, self.to_device)
+        return BlockMask(self.start_rows, self.depths, self.window, self.to_device, self.queries)
 
     @cached_property
     def square(self) -> Tensor:
-        return self.dense(range(len(self.start_rows)))
+        return self.dense(range(len(self.query_rows)))
 
     def dense(self, queries: range) -> Tensor:
-        """[query, key], for the keys before `queries.stop`: 0 where the query sees the key, else minus infinity."""
-        keys = paddle.arange(queries.stop, dtype="int32")
-        chosen = slice(queries.start, queries.stop, queries.step)
-        rows = keys[chosen].unsqueeze(1)
-        sees = paddle.logical_and(keys <= rows, rows < self.device_start_rows[: queries.stop])
+        """[query, key], for the keys that those queries can see: 0 where one sees the key, else minus infinity."""
+        end = int(self.query_rows[queries.stop]) if queries.stop < len(self.query_rows) else len(self.start_rows)
+        chosen = self.device_query_rows[queries.start : queries.stop : queries.step].contiguous()
+        keys, rows = paddle.arange(end, dtype="int32"), chosen.unsqueeze(1)
+        sees = paddle.logical_and(keys <= rows, rows < self.device_start_rows[:end])
         if self.is_windowed:
-            depths = self.device_depths[: queries.stop]
-            sees = paddle.logical_and(sees, depths[chosen].unsqueeze(1) - depths < self.window)
+            distances = paddle.gather(self.device_depths, chosen).unsqueeze(1) - self.device_depths[:end]
+            sees = paddle.logical_and(sees, distances < self.window)
         return sees.astype("float32").log()

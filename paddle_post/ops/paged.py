@@ -13,6 +13,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_post.kernels.decoding_schedule import PAGE, padded
+from paddle_post.ops.reference import soft_capped
 from paddle_post.ops.tensors import from_host
 
 Upload = Callable[[np.ndarray], Tensor]
@@ -65,7 +66,14 @@ def cache_write(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tenso
 
 
 def cache_attention(
-    q: Tensor, keys: Tensor, values: Tensor, segments: Segments, scale: float, upload: Upload = from_host
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    segments: Segments,
+    scale: float,
+    sinks: Tensor | None = None,
+    soft_cap: float | None = None,
+    upload: Upload = from_host,
 ) -> Tensor:
     """`q` is [rows, heads, dim]. Each level is one batch of matmuls in float32, and their softmaxes are then joined."""
     (_, heads, dim), (_, kv_heads, value_dim), parts = q.shape, values.shape, []
@@ -78,11 +86,14 @@ def cache_attention(
         k = k if k.shape[3] == dim else paddle.concat([v, k], axis=3)
         queries = paddle.gather(q, rows).astype("float32").reshape([count, readers, kv_heads, -1])
         scores = paddle.matmul(queries.transpose([0, 2, 1, 3]).reshape([count, kv_heads, -1, dim]), k, transpose_y=True)
-        scores = (scores.reshape([count, kv_heads, readers, heads // kv_heads, -1]) * scale + mask).flatten(2, 3)
+        scores = soft_capped(scores * scale, soft_cap)
+        scores = (scores.reshape([count, kv_heads, readers, heads // kv_heads, -1]) + mask).flatten(2, 3)
         mixed = paddle.matmul(paddle.nn.functional.softmax(scores), v)
         both = paddle.concat([mixed, scores.logsumexp(axis=3, keepdim=True)], axis=3)
         both = both.reshape([count, kv_heads, readers, -1]).transpose([0, 2, 1, 3]).reshape([-1, heads, value_dim + 1])
         parts.append(paddle.gather(paddle.concat([both, paddle.full([1, heads, value_dim + 1], -1e30)]), places))
+    if sinks is not None:  # one more part, whose values are zero
+        parts.append(paddle.concat([paddle.zeros([heads, value_dim]), sinks.unsqueeze(1)], 1).expand_as(parts[0]))
     mixed, log_totals = paddle.stack(parts).split([value_dim, 1], axis=3)
     shares = (log_totals - log_totals.max(axis=0)).exp()
     return ((mixed * shares).sum(axis=0) / shares.sum(axis=0)).astype(q.dtype)

@@ -12,6 +12,7 @@ from paddle import Tensor
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_post.common.quantization import NF4_LEVELS, WIDENED_AT_ONCE
+from paddle_post.kernels.activation_spec import SILU, Activation
 from paddle_post.ops.mask import ForestMask
 from paddle_post.ops.tensors import from_host, row_view
 from paddle_post.packing.forest import SQUARE_TOKENS
@@ -108,8 +109,7 @@ def attention(
     (rows, heads, dim), (columns, kv_heads, _) = q.shape, k.shape
     queries = (q * dim**-0.5).transpose([1, 0, 2]).reshape([kv_heads, -1, dim])
     scores = paddle.matmul(queries, k.transpose([1, 2, 0])).reshape([heads, rows, columns])
-    if soft_cap:
-        scores = (scores / soft_cap).tanh() * soft_cap
+    scores = soft_capped(scores, soft_cap)
     scores = scores + (mask.dense(range(rows)) if isinstance(mask, ForestMask) else mask).astype(scores.dtype)
     if sinks is None:
         weights = paddle.nn.functional.softmax(scores)
@@ -129,17 +129,17 @@ def blocked_attention(
     soft_cap: float | None = None,
 ) -> Tensor:
     """Like `attention`, but takes a long pack a block of queries at a time and keeps no block's weights."""
-    tokens = q.shape[0]
+    tokens = k.shape[0]
     if tokens <= SQUARE_TOKENS or not isinstance(mask, ForestMask):
         return attention(q, k, v, mask, sinks, soft_cap)
 
     def block(queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, first: int) -> Tensor:
-        end = first + queries.shape[0]
-        return attention(queries, keys[:end], values[:end], mask.dense(range(first, end)), sinks, soft_cap)
+        visible = mask.dense(range(first, first + queries.shape[0]))
+        return attention(queries, keys[: visible.shape[1]], values[: visible.shape[1]], visible, sinks, soft_cap)
 
     run = partial(recompute, block, preserve_rng_state=False) if paddle.is_grad_enabled() else block
     rows = max(SQUARE_TOKENS**2 // tokens, 1)
-    return paddle.concat([run(q[first : first + rows], k, v, sinks, first) for first in range(0, tokens, rows)])
+    return paddle.concat([run(q[first : first + rows], k, v, sinks, first) for first in range(0, q.shape[0], rows)])
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -164,21 +164,24 @@ def split_heads(qkv: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, Tensor,
     return q, k, v
 
 
-def swiglu(x: Tensor) -> Tensor:
-    """Each row of `x` is the gate, then the up projection."""
-    gate, up = paddle.chunk(x, 2, axis=-1)
-    return gate * paddle.nn.functional.sigmoid(gate) * up  # silu's CPU gradient overflows below -88
+def activate(x: Tensor, activation: Activation = SILU) -> Tensor:
+    if not activation.is_gated:
+        return paddle.nn.functional.relu(x).square()
+    gate, up = x.reshape([*x.shape[:-1], -1, 2]).unstack(-1) if activation.is_interleaved else x.chunk(2, axis=-1)
+    if limit := activation.limit:  # `clip` has no gradient at the limit itself
+        gate = paddle.where(gate > limit, paddle.full_like(gate, limit), gate)
+        up = paddle.where(up.abs() > limit, up.detach().sign() * limit, up)
+    opening = paddle.nn.functional.sigmoid(gate * (gate.square() * activation.cubic + activation.linear))
+    return gate * opening * (up + activation.up_offset)  # silu's CPU gradient overflows below -88
+
+
+def soft_capped(x: Tensor, cap: float | None) -> Tensor:
+    return (x / cap).tanh() * cap if cap else x
 
 
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
     """Gathers rows of `x`. `index` may name a row more than once, and its gradients then add up."""
     return paddle.gather(x, index)
-
-
-def geglu(x: Tensor) -> Tensor:
-    """As `swiglu`, with GELU by its tanh formula."""
-    gate, up = paddle.chunk(x, 2, axis=-1)
-    return paddle.nn.functional.gelu(gate, approximate=True) * up
 
 
 def sum_rows(x: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
@@ -202,8 +205,8 @@ def add_rows(total: Tensor, tokens: Tensor, rows: Tensor) -> None:
     total.index_add_(tokens, 0, rows)
 
 
-def token_logps(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    logits = paddle.matmul(hidden, weight, transpose_y=True)
+def token_logps(hidden: Tensor, weight: Tensor, targets: Tensor, soft_cap: float | None = None) -> Tensor:
+    logits = soft_capped(paddle.matmul(hidden, weight, transpose_y=True), soft_cap)
     logps = logits - paddle.logsumexp(logits, axis=1, keepdim=True)  # log_softmax stops at -64 on a CPU
     return paddle.take_along_axis(logps, targets.astype("int64").unsqueeze(1), axis=1).squeeze(1)
 

@@ -51,11 +51,11 @@ def test_a_wrong_op_and_a_failing_one_are_named_and_the_rest_still_run(monkeypat
     def fail(_x):
         raise OSError("illegal\ninstruction")
 
-    swiglu = ops.swiglu
+    swiglu = ops.activate
     monkeypatch.setattr(op_cases, "CASES", {"swiglu": op_cases.CASES["swiglu"]})
     monkeypatch.setattr(op_cases, "precisions", lambda: [ops.FLOAT32])
     # The result is right, and only its gradient is wrong.
-    monkeypatch.setattr(ops, "swiglu", lambda x, precision: swiglu(x) * 1.01 - swiglu(x).detach() * 0.01)
+    monkeypatch.setattr(ops, "activate", lambda x, **_: swiglu(x) * 1.01 - swiglu(x).detach() * 0.01)
     monkeypatch.setattr(ops, "sum_squares", fail)
     assert main(["doctor", "--device", "cpu"]) == 1
     out, err = capsys.readouterr()

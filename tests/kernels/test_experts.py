@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from paddle_post.kernels import grouped, quantized, routing, row_sums
+from paddle_post.kernels.activation_spec import SILU
 from paddle_post.kernels.cases.experts import RouterCase
 from paddle_post.kernels.tiles import WeightArrays
 from tools.kernels.torch_device import interpreter
@@ -64,9 +65,9 @@ def test_grouped_matmuls_reach_past_2_to_the_31():
     assert_last(grouped.multiply(device, order, product, True, rows), x @ matrix.T)
     assert_last(grouped.multiply(device, order, product, False), x @ matrix)
     gate, up = (x @ matrix.T).chunk(2, 1)
-    assert_last(grouped.glu(device, order, product, None, False, True)[0], torch.nn.functional.silu(gate) * up)
+    assert_last(grouped.glu(device, order, product, None, SILU, True)[0], torch.nn.functional.silu(gate) * up)
     pairs = huge(LAST + 1, 2 * WIDTH, last=torch.full((1, 2 * WIDTH), 20.0))
-    assert_last(grouped.glu_backward(device, order, product, None, False, pairs, True)[0], 20 * (x @ matrix).tile(2))
+    assert_last(grouped.glu_backward(device, order, product, None, SILU, pairs, True)[0], 20 * (x @ matrix).tile(2))
     assert_last(row_sums.sum_rows(device, product.x, ints([LAST, LAST])), 2 * x)
     assert_last(row_sums.row_products(device, product.x, ints([LAST]), dy), x @ dy.T)
 

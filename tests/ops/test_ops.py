@@ -21,6 +21,7 @@ from paddle_post import ops
 from paddle_post.common import machine
 from paddle_post.common.quantization import NF4_LEVELS
 from paddle_post.doctor import op_cases
+from paddle_post.kernels.activation_spec import GELU, SQUARED_RELU, clamped_glu
 from paddle_post.ops import cpu, parity, reference
 from paddle_post.ops.cpu import build, head, linear, native
 from paddle_post.ops.cpu.matmul import matmul, operand, rounded
@@ -114,10 +115,12 @@ def test_plain_attention_is_torchs():
 def test_norm_rope_and_swiglu(rows, width):
     x = normal(rows, width)
     assert_matches(lambda *t: ops.rms_norm(*t, 1e-2), lambda *t: reference.rms_norm(*t, 1e-2), x, normal(width))
-    assert_matches(ops.swiglu, reference.swiglu, 40 * normal(rows, 2 * width))
+    assert_matches(ops.activate, reference.activate, 40 * normal(rows, 2 * width))
     angles, positions = normal(9, width), paddle.to_tensor(np.arange(rows, dtype=np.int32) * 5 % 9)
 
-    assert_matches(ops.geglu, reference.geglu, 4 * normal(rows, 2 * width))
+    for activation in (GELU, SQUARED_RELU, clamped_glu(1.702, 3)):
+        forms = (partial(form, activation=activation) for form in (ops.activate, reference.activate))
+        assert_matches(*forms, 4 * normal(rows, 2 * width))
     tables = [paddle.to_tensor(f(angles)) for f in (np.cos, np.sin)]
     for interleaved, still in [(False, 0), (False, 6), (True, 0), (True, 6)]:
         rotation = ops.Rotation(*tables, positions, interleaved)
@@ -217,9 +220,9 @@ def test_bfloat16_ops_round_their_inputs_and_results(monkeypatch):
     def block(linear, swiglu):
         return lambda x, weight: linear(swiglu(linear(x, weight)), weight[:7])
 
-    fast_block = block(partial(ops.linear, precision=BFLOAT16), partial(ops.swiglu, precision=BFLOAT16))
+    fast_block = block(partial(ops.linear, precision=BFLOAT16), partial(ops.activate, precision=BFLOAT16))
     for fast, emulated, rows in (
-        (fast_block, block(lambda *t: low(plain_linear(*map(low, t))), reference.swiglu), 80),
+        (fast_block, block(lambda *t: low(plain_linear(*map(low, t))), reference.activate), 80),
         (
             lambda *t: ops.token_logps(*t, targets, precision=BFLOAT16),
             lambda *t: reference.token_logps(*map(low, t), targets),
@@ -256,11 +259,11 @@ def test_a_linear_makes_norms_and_activations_again(monkeypatch):
     called, call = [], native.call
     monkeypatch.setattr(native, "call", lambda kernel, *given: called.append(kernel) or call(kernel, *given))
     fast, plain = (
-        block(ops.rms_norm, ops.linear, ops.swiglu),
-        block(reference.rms_norm, plain_linear, reference.swiglu),
+        block(ops.rms_norm, ops.linear, ops.activate),
+        block(reference.rms_norm, plain_linear, reference.activate),
     )
     assert_matches(fast, plain, normal(20, 24), normal(24), normal(60, 24), normal(24, 30))
-    assert called.count("rms_norm_forward") == called.count("glu_forward") == (2 if native.library() else 0)
+    assert called.count("rms_norm_forward") == called.count("activation_forward") == (2 if native.library() else 0)
 
 
 def test_frozen_weights_get_no_gradient_and_no_product_for_one(monkeypatch):

@@ -31,8 +31,8 @@ def message(fail, layout=None, *flags):
 
 
 def test_a_run_ends_with_the_settings_to_change(tiny, tmp_path, monkeypatch, capsys):
-    swiglu = ops.swiglu
-    monkeypatch.setattr(ops, "swiglu", lambda *given: FailsBackward.apply(swiglu(*given)))
+    swiglu = ops.activate
+    monkeypatch.setattr(ops, "activate", lambda *given: FailsBackward.apply(swiglu(*given)))
     assert main(["dpo", str(tiny.config(tmp_path / "run", max_seq_len=900))]) == 1
     said = capsys.readouterr().err
     assert "error: The run ran out of host memory" in said and "recompute: true" in said and "(now 900)" in said

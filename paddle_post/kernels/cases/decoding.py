@@ -35,6 +35,8 @@ class PagedAttention(KernelCase):
     dim: int  # of the keys; with a latent cache, of their rotated part
     latent_dim: int = 0
     window: int | None = None
+    sinks: bool = False
+    soft_cap: float | None = None
     groups: tuple[int, ...] = (8, 1, 3)
     common: int = 40
     prompt: int = 700
@@ -88,12 +90,14 @@ class PagedAttention(KernelCase):
             return Operand((slots, self.kv_heads, dim), self.dtype, values)
 
         q = normal(rng, [sum(self.groups) + self.padding, self.heads, self.latent_dim + self.dim], self.dtype, 2)
-        return {"q": q, "keys": pool(self.dim, _KEY_BIAS), "values": pool(self.value_dim, 0)}
+        # With the bias, nearly every score would be far from a sink, and at the cap.
+        keys = pool(self.dim, 0 if self.sinks or self.soft_cap else _KEY_BIAS)
+        sinks = {"sinks": normal(rng, [self.heads], "float32", 5)} if self.sinks else {}
+        return {"q": q, "keys": keys, "values": pool(self.value_dim, 0)} | sinks
 
     def run(self, device: Device, x: dict[str, Array]) -> dict[str, Array]:
-        return {
-            "out": kernels.decoding.attend(device, x["q"], x["keys"], x["values"], self.schedule(device), self.scale)
-        }
+        options = self.schedule(device), self.scale, x.get("sinks"), self.soft_cap
+        return {"out": kernels.decoding.attend(device, x["q"], x["keys"], x["values"], *options)}
 
     def expected(self, x: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         layout, out = self.layout(), np.zeros((len(x["q"]), self.heads, self.value_dim))
@@ -102,8 +106,10 @@ class PagedAttention(KernelCase):
             k, v = (x[name][slots].transpose(1, 0, 2) for name in ("keys", "values"))
             k = np.concatenate([v, k], axis=2) if self.latent_dim else k
             scores = x["q"][row].reshape(self.kv_heads, -1, k.shape[2]) @ k.transpose(0, 2, 1) * self.scale
-            weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-            out[row] = (weights / weights.sum(axis=2, keepdims=True) @ v).reshape(self.heads, -1)
+            scores = self.soft_cap * np.tanh(scores / self.soft_cap) if self.soft_cap else scores
+            sinks = x["sinks"].reshape(self.kv_heads, -1, 1) if self.sinks else -np.inf
+            log_totals = np.logaddexp(np.logaddexp.reduce(scores, axis=2, keepdims=True), sinks)
+            out[row] = (np.exp(scores - log_totals) @ v).reshape(self.heads, -1)
         return {"out": out}
 
     def checkable(self) -> KernelCase:
@@ -200,6 +206,7 @@ SMALL = [
     *(replace(_FEW, kv_heads=1, common=20, window=window, seed=window, dtype="float32") for window in (1, 16, 33)),
     replace(_FEW, kv_heads=1, prompt=300, window=40),
     replace(_FEW, heads=70, kv_heads=1, dim=8, latent_dim=40, groups=(2,)),
+    replace(_FEW, heads=6, prompt=300, sinks=True, soft_cap=2.0, dtype="float32"),
     CacheAppend(heads=3, kv_heads=1, dim=24, pairs=12, bias=True, dtype="float32"),
     CacheAppend(heads=8, kv_heads=2, dim=80, pairs=10, interleaved=True, norm_offset=1.0),
     CacheAppend(heads=2, kv_heads=2, dim=16, pairs=3, bias=True, norm_offset=0.0, dtype="float32"),
@@ -212,6 +219,9 @@ MODELS = [
     PagedAttention(heads=16, kv_heads=8, dim=256, window=1024, prompt=1500),  # Gemma 3
     PagedAttention(heads=128, kv_heads=1, dim=64, latent_dim=512),  # DeepSeek-V3
     PagedAttention(heads=32, kv_heads=8, dim=128, dtype="float32"),
+    PagedAttention(heads=64, kv_heads=8, dim=64, window=128, sinks=True),  # gpt-oss
+    PagedAttention(heads=16, kv_heads=8, dim=256, soft_cap=50.0),  # Gemma 2
+    PagedAttention(heads=8, kv_heads=2, dim=512),  # Gemma 4
     CacheAppend(heads=32, kv_heads=8, dim=128, pairs=64),
     CacheAppend(heads=32, kv_heads=4, dim=128, pairs=64, norm_offset=0.0),
     CacheAppend(heads=16, kv_heads=8, dim=256, pairs=128, norm_offset=1.0),

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from paddle_post.kernels import experts, routing, row_sums
+from paddle_post.kernels.activation_spec import GELU, SILU, SQUARED_RELU, Activation, clamped_glu
+from paddle_post.kernels.cases.activation import activated, activation_gradient
 from paddle_post.kernels.cases.quantized import weight_arrays, weight_operands, weight_values
 from paddle_post.kernels.checking import KernelCase, Operand, given, normal
 from paddle_post.kernels.device import Array, Device
@@ -128,13 +130,19 @@ class ExpertsCase(KernelCase):
     count: int  # on one expert rank
     chosen: int
     is_weighted: bool = True  # or else a row's weight is applied elsewhere, as with expert ranks, where `chosen` is 1
-    gelu: bool = False
+    activation: Activation = SILU
+    has_biases: bool = False
     rank: int = 0  # of the adapters, beside which the weights are frozen
     bits: int | None = None  # 4 for NF4, or 8
     trains: bool = True  # or else there is no backward pass
 
+    @property
+    def _sizes(self) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of one expert's matrices."""
+        return {"gate_up": (self.activation.projections * self.units, self.width), "down": (self.width, self.units)}
+
     def _trained(self) -> dict[str, tuple[int, int]]:
-        sizes = {"gate_up": (2 * self.units, self.width), "down": (self.width, self.units)}
+        sizes = self._sizes
         if not self.rank:
             return {name: (self.count * outputs, inputs) for name, (outputs, inputs) in sizes.items() if not self.bits}
         shapes = {f"{name} a": (self.count * self.rank, inputs) for name, (_, inputs) in sizes.items()}
@@ -153,8 +161,10 @@ class ExpertsCase(KernelCase):
         }
         if self.is_weighted:
             operands["weights"] = given(rng.random((self.tokens, self.chosen)), "float32")
-        operands |= weight_operands(rng, "gate_up", (self.count * 2 * self.units, self.width), self.dtype, self.bits)
-        operands |= weight_operands(rng, "down", (self.count * self.width, self.units), self.dtype, self.bits)
+        for name, (outputs, inputs) in self._sizes.items():
+            operands |= weight_operands(rng, name, (self.count * outputs, inputs), self.dtype, self.bits)
+            for prefix in ("", "d")[: self.has_biases * (1 + self.trains)]:
+                operands[f"{prefix}{name} bias"] = normal(rng, (self.count * outputs,), "float32")
         for name, shape in self._trained().items():
             if self.rank:
                 operands[name] = normal(rng, shape, "float32", shape[1] ** -0.5)
@@ -165,17 +175,17 @@ class ExpertsCase(KernelCase):
     def run(self, device: Device, x: dict[str, Array]) -> dict[str, Array]:
         order = routing.sort(device, x["chosen"], self.count)
         gate_up, down = (
-            experts.ExpertArrays(weight_arrays(x, name), x.get(f"{name} a"), x.get(f"{name} b"))
+            experts.ExpertArrays(weight_arrays(x, name), x.get(f"{name} a"), x.get(f"{name} b"), x.get(f"{name} bias"))
             for name in ("gate_up", "down")
         )
-        y, kept = experts.forward(device, order, x["x"], x.get("weights"), gate_up, down, self.gelu, self.trains)
+        y, kept = experts.forward(device, order, x["x"], x.get("weights"), gate_up, down, self.activation, self.trains)
         if not self.trains:
             return {"y": y}
         dgate_up, ddown = (
-            experts.ExpertGradients(x.get(name), x.get(f"{name} a"), x.get(f"{name} b"))
+            experts.ExpertGradients(x.get(name), x.get(f"{name} a"), x.get(f"{name} b"), x.get(f"{name} bias"))
             for name in ("dgate_up", "ddown")
         )
-        dx, dweights = experts.backward(device, order, x["dy"], kept, gate_up, down, self.gelu, dgate_up, ddown)
+        dx, dweights = experts.backward(device, order, x["dy"], kept, gate_up, down, self.activation, dgate_up, ddown)
         return x | {"y": y, "dx": dx, "dweights": dweights}
 
     def expected(self, x: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -183,6 +193,7 @@ class ExpertsCase(KernelCase):
         weights = x.get("weights", np.ones(x["chosen"].shape))
         results = {name: np.zeros_like(x["x"]) for name in ("y", "dx")} | {"dweights": np.zeros_like(weights)}
         results |= {f"d{name}": x[f"d{name}"].copy() for name in self._trained() if self.trains}
+        results |= {name: x[name].copy() for name in ("dgate_up bias", "ddown bias") if name in x}
         for expert in range(self.count):
 
             def part(whole: np.ndarray, expert: int = expert) -> np.ndarray:
@@ -194,18 +205,20 @@ class ExpertsCase(KernelCase):
             )
             tokens, slots = np.nonzero(x["chosen"] == expert)
             rows, factor = x["x"][tokens], weights[tokens, slots, None]
-            gate, up = np.split(rows @ gate_up.T, 2, axis=1)
-            activated = self._activation(gate) * up
-            outputs, doutputs = activated @ down.T, x["dy"][tokens] * factor
+            gate_up_bias, down_bias = (part(x[f"{name} bias"]) if self.has_biases else 0 for name in stacked)
+            projected = rows @ gate_up.T + gate_up_bias
+            units = activated(projected, self.activation)
+            outputs, doutputs = units @ down.T + down_bias, x["dy"][tokens] * factor
             results["y"][tokens] += outputs * factor
             if not self.trains:
                 continue
-            derivative = (self._activation(gate + 1e-6) - self._activation(gate - 1e-6)) / 2e-6
-            dactivated = doutputs @ down
-            dprojected = np.hstack([dactivated * up * derivative, dactivated * self._activation(gate)])
+            dprojected = activation_gradient(projected, doutputs @ down, self.activation)
             results["dx"][tokens] += dprojected @ gate_up
             results["dweights"][tokens, slots] = (outputs * x["dy"][tokens]).sum(1)
-            for name, gradient in (("gate_up", dprojected.T @ rows), ("down", doutputs.T @ activated)):
+            for name, upstream, inputs in (("gate_up", dprojected, rows), ("down", doutputs, units)):
+                gradient = upstream.T @ inputs
+                if self.has_biases:
+                    part(results[f"d{name} bias"])[:] += upstream.sum(0)
                 if self.rank:
                     part(results[f"d{name} a"])[:] += part(x[f"{name} b"]).T @ gradient
                     part(results[f"d{name} b"])[:] += gradient @ part(x[f"{name} a"]).T
@@ -215,33 +228,39 @@ class ExpertsCase(KernelCase):
             del results["dweights"]
         return results if self.trains else {"y": results["y"]}
 
+    def tolerance(self) -> float:
+        """Rounding moves a few numbers across a clamp's limit, and each then gains or loses its whole gradient."""
+        return super().tolerance() * (3 if self.activation.limit and self.dtype != "float32" else 1)
+
     def checkable(self) -> "ExpertsCase":
         """Three experts. Very large ones lose whole tiles of their units, which leaves the tiles and masks the same."""
         chosen, is_few = min(self.chosen, 2), self.tokens * self.chosen <= routing.FEW_TILE_ROWS * self.count
         units, tokens = min(self.units, 1024 + self.units % 256), (40 if is_few else 300) // chosen
         return replace(self, count=min(self.count, 3), chosen=chosen, units=units, tokens=tokens)
 
-    def _activation(self, gate: np.ndarray) -> np.ndarray:
-        if self.gelu:
-            return gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2
-        return gate * _sigmoid(gate)
-
 
 _DEEPSEEK_ROUTER = RouterCase(
     tokens=8192, width=7168, count=256, chosen=8, scoring="sigmoid", scale=2.5, groups=8, chosen_groups=4, has_bias=True
 )
 _QWEN3 = ExpertsCase(tokens=8192, width=2048, units=768, count=128, chosen=8)
+_GPT_OSS = ExpertsCase(
+    tokens=8192, width=2880, units=2880, count=32, chosen=4, activation=clamped_glu(1.702, 7), has_biases=True
+)
+_CLAMPED = replace(_GPT_OSS, width=72, units=70, count=3, activation=clamped_glu(1.702, 1.5), dtype="float32")
 SMALL = [
     RouterCase(tokens=150, width=37, count=5, chosen=3, idle_expert=2, dtype="float32"),
     RouterCase(tokens=1, width=600, count=4, chosen=4, least_total=None, seed=1),
     RouterCase(tokens=2100, width=2, count=3, chosen=2, least_total=0.9, has_bias=True, dtype="float32", seed=2),
     replace(_DEEPSEEK_ROUTER, tokens=70, width=8, count=15, chosen=4, groups=3, chosen_groups=2, dtype="float32"),
     ExpertsCase(tokens=150, width=40, units=70, count=4, chosen=2, dtype="float32"),
-    ExpertsCase(tokens=9, width=150, units=21, count=5, chosen=3, gelu=True, dtype="float32", seed=1),
+    ExpertsCase(tokens=9, width=150, units=21, count=5, chosen=3, activation=GELU, dtype="float32", seed=1),
     ExpertsCase(tokens=128, width=136, units=24, count=1, chosen=1, is_weighted=False, dtype="float16", seed=2),
     ExpertsCase(tokens=40, width=128, units=24, count=3, chosen=2, rank=3, bits=4, seed=3),
     ExpertsCase(tokens=20, width=33, units=20, count=3, chosen=2, rank=40, bits=8, dtype="float32", seed=4),
     ExpertsCase(tokens=1, width=320, units=40, count=6, chosen=2, bits=4, trains=False, seed=5),
+    replace(_CLAMPED, tokens=140, chosen=2),
+    replace(_CLAMPED, tokens=11, width=64, chosen=1, is_weighted=False, rank=2, bits=4, seed=6),
+    ExpertsCase(tokens=30, width=24, units=70, count=3, chosen=2, activation=SQUARED_RELU, rank=2, dtype="float32"),
 ]
 MODELS = [
     RouterCase(tokens=8192, width=2048, count=128, chosen=8),  # Qwen3-30B-A3B
@@ -252,4 +271,6 @@ MODELS = [
     replace(_QWEN3, dtype="float32"),
     _DEEPSEEK_ROUTER,  # DeepSeek-V3, whose experts are on eight ranks
     ExpertsCase(tokens=65536, width=7168, units=2048, count=32, chosen=1, is_weighted=False),
+    _GPT_OSS,
+    ExpertsCase(tokens=8192, width=2688, units=1856, count=128, chosen=6, activation=SQUARED_RELU),  # Nemotron 3 Nano
 ]

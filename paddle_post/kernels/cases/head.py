@@ -20,6 +20,7 @@ class HeadCase(KernelCase):
     # Where the log-probs' gradient is known beforehand, there is one pass. A frozen weight has one too.
     form: Literal["two passes", "one pass", "frozen"] = "two passes"
     block_rows: int | None = None
+    soft_cap: float | None = None
 
     def operands(self, rng: np.random.Generator) -> dict[str, Operand]:
         targets = rng.integers(self.vocabulary - self.padding, size=self.tokens, dtype=np.int32)
@@ -32,7 +33,7 @@ class HeadCase(KernelCase):
         }
 
     def run(self, device: Device, x: dict[str, Array]) -> dict[str, Array]:
-        local_head = head.Head(x["weight"], range(self.vocabulary - self.padding), block_rows=self.block_rows)
+        local_head = head.Head(x["weight"], range(self.vocabulary - self.padding), None, self.block_rows, self.soft_cap)
         dweight = None if self.form == "frozen" else device.zeros(x["weight"].shape, "float32")
         gradients = head.Gradients(x["dlogps"], device.empty(x["hidden"].shape, self.dtype), dweight)
         inputs = (device, local_head, x["hidden"], x["targets"])
@@ -43,11 +44,14 @@ class HeadCase(KernelCase):
 
     def expected(self, x: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         weight, rows = x["weight"][: self.vocabulary - self.padding], np.arange(self.tokens)
-        logits = x["hidden"] @ weight.T
+        logits, derivative = x["hidden"] @ weight.T, 1
+        if self.soft_cap:
+            logits, derivative = self.soft_cap * np.tanh(logits / self.soft_cap), np.cosh(logits / self.soft_cap) ** -2
         shifted = logits - logits.max(1, keepdims=True)
         logps = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
         dlogits = -np.exp(logps) * x["dlogps"][:, None]
         dlogits[rows, x["targets"]] += x["dlogps"]
+        dlogits *= derivative
         results = {"logps": logps[rows, x["targets"]], "entropies": -(np.exp(logps) * logps).sum(1)}
         results["dhidden"] = dlogits @ weight
         if self.form != "frozen":
@@ -66,11 +70,14 @@ SMALL = [
     HeadCase(vocabulary=1003, width=40, tokens=19, padding=5, dtype="float16", form="one pass", block_rows=8, seed=3),
     HeadCase(vocabulary=512, width=64, tokens=70, block_rows=32, seed=4),
     HeadCase(vocabulary=5, width=32, tokens=2, dtype="float32", form="frozen", seed=5),
+    HeadCase(vocabulary=259, width=24, tokens=9, soft_cap=3.0, dtype="float32", seed=6),
+    HeadCase(vocabulary=264, width=24, tokens=9, soft_cap=3.0, form="one pass", seed=7),
 ]
 MODELS = [
     HeadCase(vocabulary=128_256, width=4096, form="one pass"),  # Llama 8B
     HeadCase(vocabulary=151_936, width=2048),  # Qwen3-30B-A3B
     HeadCase(vocabulary=262_208, width=5376, form="frozen"),  # Gemma 3
+    HeadCase(vocabulary=262_144, width=2560, soft_cap=30.0, form="one pass"),  # Gemma 4
     HeadCase(vocabulary=129_280, width=7168, form="one pass", dtype="float32"),  # DeepSeek-V3, with a float32 head
     HeadCase(vocabulary=49_155, width=1024, form="one pass", dtype="float16"),  # Granite, whose vocabulary is odd
 ]

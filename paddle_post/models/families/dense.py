@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from paddle_post.kernels.activation_spec import GELU
 from paddle_post.models.families.layers import attention, fused, layer, mlp, norm, whole_rope
 from paddle_post.models.hf_config import HFConfig
 from paddle_post.models.spec import LayerSpec
@@ -81,7 +82,7 @@ def gemma3(config: HFConfig, index: int, name: str) -> LayerSpec:
         mixer=replace(mixer, scale=config.number("query_pre_attn_scalar") ** -0.5),
         mixer_output_norm=norm(config, f"{name}.post_attention_layernorm"),
         feed_forward_norm=norm(config, f"{name}.pre_feedforward_layernorm"),
-        feed_forward=replace(mlp(config, f"{name}.mlp"), activation="gelu"),
+        feed_forward=replace(mlp(config, f"{name}.mlp"), activation=GELU),
         feed_forward_output_norm=norm(config, f"{name}.post_feedforward_layernorm"),
     )
 

@@ -1,5 +1,6 @@
 """Attention over a forest, or a cache. `q` is [tokens, heads, dim]; `k` and `v` may have fewer heads."""
 
+import struct
 from typing import Any
 
 from paddle import Tensor
@@ -23,28 +24,47 @@ def attention(
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
 ) -> Tensor:
-    """As `reference.attention`. The tiled kernel needs a `ForestMask`, and has neither sinks nor a soft cap."""
-    has_kernel = isinstance(mask, ForestMask) and sinks is None and soft_cap is None and native.serves(q)
-    if has_kernel and (tiled or q.shape[0] > SQUARE_TOKENS):
+    """As `reference.attention`. The tiled kernel needs a `ForestMask`."""
+    has_kernel = isinstance(mask, ForestMask) and native.serves(q)
+    if has_kernel and (tiled or k.shape[0] > SQUARE_TOKENS):
         in_amx = has_fast(precision) and uses_amx()  # elsewhere float32 is about as fast
-        return _TiledAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), mask, in_amx)
+        return _TiledAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, mask, soft_cap, in_amx)
     return reference.blocked_attention(q, k, v, mask, sinks, soft_cap)
+
+
+def _shape(q: Tensor, v: Tensor, mask: ForestMask) -> bytes:
+    """As the kernel's struct. It points into the mask's arrays."""
+    (queries, heads, dim), (keys, kv_heads, value_dim) = q.shape, v.shape
+    depths = [x.ctypes.data * mask.is_windowed for x in (mask.depths, mask.query_depths)]
+    sizes = (mask.window or 0, queries, keys, heads, kv_heads, dim, value_dim)
+    return struct.pack("4P7q", *(x.ctypes.data for x in mask.query_ranges), *depths, *sizes)
 
 
 class _TiledAttention(PyLayer):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: ForestMask, in_amx: bool) -> Tensor:
-        (tokens, heads, dim), (_, kv_heads, value_dim) = q.shape, v.shape
-        window = (mask.device_depths, mask.window) if mask.is_windowed else (None, 0)
-        ctx.shape = (mask.device_start_rows, *window, tokens, heads, kv_heads, dim, value_dim, in_amx)
-        out, log_totals = native.empty(tokens, heads, value_dim), native.empty(tokens, heads)
-        native.call("attention_forward", q, k, v, out, log_totals, *ctx.shape)
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        mask: ForestMask,
+        soft_cap: float | None,
+        in_amx: bool,
+    ) -> Tensor:
+        ctx.mask, ctx.sinks, ctx.settings = mask, sinks, (_shape(q, v, mask), float(soft_cap or 0), in_amx)
+        ctx.wanted = [not x.stop_gradient for x in (q, k, v, sinks) if x is not None]
+        out, log_totals = native.empty(*q.shape[:2], v.shape[2]), native.empty(*q.shape[:2])
+        native.call("attention_forward", q, k, v, out, log_totals, sinks, *ctx.settings)
         ctx.save_for_backward(q, k, v, out, log_totals)
         return out
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, ...]:
-        saved = ctx.saved_tensor()
-        grads = [native.empty(*tensor.shape) for tensor in saved[:3]]
-        native.call("attention_backward", *saved, dout.contiguous(), *grads, *ctx.shape)
-        return tuple(grads)
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        saved, sinks = ctx.saved_tensor(), ctx.sinks
+        grads, log_totals = [native.empty(*tensor.shape) for tensor in saved[:3]], saved[4]
+        dlog_totals = None if sinks is None else native.empty(*log_totals.shape)
+        native.call("attention_backward", *saved, dout.contiguous(), *grads, dlog_totals, *ctx.settings)
+        if sinks is not None:
+            grads.append(((sinks - log_totals).exp() * dlog_totals).sum(axis=0))
+        return tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, ctx.wanted, strict=True))

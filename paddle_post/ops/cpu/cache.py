@@ -25,13 +25,23 @@ def cache_write(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tenso
     native.call("cache_write", k.contiguous(), v.contiguous(), slots, *pools, *k.shape, v.shape[2])
 
 
-def cache_attention(q: Tensor, keys: Tensor, values: Tensor, segments: paged.Segments, scale: float) -> Tensor:
+def cache_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    segments: paged.Segments,
+    scale: float,
+    sinks: Tensor | None = None,
+    soft_cap: float | None = None,
+) -> Tensor:
     if not native.serves(q):
-        return paged.cache_attention(q, keys, values, segments, scale)
+        return paged.cache_attention(q, keys, values, segments, scale, sinks, soft_cap)
     (rows, heads, dim), (_, kv_heads, key_dim), value_dim = q.shape, keys.shape, values.shape[2]
     out, pools = native.empty(rows, heads, value_dim), (keys, values, keys.dtype == paddle.bfloat16)
     table, pages, positions = (x.ctypes.data for x in (segments.table, segments.pages, segments.positions))
     reads = (table, len(segments.table), pages, positions, segments.window or 0)
     sizes = (rows, heads, kv_heads, dim, key_dim, value_dim)
-    native.call("cache_attention", q.contiguous(), *pools, *reads, float(scale), out, *sizes)
+    native.call(
+        "cache_attention", q.contiguous(), *pools, *reads, float(scale), sinks, float(soft_cap or 0), out, *sizes
+    )
     return out

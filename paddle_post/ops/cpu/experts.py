@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from paddle_post.ops import experts
+from paddle_post.ops import experts, reference
 from paddle_post.ops.cpu import linear, native, pointwise
 
 _OPS = experts.DeviceOps(
@@ -11,8 +11,8 @@ _OPS = experts.DeviceOps(
     pointwise.row_products,
     linear.linear,
     linear.adapted_linear,
-    pointwise.swiglu,
-    pointwise.geglu,
+    pointwise.activate,
+    reference.take_rows,
 )
 
 route = partial(experts.route, _OPS)

@@ -30,8 +30,8 @@ def sample_tokens(logits: Tensor, settings: np.ndarray) -> Tensor:
     return drawn
 
 
-def form(ids: range, group: Any, precision: Precision) -> HeadForm:
-    return _CpuHead(ids, group, precision, _BLOCK_LOGITS, CPU_KEPT_LOGITS)
+def form(ids: range, group: Any, precision: Precision, soft_cap: float | None = None) -> HeadForm:
+    return _CpuHead(ids, group, precision, soft_cap, _BLOCK_LOGITS, CPU_KEPT_LOGITS)
 
 
 class _CpuHead(BlockedHead):
@@ -52,6 +52,12 @@ class _CpuHead(BlockedHead):
         total = super().summed(dhidden, dtype)
         return total if has_fast(self.precision) else rounded(total, self.precision)
 
+    def capped(self, logits: Tensor) -> Tensor:
+        if not (self.soft_cap and native.serves(logits)):
+            return super().capped(logits)
+        native.call("soft_cap", logits, logits.shape[0] * logits.shape[1], float(self.soft_cap))
+        return logits
+
     def fold(
         self, logits: Tensor, targets: Tensor, maximum: Tensor, total: Tensor, picked: Tensor, first: int
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,5 +69,7 @@ class _CpuHead(BlockedHead):
     def gradient(self, logits: Tensor, targets: Tensor, log_totals: Tensor, dlogps: Tensor, first: int) -> Tensor:
         if not native.serves(logits):
             return super().gradient(logits, targets, log_totals, dlogps, first)
-        native.call("head_gradient", logits, targets, log_totals, dlogps, *logits.shape, first)
+        native.call(
+            "head_gradient", logits, targets, log_totals, dlogps, *logits.shape, first, float(self.soft_cap or 0)
+        )
         return logits

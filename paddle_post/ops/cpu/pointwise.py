@@ -1,13 +1,16 @@
-"""Ops that work a row at a time: the root-mean-square norm, gated activations, and the sums that experts need."""
+"""Ops that work a row at a time: the root-mean-square norm, activations, and the sums that experts need."""
 
 import math
-from functools import partial
+import struct
+from dataclasses import astuple
+from functools import cache, partial
 from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
+from paddle_post.kernels.activation_spec import SILU, Activation
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
 from paddle_post.ops.devices import FLOAT32, Precision
@@ -68,42 +71,41 @@ class _FusedNorm(PyLayer):
         return None if x.stop_gradient else dx, dweight
 
 
-def swiglu(x: Tensor, precision: Precision = FLOAT32) -> Tensor:
-    """Each row of `x` is the gate, then the up projection."""
-    return _glu(x.contiguous(), precision, is_gelu=False) if native.serves(x) else reference.swiglu(x)
-
-
-def geglu(x: Tensor, precision: Precision = FLOAT32) -> Tensor:
-    return _glu(x.contiguous(), precision, is_gelu=True) if native.serves(x) else reference.geglu(x)
-
-
-def _glu(x: Tensor, precision: Precision, is_gelu: bool) -> Tensor:
-    """`x` is half of all that a layer keeps. In bfloat16 it has been rounded, so a copy in that type is exact."""
-    keeps_low = precision.name == "bfloat16" and paddle.is_grad_enabled()
+def activate(x: Tensor, precision: Precision = FLOAT32, activation: Activation = SILU) -> Tensor:
+    """`x` is half of all that a layer keeps. In bfloat16 it has been rounded, so a copy in that type is enough."""
+    if not native.serves(x):
+        return reference.activate(x, activation)
+    x, keeps_low = x.contiguous(), precision.name == "bfloat16" and paddle.is_grad_enabled()
     low_copy = native.empty(*x.shape, dtype=paddle.bfloat16) if keeps_low else None
-    y = apply(_FusedGlu, x, low_copy, is_gelu)
-    y.recipe = Recipe(partial(_gated, is_gelu=is_gelu), (x if low_copy is None else low_copy,))
+    y = apply(_FusedActivation, x, low_copy, activation)
+    y.recipe = Recipe(partial(_activated, activation=activation), (x if low_copy is None else low_copy,))
     return y
 
 
-def _gated(x: Tensor, is_gelu: bool, low_copy: Tensor | None = None) -> Tensor:
-    y = native.empty(x.shape[0], x.shape[1] // 2)
-    native.call("glu_forward", x, x.dtype == paddle.bfloat16, is_gelu, y, low_copy, *y.shape)
+@cache
+def _settings(activation: Activation) -> bytes:
+    """As the kernel's struct."""
+    return struct.pack("6f", *astuple(activation))
+
+
+def _activated(x: Tensor, activation: Activation, low_copy: Tensor | None = None) -> Tensor:
+    y = native.empty(x.shape[0], x.shape[1] // activation.projections)
+    native.call("activation_forward", x, x.dtype == paddle.bfloat16, _settings(activation), y, low_copy, *y.shape)
     return y
 
 
-class _FusedGlu(PyLayer):
+class _FusedActivation(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, low_copy: Tensor | None, is_gelu: bool) -> Tensor:
-        ctx.is_gelu = is_gelu
+    def forward(ctx: Any, x: Tensor, low_copy: Tensor | None, activation: Activation) -> Tensor:
+        ctx.activation = activation
         ctx.save_for_backward(x if low_copy is None else low_copy)
-        return _gated(x, is_gelu, low_copy)
+        return _activated(x, activation, low_copy)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tensor | tuple[Tensor, None]:
         (x,) = ctx.saved_tensor()
         dx, is_low = native.empty(*x.shape), x.dtype == paddle.bfloat16
-        native.call("glu_backward", x, is_low, ctx.is_gelu, dy.contiguous(), dx, *dy.shape)
+        native.call("activation_backward", x, is_low, _settings(ctx.activation), dy.contiguous(), dx, *dy.shape)
         return (dx, None) if is_low else dx
 
 

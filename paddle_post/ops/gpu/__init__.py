@@ -1,13 +1,13 @@
 """The ops on a GPU, from Paddle's fused kernels and our Triton kernels."""
 
 from paddle_post.ops.gpu import (
+    activation,
     adamw,
     attention,
     decoding,
     determinism,
     experts,
     flashmask,
-    geglu,
     graphs,
     hardware,
     head,
@@ -18,13 +18,13 @@ from paddle_post.ops.gpu import (
 )
 
 __all__ = [
+    "activation",
     "adamw",
     "attention",
     "decoding",
     "determinism",
     "experts",
     "flashmask",
-    "geglu",
     "graphs",
     "hardware",
     "head",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
@@ -27,13 +28,23 @@ def attention(
 ) -> Tensor:
     """The tensors are in `precision` already."""
     if tiled and isinstance(mask, ForestMask):
-        is_plain = sinks is None and not soft_cap and not mask.is_windowed
+        is_plain = sinks is None and not soft_cap and not mask.is_windowed and mask.queries is None
         if is_plain and not flashmask_obstacle(dtype_of(q), q.shape[2], v.shape[2]):
             return flashmask.attention(q, k, v, mask)
         if triton_device.usable("attention"):
-            return apply(_Attention, q.contiguous(), k.contiguous(), v.contiguous(), sinks, mask.blocks, soft_cap)
+            return _on_kernel(q, k, v, mask, sinks, soft_cap)
     q32, k32, v32 = (x.astype("float32") for x in (q, k, v))
     return reference.blocked_attention(q32, k32, v32, mask, sinks, soft_cap).astype(q.dtype)
+
+
+def _on_kernel(
+    q: Tensor, k: Tensor, v: Tensor, mask: ForestMask, sinks: Tensor | None, soft_cap: float | None
+) -> Tensor:
+    """The kernel has a row for every token. It skips nearly all the work of a block of tokens that has no query."""
+    if mask.queries is not None:
+        q = paddle.scatter(paddle.zeros([k.shape[0], *q.shape[1:]], q.dtype), mask.device_query_rows, q)
+    out = apply(_Attention, q.contiguous(), k.contiguous(), v.contiguous(), sinks, mask.blocks, soft_cap)
+    return out if mask.queries is None else paddle.gather(out, mask.device_query_rows)
 
 
 def flashmask_obstacle(dtype: str, head_dim: int, value_dim: int) -> str | None:

@@ -51,11 +51,19 @@ def schedule(shape: decoding_schedule.Heads, rows: int, segments: paged.Segments
     return decoding_schedule.schedule(tiles, rows, segments.table, segments.pages, segments.positions, segments.window)
 
 
-def cache_attention(q: Tensor, keys: Tensor, values: Tensor, segments: paged.Segments, scale: float) -> Tensor:
+def cache_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    segments: paged.Segments,
+    scale: float,
+    sinks: Tensor | None = None,
+    soft_cap: float | None = None,
+) -> Tensor:
     if not has_kernels():
-        return paged.cache_attention(q, keys, values, segments, scale, hardware.to_device)
+        return paged.cache_attention(q, keys, values, segments, scale, sinks, soft_cap, hardware.to_device)
     if (tasks := segments.schedule) is None:
         (rows, heads, dim), (_, kv_heads, key_dim) = q.shape, keys.shape
         shape = decoding_schedule.Heads(heads, kv_heads, key_dim, values.shape[2], dim > key_dim, dtype_of(q))
         tasks = hardware.to_device(schedule(shape, rows, segments))
-    return kernels.decoding.attend(triton_device.current(), q.contiguous(), keys, values, tasks, scale)
+    return kernels.decoding.attend(triton_device.current(), q.contiguous(), keys, values, tasks, scale, sinks, soft_cap)

@@ -8,9 +8,10 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_post import kernels
+from paddle_post.kernels.activation_spec import Activation
 from paddle_post.ops import experts, reference
 from paddle_post.ops.experts import Balance, Choices, Dispatch, ExpertMatrices, ExpertMLPs
-from paddle_post.ops.gpu import geglu, hardware, linear, pointwise, quantized, triton_device
+from paddle_post.ops.gpu import activation, hardware, linear, quantized, triton_device
 from paddle_post.ops.gradients import apply, gradient_of
 
 if TYPE_CHECKING:
@@ -33,8 +34,8 @@ _PLAIN_OPS = experts.DeviceOps(
     reference.row_products,
     linear.linear,
     linear.adapted_linear,
-    pointwise.swiglu,
-    geglu.geglu,
+    activation.activate,
+    linear.take_rows,
 )
 _KERNEL_OPS = _PLAIN_OPS._replace(sum_rows=_sum_rows, row_products=_row_products)
 
@@ -84,25 +85,31 @@ class _KernelDispatch(Dispatch):
         return self.order.counts
 
     def through(self, mlps: ExpertMLPs, x: Tensor, weights: Tensor | None = None) -> Tensor:
-        settings = (self, mlps.activation == "gelu", paddle.is_grad_enabled())
+        settings = (self, mlps.activation, paddle.is_grad_enabled())
         return apply(_FusedMLPs, *settings, x, weights, *mlps.gate_up, *mlps.down)
 
 
 def _arrays(projections: list[ExpertMatrices], dtype: paddle.dtype) -> list["ExpertArrays"]:
-    return [kernels.experts.ExpertArrays(quantized.arrays(weight, dtype), a, b) for weight, a, b in projections]
+    return [kernels.experts.ExpertArrays(quantized.arrays(weight, dtype), *rest) for weight, *rest in projections]
 
 
 class _FusedMLPs(PyLayer):
     @staticmethod
     def forward(
-        ctx: Any, dispatch: _KernelDispatch, gelu: bool, keeps: bool, x: Tensor, weights: Tensor | None, *matrices: Any
+        ctx: Any,
+        dispatch: _KernelDispatch,
+        form: Activation,
+        keeps: bool,
+        x: Tensor,
+        weights: Tensor | None,
+        *matrices: Any,
     ) -> Tensor:
-        ctx.order, ctx.gelu = dispatch.order, gelu
-        ctx.projections = [ExpertMatrices(*matrices[:3]), ExpertMatrices(*matrices[3:])]
+        ctx.order, ctx.form = dispatch.order, form
+        ctx.projections = [ExpertMatrices(*matrices[:4]), ExpertMatrices(*matrices[4:])]
         ctx.needs_gradient = [not each.stop_gradient for each in (x, weights) if each is not None]
         device, (gate_up, down) = triton_device.current(), _arrays(ctx.projections, x.dtype)
         weights = None if weights is None else weights.contiguous()
-        y, kept = kernels.experts.forward(device, ctx.order, x.contiguous(), weights, gate_up, down, gelu, keeps)
+        y, kept = kernels.experts.forward(device, ctx.order, x.contiguous(), weights, gate_up, down, form, keeps)
         ctx.save_for_backward(*kept)
         return y
 
@@ -120,7 +127,7 @@ class _FusedMLPs(PyLayer):
         kept = kernels.experts.ExpertActivations(*ctx.saved_tensor())
         device, (gate_up, down), (dgate_up, ddown) = triton_device.current(), _arrays(projections, dy.dtype), totals
         gradients = kernels.experts.backward(
-            device, ctx.order, dy.contiguous(), kept, gate_up, down, ctx.gelu, dgate_up, ddown, ctx.needs_gradient[0]
+            device, ctx.order, dy.contiguous(), kept, gate_up, down, ctx.form, dgate_up, ddown, ctx.needs_gradient[0]
         )
         inputs = zip(gradients, ctx.needs_gradient, strict=False)  # without `weights` there is only one
         return *(gradient if is_needed else None for gradient, is_needed in inputs), *returned

@@ -31,7 +31,7 @@ def rope(head_dim: int, rotated: int, interleaved: bool, precision: Precision) -
 
 def swiglu(units: int, precision: Precision) -> KernelCheck:
     def error(rng: np.random.Generator) -> float:
-        return parity.worst_error(pointwise.swiglu, reference.swiglu, [_activations(rng, precision, 2 * units)])
+        return parity.worst_error(pointwise.swiglu, reference.activate, [_activations(rng, precision, 2 * units)])
 
     return _check("swiglu", f"{units} units", error, precision)
 

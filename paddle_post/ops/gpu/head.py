@@ -19,10 +19,10 @@ def logits(hidden: Tensor, weight: Tensor, precision: Precision = FLOAT32) -> Te
     )
 
 
-def form(ids: range, group: Any, precision: Precision) -> HeadForm:
+def form(ids: range, group: Any, precision: Precision, soft_cap: float | None = None) -> HeadForm:
     if triton_device.usable("head"):
-        return _FusedHead(ids, group, precision)
-    return _ReferenceHead(ids, group, precision, _PLAIN_BLOCK_LOGITS, _PLAIN_KEPT_LOGITS)
+        return _FusedHead(ids, group, precision, soft_cap)
+    return _ReferenceHead(ids, group, precision, soft_cap, _PLAIN_BLOCK_LOGITS, _PLAIN_KEPT_LOGITS)
 
 
 class _FusedHead(HeadForm):
@@ -42,7 +42,9 @@ class _FusedHead(HeadForm):
 
     def _arguments(self, inputs: HeadInputs) -> tuple[Any, Any, Tensor, Tensor]:
         hidden, weight = (x.detach().astype(self.precision.name).contiguous() for x in (inputs.hidden, inputs.weight))
-        head = kernels.head.Head(weight, self.ids, None if self.group is None else self._gathered)
+        head = kernels.head.Head(
+            weight, self.ids, None if self.group is None else self._gathered, soft_cap=self.soft_cap
+        )
         return triton_device.current(), head, hidden, inputs.targets
 
     def _gradients(self, inputs: HeadInputs, dlogps: Tensor, dweight: Tensor | None) -> Any:

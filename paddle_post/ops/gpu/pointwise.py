@@ -8,7 +8,6 @@ from paddle import Tensor
 from paddle.incubate.nn import functional as fused
 
 from paddle_post.ops import reference
-from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gpu import triton_device
 from paddle_post.ops.reference import Rotation
 
@@ -38,7 +37,7 @@ def _rows(cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool, dtype:
     return tuple(table.astype(dtype).reshape([1, table.shape[0], 1, -1]) for table in doubled)
 
 
-def swiglu(x: Tensor, precision: Precision = FLOAT32) -> Tensor:
+def swiglu(x: Tensor) -> Tensor:
     if "swiglu" in triton_device.failed:
-        return reference.swiglu(x.astype("float32")).astype(x.dtype)
+        return reference.activate(x.astype("float32")).astype(x.dtype)
     return paddle.nn.functional.swiglu(x)

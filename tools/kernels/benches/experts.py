@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import silu
 
 from paddle_post.kernels import experts, routing
+from paddle_post.kernels.activation_spec import SILU
 from paddle_post.kernels.tiles import WeightArrays
 from tools.kernels.bench import Bench, Ratio
 
@@ -39,10 +40,10 @@ class _Layer:
         logits = wide @ self.router.T
         chosen, weights, _ = routing.route(device, self.settings, logits, None, None)
         order = routing.sort(device, chosen, self.count)
-        y, kept = experts.forward(device, order, x, weights, gate_up, down, gelu=False, keeps=dy is not None)
+        y, kept = experts.forward(device, order, x, weights, gate_up, down, SILU, keeps=dy is not None)
         if dy is not None:
             dgate_up, ddown = self.gradients
-            dx, dweights = experts.backward(device, order, dy, kept, gate_up, down, False, dgate_up, ddown)
+            dx, dweights = experts.backward(device, order, dy, kept, gate_up, down, SILU, dgate_up, ddown)
             dlogits = routing.route_backward(device, self.settings, logits, chosen, dweights)
             device.add_product(self.drouter, dlogits, wide)
             (dlogits @ self.router).add_(dx)

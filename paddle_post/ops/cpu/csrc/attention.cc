@@ -1,4 +1,5 @@
-// Tiled attention over a forest: query i sees key j when j <= i < start_rows[j] and depths[i] - depths[j] < window.
+// Tiled attention over a forest. Query i sees key j when first_queries[j] <= i < start_rows[j] and
+// query_depths[i] - depths[j] < window. Where every token has a query, first_queries[j] is j.
 //
 // A tile is kTile queries of all the heads that share one key-value head. It gathers just the keys that one of its
 // queries sees, kBlock at a time. Scores are held as [key][column], a column being one query of one head, so that
@@ -97,13 +98,17 @@ class Buffer {
 };
 
 struct Shape {
-  const std::int32_t *start_rows, *depths;  // without a window there are no depths
-  i64 window, tokens, heads, kv_heads, dim, value_dim;
+  const std::int32_t *first_queries, *start_rows, *depths, *query_depths;  // without a window there are no depths
+  i64 window, tokens, key_count, heads, kv_heads, dim, value_dim;  // `tokens` counts the queries
 
   i64 tiles() const { return (tokens + kTile - 1) / kTile; }
   i64 columns() const { return heads / kv_heads * kTile; }
   float scale() const { return 1 / std::sqrt(double(dim)); }
 
+  // How many keys lie before the end of that many tiles.
+  i64 keys_within(i64 tiles) const {
+    return std::lower_bound(first_queries, first_queries + key_count, std::min(tokens, tiles * kTile)) - first_queries;
+  }
 
   // body(tile, the keys that any of its queries sees) for the tiles from `begin` to `end`
   template <class Body>
@@ -111,14 +116,16 @@ struct Shape {
     std::vector<std::int32_t> open, near;  // the keys whose subtrees reach the tile, and those within its windows
     for (i64 tile = begin, next = 0; tile < end; ++tile) {
       const i64 first = tile * kTile, count = std::min(tokens - first, kTile);
-      for (; next < first + count; ++next) open.push_back(next);
+      for (const i64 stop = keys_within(tile + 1); next < stop; ++next)
+        if (first_queries[next] < start_rows[next]) open.push_back(next);
       open.erase(std::remove_if(open.begin(), open.end(), [&](i64 key) { return start_rows[key] <= first; }), open.end());
       if (!depths) {
         body(tile, open);
         continue;
       }
       std::int32_t shallowest[kTile];  // the least depth among the tile's queries up to each one
-      std::partial_sum(depths + first, depths + first + count, shallowest, [](auto a, auto b) { return std::min(a, b); });
+      std::partial_sum(query_depths + first, query_depths + first + count, shallowest,
+                       [](auto a, auto b) { return std::min(a, b); });
       near.clear();
       for (std::int32_t key : open)
         if (shallowest[std::min(start_rows[key] - first, count) - 1] - depths[key] < window) near.push_back(key);
@@ -179,21 +186,21 @@ struct Tile : Shape {
 
   void hide_unseen(const std::int32_t* keys, i64 count, float* scores) const {
     const i64 width = columns();
-    IntVec lanes{}, query_depths[kTile / kLanes] = {};
+    IntVec lanes{}, tile_depths[kTile / kLanes] = {};
     for (int i = 0; i < kLanes; ++i) lanes[i] = i;
     std::int32_t deepest = 0;
     if (depths) {
       const i64 queries = std::min(tokens - first, kTile);
-      std::memcpy(query_depths, depths + first, queries * sizeof(*depths));
-      deepest = *std::max_element(depths + first, depths + first + queries);
+      std::memcpy(tile_depths, query_depths + first, queries * sizeof(*depths));
+      deepest = *std::max_element(query_depths + first, query_depths + first + queries);
     }
     for (i64 j = 0; j < count; ++j) {
-      const i64 from = std::max<i64>(keys[j] - first, 0), to = std::min(start_rows[keys[j]] - first, kTile);
+      const i64 from = std::max<i64>(first_queries[keys[j]] - first, 0), to = std::min(start_rows[keys[j]] - first, kTile);
       const std::int32_t too_deep = depths ? depths[keys[j]] + window : 1;
       if (from == 0 && to == kTile && deepest < too_deep) continue;
       for (i64 x = 0; x < kTile; x += kLanes) {
         const IntVec seen =
-            (lanes + int(x) >= int(from)) & (lanes + int(x) < int(to)) & (query_depths[x / kLanes] < too_deep);
+            (lanes + int(x) >= int(from)) & (lanes + int(x) < int(to)) & (tile_depths[x / kLanes] < too_deep);
         for (float* at = scores + j * width + x; at < scores + (j + 1) * width; at += kTile)
           store(at, seen ? load(at) : splat(-INFINITY));
       }
@@ -234,12 +241,12 @@ void each_tile(const Shape& shape, const Run& run, Body body) {
 
 }  // namespace
 
-// q is [tokens][heads][dim], k [tokens][kv_heads][dim], v [tokens][kv_heads][value_dim], out [tokens][heads][value_dim]
-// and log_totals [tokens][heads].
+// q is [tokens][heads][dim], k [keys][kv_heads][dim], v [keys][kv_heads][value_dim], out [tokens][heads][value_dim]
+// and log_totals [tokens][heads]. `sinks` is [heads] or null, and a `soft_cap` of 0 means that there is none.
 EXPORT void attention_forward(const float* q, const float* k, const float* v, float* out, float* log_totals,
-                              const std::int32_t* start_rows, const std::int32_t* depths, i64 window, i64 tokens,
-                              i64 heads, i64 kv_heads, i64 dim, i64 value_dim, i64 in_amx) {
-  const Shape shape{start_rows, depths, window, tokens, heads, kv_heads, dim, value_dim};
+                              const float* sinks, const void* given, double soft_cap, i64 in_amx) {
+  const Shape shape = *static_cast<const Shape*>(given);
+  const i64 dim = shape.dim, value_dim = shape.value_dim;
   const auto multiply = multiplication(in_amx);
   const i64 width = shape.columns();
   const auto lists = divide(shape, 4 * thread_count);
@@ -253,10 +260,12 @@ EXPORT void attention_forward(const float* q, const float* k, const float* v, fl
         std::fill_n(&sums[0], value_dim * width, 0.f);
         std::fill_n(&total[0], width, 0.f);
         std::fill_n(&maximum[0], width, -1e30f);  // finite: a query may see no key of the first blocks
+        if (sinks) tile.each_query([&](i64 column, i64 query) { maximum[column] = sinks[query % shape.heads], total[column] = 1; });
         for (i64 at = 0; at < i64(keys.size()); at += kBlock) {
           const i64 count = std::min<i64>(kBlock, keys.size() - at);
           tile.gather(k, dim, &keys[at], count, block);
           multiply(block, dim, 1, queries, scores, count, width, dim, false);
+          if (soft_cap) apply_soft_cap(scores, count * width, soft_cap);
           tile.hide_unseen(&keys[at], count, scores);
           for (i64 x = 0; x < width; x += kLanes) {
             float *column = scores + x, *weighted = sums + x;
@@ -286,13 +295,16 @@ EXPORT void attention_forward(const float* q, const float* k, const float* v, fl
   });
 }
 
+// `dlog_totals`, if given, gets the gradient that a sink's gradient follows from: minus the dot product of out and dout.
 EXPORT void attention_backward(const float* q, const float* k, const float* v, const float* out, const float* log_totals,
-                               const float* dout, float* dq, float* dk, float* dv, const std::int32_t* start_rows,
-                               const std::int32_t* depths, i64 window, i64 tokens, i64 heads, i64 kv_heads, i64 dim,
-                               i64 value_dim, i64 in_amx) {
-  const Shape shape{start_rows, depths, window, tokens, heads, kv_heads, dim, value_dim};
+                               const float* dout, float* dq, float* dk, float* dv, float* dlog_totals,
+                               const void* given, double soft_cap, i64 in_amx) {
+  const Shape shape = *static_cast<const Shape*>(given);
+  const i64 dim = shape.dim, value_dim = shape.value_dim;
   const auto multiply = multiplication(in_amx);
   const i64 width = shape.columns(), both = dim + value_dim, widest = round_up(std::max(dim, value_dim), kStrip);
+  const i64 kv_heads = shape.kv_heads;
+  const float inverse_cap = soft_cap ? 1 / soft_cap : 0;
   const auto lists = divide(shape, thread_count);
   // Each run sums its keys' gradients separately, as [key][dk, dv]. They are added in a fixed order, so results repeat.
   std::vector<std::vector<std::vector<float>>> partial(lists.size());
@@ -302,7 +314,7 @@ EXPORT void attention_backward(const float* q, const float* k, const float* v, c
     Buffer weights(kBlock * width), dscores(kBlock * width), dqueries(dim * width), shift(width), along_out(width);
     Buffer key_block(kBlock * dim), value_block(kBlock * value_dim), dblock(kBlock * widest);
     for (const Run& run : lists[part]) {
-      float* key_grads = partial[part].emplace_back(std::min(tokens, run.end * kTile) * both).data();
+      float* key_grads = partial[part].emplace_back(shape.keys_within(run.end) * both).data();
       each_tile(shape, run, [&](const Tile& tile, const std::vector<std::int32_t>& keys) {
         tile.read_columns(q, dim, shape.scale(), queries);
         tile.read_rows(q, dim, shape.scale(), query_rows);
@@ -313,6 +325,7 @@ EXPORT void attention_backward(const float* q, const float* k, const float* v, c
           const float *result = out + query * value_dim, *grad = dout + query * value_dim;
           each_vector(value_dim, VECTOR_BODY(d, n) { dot += load(result + d, n) * load(grad + d, n); });
           along_out[column] = sum_lanes(dot);
+          if (dlog_totals) dlog_totals[query] = -along_out[column];
           shift[column] = log_totals[query];
         });
         for (i64 at = 0; at < i64(keys.size()); at += kBlock) {
@@ -321,13 +334,15 @@ EXPORT void attention_backward(const float* q, const float* k, const float* v, c
           tile.gather(v, value_dim, &keys[at], count, value_block);
           multiply(key_block, dim, 1, queries, weights, count, width, dim, false);
           multiply(value_block, value_dim, 1, grads, dscores, count, width, value_dim, false);
+          if (soft_cap) apply_soft_cap(weights, count * width, soft_cap);
           tile.hide_unseen(&keys[at], count, weights);
           for (i64 j = 0; j < count; ++j) {
             float *weight_row = weights + j * width, *dscore_row = dscores + j * width;
             for (i64 x = 0; x < width; x += kLanes) {
-              const Vec weight = exp_lanes(load(weight_row + x) - load(shift + x));
+              const Vec score = load(weight_row + x), weight = exp_lanes(score - load(shift + x));
+              const Vec dscore = weight * (load(dscore_row + x) - load(along_out + x));
               store(weight_row + x, weight);
-              store(dscore_row + x, weight * (load(dscore_row + x) - load(along_out + x)));
+              store(dscore_row + x, inverse_cap ? dscore * soft_cap_derivative(score, inverse_cap) : dscore);
             }
           }
           multiply(key_block, 1, dim, dscores, dqueries, dim, width, count, at > 0);
@@ -345,13 +360,13 @@ EXPORT void attention_backward(const float* q, const float* k, const float* v, c
       });
     }
   });
-  parallel_blocks(tokens, 128, [&](i64 begin, i64 end) {
+  parallel_blocks(shape.key_count, 128, [&](i64 begin, i64 end) {
     std::fill(dk + begin * kv_heads * dim, dk + end * kv_heads * dim, 0.f);
     std::fill(dv + begin * kv_heads * value_dim, dv + end * kv_heads * value_dim, 0.f);
     for (size_t part = 0; part < lists.size(); ++part)
       for (size_t i = 0; i < lists[part].size(); ++i) {
         const Run& run = lists[part][i];
-        for (i64 key = begin; key < std::min(end, run.end * kTile); ++key) {
+        for (i64 key = begin, stop = std::min(end, shape.keys_within(run.end)); key < stop; ++key) {
           const float* from = partial[part][i].data() + key * both;
           const i64 to = key * kv_heads + run.kv_head;
           for (i64 d = 0; d < dim; ++d) dk[to * dim + d] += from[d];

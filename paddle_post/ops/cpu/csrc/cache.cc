@@ -68,7 +68,7 @@ INLINE void add_values(const Block<T>& block, Query* queries, float (*weights)[k
 }
 
 template <int Count, class T>
-void attend(const Block<T>& block, Query* queries, float scale) {
+void attend(const Block<T>& block, Query* queries, float scale, float soft_cap) {
   alignas(64) float weights[Count][kBlock];
   IntVec lanes{};
   for (int i = 0; i < kLanes; ++i) lanes[i] = i;
@@ -89,7 +89,8 @@ void attend(const Block<T>& block, Query* queries, float scale) {
       UNROLLED for (int v = 0; v < kVectors; ++v) {
         const IntVec key = lanes + int(first + v * kLanes);
         const IntVec seen = (key < int(block.count)) & (key >= int(queries[c].first_seen - block.first_position));
-        store(weights[c] + first + v * kLanes, seen ? scores[c][v] * scale : splat(-INFINITY));
+        const Vec score = soft_cap ? soft_capped(scores[c][v] * scale, soft_cap) : scores[c][v] * scale;
+        store(weights[c] + first + v * kLanes, seen ? score : splat(-INFINITY));
       }
   }
   float shrink[Count];
@@ -111,7 +112,8 @@ void attend(const Block<T>& block, Query* queries, float scale) {
 
 template <class T>
 void attend_all(const float* q, const T* keys, const T* values, const Segment* segments, i64 segment_count,
-                const std::int32_t* pages, const i64* positions, i64 window, float scale, float* out, Sizes sizes) {
+                const std::int32_t* pages, const i64* positions, i64 window, float scale, const float* sinks,
+                float soft_cap, float* out, Sizes sizes) {
   const i64 rows = sizes.rows, heads = sizes.heads, kv_heads = sizes.kv_heads, key_dim = sizes.key_dim, value_dim = sizes.value_dim;
   const i64 latent_dim = sizes.query_dim - key_dim;
   // A latent has one head, so the threads divide the queries' heads among them.
@@ -124,6 +126,7 @@ void attend_all(const float* q, const T* keys, const T* values, const Segment* s
       for (i64 at = row * heads + first_head, i = 0; i < group; ++i, ++at) {
         std::fill_n(out + at * value_dim, value_dim, 0.f);
         queries.push_back({q + at * sizes.query_dim, out + at * value_dim, window ? positions[row] - window + 1 : 0, -1e30f, 0});
+        if (sinks) queries.back().top = sinks[first_head + i], queries.back().total = 1;
       }
     for (const Segment* segment = segments; segment < segments + segment_count; ++segment) {
       const i64 from = (std::max(segment->first_row, begin) - begin) * group, to = (std::min(segment->end_row, end) - begin) * group;
@@ -138,7 +141,7 @@ void attend_all(const float* q, const T* keys, const T* values, const Segment* s
           const i64 count = std::min<i64>(4, to - at);
           const auto sees = [&](const Query& query) { return query.first_seen < block.first_position + block.count; };
           if (std::any_of(&queries[at], &queries[at] + count, sees))
-            (count == 4 ? attend<4, T> : count == 3 ? attend<3, T> : count == 2 ? attend<2, T> : attend<1, T>)(block, &queries[at], scale);
+            (count == 4 ? attend<4, T> : count == 3 ? attend<3, T> : count == 2 ? attend<2, T> : attend<1, T>)(block, &queries[at], scale, soft_cap);
         }
       }
     }
@@ -178,14 +181,14 @@ EXPORT void cache_write(const float* k, const float* v, const std::int32_t* slot
               : write_all(k, v, slots, (float*)keys, (float*)values, tokens, heads, key_dim, value_dim);
 }
 
-// A `window` of 0 means that there is no window.
+// A `window` or a `soft_cap` of 0 means that there is none. `sinks` may be null.
 EXPORT void cache_attention(const float* q, const void* keys, const void* values, i64 is_bfloat16,
                             const Segment* segments, i64 segment_count, const std::int32_t* pages, const i64* positions,
-                            i64 window, double scale, float* out, i64 rows, i64 heads, i64 kv_heads, i64 query_dim,
-                            i64 key_dim, i64 value_dim) {
+                            i64 window, double scale, const float* sinks, double soft_cap, float* out, i64 rows,
+                            i64 heads, i64 kv_heads, i64 query_dim, i64 key_dim, i64 value_dim) {
   const auto run = [&](auto* type) {
-    attend_all(q, decltype(type)(keys), decltype(type)(values), segments, segment_count, pages, positions, window, scale, out,
-               {rows, heads, kv_heads, query_dim, key_dim, value_dim});
+    attend_all(q, decltype(type)(keys), decltype(type)(values), segments, segment_count, pages, positions, window, scale,
+               sinks, soft_cap, out, {rows, heads, kv_heads, query_dim, key_dim, value_dim});
   };
   is_bfloat16 ? run(static_cast<const Low*>(nullptr)) : run(static_cast<const float*>(nullptr));
 }

@@ -130,47 +130,87 @@ static void typed(const void* x, bool is_bfloat16, Body body) {
   is_bfloat16 ? body(static_cast<const std::uint16_t*>(x)) : body(static_cast<const float*>(x));
 }
 
-// Both activations are x sigmoid(linear x + cubic x^3): SiLU, and GELU by its tanh formula.
+// The fields of kernels/activation_spec.py's class, as floats.
 struct Activation {
-  float linear, cubic;
-  explicit Activation(bool is_gelu) : linear(is_gelu ? 1.5957691216f : 1), cubic(is_gelu ? 0.0713548163f : 0) {}
-  INLINE Vec sigmoid(Vec x) const { return 1.f / (1.f + exp_lanes(-x * (linear + cubic * x * x))); }
-  INLINE Vec inner_derivative(Vec x) const { return linear + 3 * cubic * x * x; }
+  float linear, cubic, up_offset, limit, is_interleaved, is_gated;
+
+  struct Units {
+    Vec gate, up;
+  };
+  struct Terms {
+    Vec result, by_gate, by_up;
+  };
+
+  INLINE Terms terms(Units in) const {
+    if (!is_gated) {
+      const Vec positive = in.gate < 0.f ? Vec{} : in.gate;
+      return {positive * positive, 2.f * positive, Vec{}};
+    }
+    const Vec most = splat(limit ? limit : INFINITY), gate = in.gate > most ? most : in.gate;
+    const Vec up = (in.up > most ? most : in.up < -most ? -most : in.up) + up_offset;
+    const Vec sigmoid = 1.f / (1.f + exp_lanes(-gate * (linear + cubic * gate * gate)));
+    const Vec derivative = sigmoid * (1.f + gate * (1.f - sigmoid) * (linear + 3 * cubic * gate * gate));
+    return {gate * up * sigmoid, in.gate > most ? Vec{} : derivative * up,
+            (in.up > most) | (in.up < -most) ? Vec{} : gate * sigmoid};
+  }
+
+  // `n` units from unit `i` of a row that has `width` of them.
+  template <class T>
+  INLINE Units read(const T* x, i64 row, i64 width, i64 i, i64 n) const {
+    if (!is_gated) return {load(x + row * width + i, n), Vec{}};
+    x += 2 * row * width;
+    if (!is_interleaved) return {load(x + i, n), load(x + width + i, n)};
+    float pairs[2 * kLanes] = {};
+    store(pairs, load(x + 2 * i, n), n), store(pairs + n, load(x + 2 * i + n, n), n);
+    Units units;
+    UNROLLED for (int lane = 0; lane < kLanes; ++lane) units.gate[lane] = pairs[2 * lane], units.up[lane] = pairs[2 * lane + 1];
+    return units;
+  }
+
+  template <class T>
+  INLINE void write(T* x, i64 row, i64 width, i64 i, i64 n, Units units) const {
+    if (!is_gated) return store(x + row * width + i, units.gate, n);
+    x += 2 * row * width;
+    if (!is_interleaved) return store(x + i, units.gate, n), store(x + width + i, units.up, n);
+    float pairs[2 * kLanes];
+    UNROLLED for (int lane = 0; lane < kLanes; ++lane) pairs[2 * lane] = units.gate[lane], pairs[2 * lane + 1] = units.up[lane];
+    store(x + 2 * i, load(pairs, n), n), store(x + 2 * i + n, load(pairs + n, n), n);
+  }
 };
 
-// A row of `x` is its gate, then its up projection, each `width` wide. `kept`, if given, gets `x` in bfloat16.
-EXPORT void glu_forward(const void* input, i64 is_bfloat16, i64 is_gelu, float* y, std::uint16_t* kept, i64 rows,
-                        i64 width) {
-  const Activation activation(is_gelu);
+// `y` has `width` units a row. `kept`, if given, gets `x` in bfloat16.
+EXPORT void activation_forward(const void* input, i64 is_bfloat16, const Activation* settings, float* y,
+                               std::uint16_t* kept, i64 rows, i64 width) {
   typed(input, is_bfloat16, [&](auto x) {
     parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
+      const Activation activation = *settings;
       for (i64 row = begin; row < end; ++row)
         each_vector(width, VECTOR_BODY(i, n) {
-          const i64 at = 2 * row * width + i;
-          const Vec gate = load(x + at, n), up = load(x + at + width, n);
-          store(y + row * width + i, gate * up * activation.sigmoid(gate), n);
-          if (kept) store(kept + at, gate, n), store(kept + at + width, up, n);
+          const auto units = activation.read(x, row, width, i, n);
+          store(y + row * width + i, activation.terms(units).result, n);
+          if (kept) activation.write(kept, row, width, i, n, units);
         });
     });
   });
 }
 
-EXPORT void glu_backward(const void* input, i64 is_bfloat16, i64 is_gelu, const float* dy, float* dx, i64 rows,
-                         i64 width) {
-  const Activation activation(is_gelu);
+EXPORT void activation_backward(const void* input, i64 is_bfloat16, const Activation* settings, const float* dy,
+                                float* dx, i64 rows, i64 width) {
   typed(input, is_bfloat16, [&](auto x) {
     parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
+      const Activation activation = *settings;
       for (i64 row = begin; row < end; ++row)
         each_vector(width, VECTOR_BODY(i, n) {
-          const i64 at = 2 * row * width + i;
-          const Vec gate = load(x + at, n), up = load(x + at + width, n);
-          const Vec sigmoid = activation.sigmoid(gate);
-          const Vec grad = load(dy + row * width + i, n) * sigmoid;
-          store(dx + at, grad * up * (1.f + gate * (1.f - sigmoid) * activation.inner_derivative(gate)), n);
-          store(dx + at + width, grad * gate, n);
+          const auto terms = activation.terms(activation.read(x, row, width, i, n));
+          const Vec grad = load(dy + row * width + i, n);
+          activation.write(dx, row, width, i, n, {grad * terms.by_gate, grad * terms.by_up});
         });
     });
   });
+}
+
+EXPORT void soft_cap(float* x, i64 size, double cap) {
+  parallel_blocks(size, kElementBlock, [=](i64 begin, i64 end) { apply_soft_cap(x + begin, end - begin, cap); });
 }
 
 // Fold the logits of ids [first_id, first_id + width) into each row's maximum, its sum of exp(logit - maximum),
@@ -192,16 +232,22 @@ EXPORT void head_fold(const float* logits, const std::int32_t* targets, float* m
   });
 }
 
-// Overwrite the logits with their gradient.
+// Overwrite the logits with their gradient. With a `soft_cap` other than 0, it is that of the logits before the cap.
 EXPORT void head_gradient(float* logits, const std::int32_t* targets, const float* log_total, const float* dlogp,
-                          i64 rows, i64 width, i64 first_id) {
+                          i64 rows, i64 width, i64 first_id, double soft_cap) {
+  const float inverse_cap = soft_cap ? 1 / soft_cap : 0;
   parallel_blocks(rows, 8, [&](i64 begin, i64 end) {
     for (i64 row = begin; row < end; ++row) {
       float* at = logits + row * width;
       const float shift = log_total[row], grad = dlogp[row];
-      each_vector(width, VECTOR_BODY(i, n) { store(at + i, exp_lanes(load(at + i, n) - shift) * -grad, n); });
       const i64 target = targets[row] - first_id;
-      if (0 <= target && target < width) at[target] += grad;
+      const bool has_target = 0 <= target && target < width;
+      const float of_target = has_target ? grad * soft_cap_derivative(splat(at[target]), inverse_cap)[0] : 0;
+      each_vector(width, VECTOR_BODY(i, n) {
+        const Vec logit = load(at + i, n);
+        store(at + i, exp_lanes(logit - shift) * -grad * soft_cap_derivative(logit, inverse_cap), n);
+      });
+      if (has_target) at[target] += of_target;
     }
   });
 }

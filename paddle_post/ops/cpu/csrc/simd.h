@@ -73,6 +73,22 @@ INLINE Vec exp_lanes(Vec x) {
   return x < -70.f ? Vec{} : series * power;
 }
 
+// cap * tanh(x / cap). Near zero a series keeps the digits that the exponential's formula would lose.
+INLINE Vec soft_capped(Vec x, float cap) {
+  const Vec t = x * (1 / cap), square = t * t;
+  const Vec series = 1.f + square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835))));
+  return square < 0.0625f ? x * series : cap - 2 * cap / (exp_lanes(2.f * t) + 1.f);
+}
+
+INLINE void apply_soft_cap(float* x, i64 size, float cap) {
+  each_vector(size, VECTOR_BODY(i, n) { store(x + i, soft_capped(load(x + i, n), cap), n); });
+}
+
+// From the capped number. It is 0 for a hidden score, which is minus infinity, and 1 for an `inverse_cap` of 0.
+INLINE Vec soft_cap_derivative(Vec capped, float inverse_cap) {
+  return larger(1.f - (capped * inverse_cap) * (capped * inverse_cap), Vec{});
+}
+
 // The entry of the OpenMP pool that runs Paddle's matmuls. A second pool would fight it for the cores.
 using PoolEntry = void (*)(void (*)(void*), void*, unsigned, unsigned);
 extern PoolEntry pool_entry;
