@@ -20,7 +20,7 @@ from paddle_post.models.spec import (
     TensorSpec,
 )
 
-CONV = "conv"
+CONV, MLP, EXPERTS = "conv", "mlp", "moe"  # further layer types
 LAYER_TYPES, LFM2_LAYER_TYPES = (LINEAR, FULL), (CONV, FULL)
 
 # transformers' defaults for absent fields, where they are not Llama's.

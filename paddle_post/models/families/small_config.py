@@ -6,19 +6,33 @@ from itertools import cycle, islice
 from typing import Any
 
 from paddle_post.models.families import parse_spec, text_config
+from paddle_post.models.families.hybrid import CONV, EXPERTS, MLP
 from paddle_post.models.families.routed import COUNT_KEYS
-from paddle_post.models.hf_config import FULL, SLIDING
-from paddle_post.models.spec import AttentionSpec, LatentAttentionSpec, ModelSpec
+from paddle_post.models.hf_config import FULL, LINEAR, SLIDING
+from paddle_post.models.hybrid_specs import LinearAttentionSpec, ShortConvolutionSpec
+from paddle_post.models.spec import (
+    AttentionSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MixerSpec,
+    ModelSpec,
+    NoMixerSpec,
+)
 
 WIDTH = 64
 _WINDOW, _ORIGINAL_LENGTH = 24, 40  # both between the miniature's short rows and its long ones
+# Token ids, and other spellings that would override the sizes.
+_LEFT_OUT = ("token_id", "layers_block_type", "hybrid_override_pattern", "full_attn_idxs", "block_ff_dim")
 
 
 def small_config(
     raw: dict[str, Any], stages: int = 1, tensor: int = 1, context: int = 1, expert: int = 1
 ) -> dict[str, Any]:
     """For these parallel degrees: more layers than stages, and a vocabulary that ranks cannot share evenly."""
-    spec, layers = parse_spec(raw, "model_name_or_path"), stages + 1
+    spec = parse_spec(raw, "model_name_or_path")
+    layer_types = list(map(_layer_type, spec.layers))
+    layers = max(stages + 1, len(set(layer_types)))
 
     def in_turn(kinds: Iterable[Any]) -> list[Any]:
         return list(islice(cycle(dict.fromkeys(kinds)), layers))
@@ -26,16 +40,43 @@ def small_config(
     sizes = {
         "vocab_size": 259,
         "hidden_size": WIDTH,
-        "intermediate_size": 48 * tensor,
+        **dict.fromkeys(("intermediate_size", "shared_intermediate_size"), 48 * tensor),
         "num_hidden_layers": layers,
         "sliding_window": spec.sliding_window and _WINDOW,
-        "layer_types": in_turn(SLIDING if attention.window else FULL for attention in spec.attentions),
+        "layer_types": in_turn(layer_types),
         "no_rope_layers": in_turn(int(attention.rope is not None) for attention in spec.attentions),
         **({"original_max_position_embeddings": _ORIGINAL_LENGTH} if spec.long_from else {}),
         **(_attention(spec.attention, tensor, context) if spec.attentions else {}),
         **(_experts(spec, tensor, expert) if spec.routed else {}),
     }
-    return {key: value for key, value in text_config(raw).items() if not key.endswith("token_id")} | sizes
+    for layer in spec.layers:
+        sizes |= _with_state(layer.mixer, tensor, context)
+    return {key: value for key, value in text_config(raw).items() if not key.endswith(_LEFT_OUT)} | sizes
+
+
+def _layer_type(layer: LayerSpec) -> str:
+    match layer.mixer:
+        case AttentionSpec(window=window):
+            return SLIDING if window else FULL
+        case NoMixerSpec():
+            return EXPERTS if isinstance(layer.feed_forward, ExpertsSpec) else MLP
+    return CONV if isinstance(layer.mixer, ShortConvolutionSpec) else LINEAR
+
+
+def _with_state(mixer: MixerSpec, tensor: int, context: int) -> dict[str, Any]:
+    """Heads keep their size, as attention's do."""
+    if isinstance(mixer, ShortConvolutionSpec):
+        return {"hidden_size": math.lcm(WIDTH, tensor), "block_auto_adjust_ff_dim": False}
+    if not isinstance(mixer, LinearAttentionSpec):
+        return {}
+    real = mixer.heads
+    key_heads = math.gcd(real.key_heads, tensor * context * 2)
+    heads = math.lcm(key_heads * min(real.heads // real.key_heads, 2), tensor * context)
+    if real.is_delta:
+        return {"linear_num_key_heads": key_heads, "linear_num_value_heads": heads}
+    heads = math.lcm(heads, WIDTH // math.gcd(WIDTH, real.value_dim))  # Granite's are a multiple of the width in all
+    counts = {"mamba_n_groups": key_heads, "n_groups": key_heads, "mamba_n_heads": heads, "mamba_num_heads": heads}
+    return counts | {"mamba_expand": heads * real.value_dim // WIDTH}
 
 
 def _attention(attention: AttentionSpec, tensor: int, context: int) -> dict[str, Any]:
@@ -54,7 +95,8 @@ def _experts(spec: ModelSpec, tensor: int, expert: int) -> dict[str, Any]:
     return {
         **dict.fromkeys(COUNT_KEYS, 4 * expert),
         **dict.fromkeys(("num_experts_per_tok", "moe_k"), min(block.chosen, 2)),
-        **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 16 * tensor),
+        "moe_intermediate_size": 16 * tensor,
+        **dict.fromkeys(("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"), 16 * tensor),
         "n_group": 2 if block.chosen_groups < block.groups else 1,
         "topk_group": 1,
         **dict.fromkeys(("first_k_dense_replace", "moe_layer_start_index"), dense),
