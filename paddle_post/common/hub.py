@@ -13,7 +13,8 @@ PEFT_CONFIG, PADDLENLP_LORA_CONFIG = "adapter_config.json", "lora_config.json"
 CONFIGS = ("config.json", PEFT_CONFIG, PADDLENLP_LORA_CONFIG)
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model")
 NAMED_TEMPLATES = "additional_chat_templates"
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # needed to serve a vision model
+# These are needed to serve a model that also takes images, video or audio.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 # Everything but the weights: the config, the tokenizer and the chat template.
 SMALL_FILES = (

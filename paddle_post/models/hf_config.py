@@ -50,7 +50,7 @@ class HFConfig:
         self._activation = {"hidden_act": defaults.get("hidden_act", "silu")}  # a family's blocks compute its default
         self._epsilon_key = next((key for key in _EPSILON_KEYS if key in defaults), "rms_norm_eps")
         self.require(**_ONLY_VALUES | self._activation)
-        if "quantization_config" in self.values and not four_bit_type(raw):
+        if "quantization_config" in self.values and not (four_bit_type(raw) or scaled_float_type(raw)):
             raise unread_quantization(where, "quantization_config names another form")
 
     def require(self, **only: Any) -> None:
@@ -184,9 +184,16 @@ class HFConfig:
 
 def unread_quantization(where: object, evidence: str) -> InputError:
     return InputError(
-        f"{where}: of quantized checkpoints, only bitsandbytes' 4-bit ones are read, and {evidence}. "
+        f"{where}: of quantized checkpoints, only FP8, MXFP4 and bitsandbytes' 4-bit ones are read, and {evidence}. "
         "Give the unquantized model, and set weight_quantize_algo."
     )
+
+
+def scaled_float_type(raw: Mapping[str, Any]) -> str | None:
+    """Returns "fp8" or "mxfp4" for a checkpoint that is published in small floats with a scale for each block."""
+    form = raw.get("quantization_config")
+    method = form.get("quant_method") if isinstance(form, dict) else None
+    return method if method in ("fp8", "mxfp4") else None
 
 
 def four_bit_type(raw: Mapping[str, Any]) -> str | None:

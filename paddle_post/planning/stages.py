@@ -66,14 +66,14 @@ class PlannedJob:
 
     @cached_property
     def table(self) -> ParameterTable:
-        dtype, is_exact = DTYPES[self.precision], self.device == "cpu" and self.model.published_dtype == "bfloat16"
+        dtype = DTYPES[self.precision]
         return ParameterTable(
             lora=self.model.lora,
             quantization=self.model.quantization,
             untrained=self.spec.untrained(self.settings.training.freeze_router),
             dtype=dtype,
             embedding_dtype="float32" if self.settings.model.fp32_embeddings_and_head else dtype,
-            stay_in_bfloat16=frozenset(self.spec.tensor_shapes() if is_exact else ()),
+            stay_in_bfloat16=self.model.published_in_bfloat16 if self.device == "cpu" else frozenset(),
             tensor_ranks=self.layout.tensor,
             expert_ranks=self.layout.expert,
             splits_tokens=self.layout.sequence_parallel,

@@ -4,38 +4,42 @@ import re
 from dataclasses import replace
 
 from paddle_post.models.placement import Readable, Tensors
-from paddle_post.models.spec import SCORE, LinearSpec, ModelSpec, TensorSpec
+from paddle_post.models.spec import LinearSpec, ModelSpec, TensorSpec
+from paddle_post.weights.paddlenlp.views import Flattened, Stacked
 from paddle_post.weights.tensor_files import FileForm, StoredTensor
+from paddle_post.weights.tensor_names import file_name, spec_name
 
 
-def from_file_form(stored: Tensors, spec: ModelSpec) -> tuple[dict[str, Readable], dict[str, StoredTensor]]:
+def from_file_form(stored: Tensors, spec: ModelSpec) -> tuple[dict[str, Readable], dict[str, Readable]]:
     """Separates the model's tensors from the extras. It accepts published files and transformers' internal layout."""
     tensors: dict[str, Readable] = {}
-    others: dict[str, StoredTensor] = {}
+    others: dict[str, Readable] = {}
     aliases = {part.alias: part.name for part in spec.parts() if isinstance(part, TensorSpec)}
     for name, tensor in stored.items():
-        if spec.unused and re.match(spec.unused, name) and isinstance(tensor, StoredTensor):
+        own = spec_name(name, spec)
+        if spec.unused and (re.match(spec.unused, name) or re.match(spec.unused, own)):
             others[name] = tensor
         else:
-            tensors[aliases.get(name) or without_prefix(name, spec)] = tensor
+            tensors[aliases.get(own, own)] = tensor
     for linear in filter(lambda linear: linear.experts, spec.linears()):
         stacked = linear.fused_name if linear.fused_name in tensors else f"{linear.modules[0][0]}.weight"
         whole = (linear.experts, linear.outputs // linear.experts, linear.inputs)
-        if isinstance(found := tensors.get(stacked), StoredTensor) and found.shape == whole:
+        if (found := tensors.get(stacked)) and found.shape == whole:
             del tensors[stacked]
             tensors |= _unstacked(found, linear)
     return tensors, others
 
 
-def without_prefix(name: str, spec: ModelSpec) -> str:
-    return re.sub(r"^model\.language_model\.", "model.", name).removeprefix(spec.prefix) if spec.prefix else name
-
-
-def _unstacked(stacked: StoredTensor, linear: LinearSpec) -> dict[str, StoredTensor]:
-    tensors, row_bytes, offset = {}, stacked.byte_count // linear.outputs, stacked.offset
+def _unstacked(stacked: Readable, linear: LinearSpec) -> dict[str, Readable]:
+    tensors, first = dict[str, Readable](), 0
     for name, shape in linear.tensor_shapes().items():
-        tensors[name] = replace(stacked, shape=shape, offset=offset, byte_count=shape[0] * row_bytes)
-        offset += shape[0] * row_bytes
+        if isinstance(stacked, StoredTensor):
+            row_bytes = stacked.byte_count // linear.outputs
+            offset = stacked.offset + first * row_bytes
+            tensors[name] = replace(stacked, shape=shape, offset=offset, byte_count=shape[0] * row_bytes)
+        else:
+            tensors[name] = Stacked([(Flattened(stacked), range(first, first + shape[0]))])
+        first += shape[0]
     return tensors
 
 
@@ -44,9 +48,7 @@ def file_form(spec: ModelSpec, others: Tensors, untrained: Tensors) -> FileForm:
 
     `others` and `untrained` are copied unchanged, and `others` are named as in their files.
     """
-    entries = {
-        name: (name if name == SCORE else spec.prefix + name, shape) for name, shape in spec.tensor_shapes().items()
-    }
+    entries = {name: (file_name(name, spec), shape) for name, shape in spec.tensor_shapes().items()}
     for linear in spec.linears():
         if linear.experts and len(shapes := linear.tensor_shapes()) == 1:
             (name,) = shapes

@@ -10,7 +10,7 @@ from paddle_post.common.named_model import BaseModel
 from paddle_post.models.lora import LORA_A, LORA_B, Lora
 from paddle_post.models.placement import Readable, Region, Tensors
 from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
-from paddle_post.weights.file_form import without_prefix
+from paddle_post.weights.tensor_names import module_name, spec_name
 
 MAGNITUDES = "lora_magnitude_vector"
 PARTS = (LORA_A, LORA_B, MAGNITUDES)  # of an adapted module
@@ -47,10 +47,6 @@ def _expert_modules(modules: Collection[str], spec: ModelSpec) -> dict[str, str]
     return names
 
 
-def _in_transformers(name: str, spec: ModelSpec) -> str:
-    return name.replace("model.", f"model.{spec.prefix}", 1)
-
-
 def to_peft(tensors: Tensors, lora: Lora, spec: ModelSpec) -> dict[str, Readable]:
     """Renames the tensors for peft, whose file holds a tied embedding under both of its names."""
     stored, expert_modules = dict[str, Readable](), _expert_modules(lora.modules, spec)
@@ -60,20 +56,19 @@ def to_peft(tensors: Tensors, lora: Lora, spec: ModelSpec) -> dict[str, Readable
             tensor = _ExpertsB(tensor, spec.experts, to_peft=True)
         names = [f"{expert_modules.get(module, module)}.{part}.weight"] if part in PARTS else [name]
         for stored_name in names + [HEAD] * (spec.tied and name == EMBEDDING):
-            stored[_PREFIX + _in_transformers(stored_name, spec)] = tensor
+            stored[_PREFIX + module_name(stored_name, spec)] = tensor
     return stored
 
 
 def from_peft(stored: Tensors, spec: ModelSpec, config: Mapping[str, Any]) -> dict[str, Readable]:
     """Renames peft's tensors. After a resize, peft stores both the original and the trained copy of a saved module."""
     targets = tuple(f".{name}" for name in config.get("target_parameters") or ())
-    adapted = [
-        linear.fused_name for linear in spec.linears() if linear.experts and f".{linear.fused_name}".endswith(targets)
-    ]
+    stacks = (linear.fused_name for linear in spec.linears() if linear.experts)
+    adapted = [name for name in stacks if any(f".{one}".endswith(targets) for one in (name, module_name(name, spec)))]
     expert_modules = {theirs: ours for ours, theirs in _expert_modules(adapted, spec).items()}
     tensors: dict[str, Readable] = {}
     for peft_name, tensor in stored.items():
-        name = without_prefix(peft_name.removeprefix(_PREFIX), spec)
+        name = spec_name(peft_name.removeprefix(_PREFIX), spec)
         module, _, part = name.removesuffix(".weight").rpartition(".")
         if ".modules_to_save." in name:
             tensors.setdefault(name.replace(".modules_to_save.", "."), tensor)
@@ -86,7 +81,7 @@ def from_peft(stored: Tensors, spec: ModelSpec, config: Mapping[str, Any]) -> di
 
 def peft_config(lora: Lora, spec: ModelSpec, base: BaseModel) -> dict[str, Any]:
     ties, experts = spec.tied and EMBEDDING in lora.trained, _expert_modules(lora.modules, spec)
-    saved = sorted(_in_transformers(name, spec) for name in lora.trained | ({HEAD} if ties else set()))
+    saved = sorted(module_name(name, spec) for name in lora.trained | ({HEAD} if ties else set()))
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if spec.reward_head else "CAUSAL_LM",
@@ -94,7 +89,7 @@ def peft_config(lora: Lora, spec: ModelSpec, base: BaseModel) -> dict[str, Any]:
         "use_rslora": lora.rank_stabilized,
         "target_modules": target_names(lora.modules - experts.keys(), spec),
         "modules_to_save": [name.removesuffix(".weight") for name in saved] or None,
-        **({"target_parameters": list(experts)} if experts else {}),
+        **({"target_parameters": [module_name(name, spec) for name in experts]} if experts else {}),
         **({"ensure_weight_tying": True} if ties else {}),
     }
 
@@ -110,4 +105,4 @@ def target_names(modules: Collection[str], spec: ModelSpec) -> list[str]:
     projections = sorted({module.rpartition(".")[2] for module in modules})
     if len(modules) == len(projections) * len(spec.layers) and not (spec.routed or spec.prefix):
         return projections
-    return [spec.prefix + module.removeprefix("model.") for module in spec.modules() if module in modules]
+    return [module_name(module, spec).removeprefix("model.") for module in spec.modules() if module in modules]

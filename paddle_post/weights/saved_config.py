@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from paddle_post.models.families import MULTIMODAL, family_config
+from paddle_post.models.families import family_config
+from paddle_post.models.families.multimodal import MULTIMODAL
 
 # FastDeploy refuses a config with both `dtype` and `torch_dtype`, and may take `dtype` alone for Paddle's layout.
 # `auto_map` names Python files, which we neither run nor copy. transformers has a class for every family.
 _LEFT_OUT = ("dtype", "torch_dtype", "auto_map")
+_TOWERS = ("text_config", "vision_config", "audio_config")
 
 
 def saved_config(raw: dict[str, Any], dtype: str, pad_token_id: int | None = None) -> dict[str, Any]:
@@ -15,8 +17,8 @@ def saved_config(raw: dict[str, Any], dtype: str, pad_token_id: int | None = Non
     config = _with_dtype(raw, dtype) | padding
     if raw["model_type"] not in MULTIMODAL:
         return config | _in_older_spelling(raw)
-    given = {key: raw.get(key) for key in ("text_config", "vision_config")}
-    towers = {key: _with_dtype(tower if isinstance(tower, dict) else {}, dtype) for key, tower in given.items()}
+    given = {"text_config": {}} | {key: raw[key] for key in _TOWERS if isinstance(raw.get(key), dict)}
+    towers = {key: _with_dtype(tower, dtype) for key, tower in given.items()}
     towers["text_config"] |= _in_older_spelling(raw) | padding
     return config | towers
 

@@ -17,7 +17,7 @@ from ml_dtypes import bfloat16
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object, write_json
-from paddle_post.models.placement import Region, Tensors
+from paddle_post.models.placement import Readable, Region, Tensors
 
 # PaddleNLP labels bfloat16 as U16.
 _NUMPY_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": bfloat16, "U16": bfloat16}
@@ -172,7 +172,7 @@ class TensorWriter:
             entries[name] = (
                 (tensor.dtype, tensor.shape, tensor.byte_count)
                 if isinstance(tensor, StoredTensor)
-                else ("F32", tensor.shape, byte_count(tensor.shape))
+                else (_copy_type(tensor), tensor.shape, byte_count(tensor.shape, _copy_type(tensor)))
             )
         header: dict[str, Any] = {"__metadata__": {"format": kind}}
         end = 0
@@ -198,7 +198,7 @@ class TensorWriter:
             self._append(
                 tensor.read_bytes(range(tensor.byte_count)).data
                 if isinstance(tensor, StoredTensor)
-                else row_major_bytes(tensor.read(), "F32")
+                else row_major_bytes(tensor.read(), _copy_type(tensor))
             )
 
     def _append(self, data: bytes | memoryview) -> None:
@@ -212,6 +212,10 @@ class TensorWriter:
                     self.digest = self._hash.hexdigest()
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
+
+
+def _copy_type(tensor: Readable) -> str:
+    return getattr(tensor, "copied_as", "F32")
 
 
 def row_major_bytes(values: np.ndarray, dtype: str) -> memoryview:

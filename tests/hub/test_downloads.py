@@ -40,8 +40,8 @@ def test_a_mirror_that_lists_nothing_serves_a_sharded_model(hub, command, model,
 @pytest.mark.parametrize(
     ("name", "change", "named"),
     [
-        ("org/model", {"model_type": "qwen3_next"}, "'qwen3_next' is not supported"),
-        ("org/model", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("org/model", {"model_type": "bloom"}, "'bloom' is not supported"),
+        ("org/model", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("baidu/ERNIE-4.5-0.3B-Paddle", {}, "-PT release"),
     ],
 )

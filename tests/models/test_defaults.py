@@ -57,7 +57,7 @@ def test_gemma_3_without_a_stated_context_has_that_of_transformers(tiny, tmp_pat
 
 
 @pytest.mark.parametrize("cause", ["hf_quant_config.json", "F8_E4M3"])
-def test_weights_in_fp8_are_refused_as_quantized(tiny, tmp_path, capsys, cause):
+def test_weights_in_fp8_that_the_config_does_not_describe_are_refused(tiny, tmp_path, capsys, cause):
     folder = shutil.copytree(tiny.model(), tmp_path / "model")
     tensors, module = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj"
     tensors[f"{module}.weight"] = tensors[f"{module}.weight"].to(torch.float8_e4m3fn)

@@ -7,6 +7,7 @@ from typing import Any
 from paddle_post.common.errors import InputError
 from paddle_post.models.families import dense, hybrid, routed
 from paddle_post.models.families.layers import norm
+from paddle_post.models.families.multimodal import MULTIMODAL, text_config
 from paddle_post.models.hf_config import CLASSIFIER, FULL, SLIDING, HFConfig
 from paddle_post.models.spec import FINAL_NORM, LayerSpec, ModelSpec
 
@@ -115,18 +116,6 @@ FAMILIES = {
     "lfm2": Family("Lfm2", hybrid.lfm2, hybrid.LFM2, hybrid.lfm2_ends, hybrid.LFM2_LAYER_TYPES),
     "granitemoehybrid": Family("GraniteMoeHybrid", hybrid.granite, hybrid.GRANITE, _granite_ends, hybrid.LAYER_TYPES),
 }
-# Models with other towers, by model_type: the prefix of transformers' classes, and the family of their text_config.
-MULTIMODAL = {"gemma3": ("Gemma3", "gemma3_text")}
-_TOWERS: dict[str, Any] = {"prefix": "language_model.", "unused": r"(model\.)?(vision_tower|multi_modal_projector)\."}
-
-
-def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """The language model's part of a config.json, which is all of it unless the model has other towers."""
-    if not isinstance(model_type := raw.get("model_type"), str) or model_type not in MULTIMODAL:
-        return dict(raw)
-    text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else {}
-    outer = ("architectures", "id2label", "num_labels", "tie_word_embeddings", "quantization_config", "eos_token_id")
-    return text | {key: raw[key] for key in outer if key in raw} | {"model_type": MULTIMODAL[model_type][1]}
 
 
 def family_config(raw: Mapping[str, Any], where: str) -> HFConfig:
@@ -161,7 +150,9 @@ def parse_spec(raw: dict[str, Any], where: str) -> ModelSpec:
         final_norm=norm(config, FINAL_NORM.removesuffix(".weight")),
         tied=config.flag("tie_word_embeddings"),
     )
-    spec = replace(spec, **family.ends(config) | (_TOWERS if raw["model_type"] in MULTIMODAL else {}))
+    spec = replace(spec, **family.ends(config))
+    if outer := MULTIMODAL.get(raw["model_type"]):
+        spec = replace(spec, prefix=outer.prefix, unused="|".join(filter(None, (outer.towers, spec.unused))))
     return spec.with_reward_head() if config.is_reward_model else spec
 
 
@@ -177,7 +168,7 @@ def trained_config(spec: ModelSpec, raw: dict[str, Any]) -> dict[str, Any]:
         del changes["vocab_size"]
     if not spec.reward_head:
         return raw | changes
-    prefix = MULTIMODAL[raw["model_type"]][0] if spec.prefix else FAMILIES[spec.model_type].class_prefix
+    prefix = (MULTIMODAL[raw["model_type"]] if spec.prefix else FAMILIES[spec.model_type]).class_prefix
     labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "architectures": [prefix + CLASSIFIER]}
     return {key: value for key, value in raw.items() if key != "num_labels"} | changes | labels
 

@@ -5,7 +5,7 @@ from paddle_post.common import machine
 from paddle_post.common.log import logger
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.dropout import Dropout
-from paddle_post.models.families import text_config
+from paddle_post.models.families.multimodal import text_config
 from paddle_post.ops import devices
 from paddle_post.packing.forest import SQUARE_TOKENS
 from paddle_post.parallel.engine import Engine

@@ -11,8 +11,8 @@ from paddle_post.common.files import file_digest
 from paddle_post.common.log import logger
 from paddle_post.common.named_model import recorded_base
 from paddle_post.common.quantization import Quantization
-from paddle_post.models.families import text_config
-from paddle_post.models.hf_config import unread_quantization
+from paddle_post.models.families.multimodal import text_config
+from paddle_post.models.hf_config import scaled_float_type, unread_quantization
 from paddle_post.models.lora import Lora
 from paddle_post.models.placement import Tensors
 from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
@@ -25,6 +25,7 @@ from paddle_post.weights.loading.find import IN_PADDLES_LAYOUT, ModelFiles, fetc
 from paddle_post.weights.paddlenlp.layout import from_paddlenlp, has_paddlenlp_names
 from paddle_post.weights.paddlenlp.stored_weights import StoredWeights, find_weights
 from paddle_post.weights.quantizing import quantized
+from paddle_post.weights.scaled_floats import from_scaled_floats
 from paddle_post.weights.tensor_files import FileForm, StoredTensor, shape_faults
 
 
@@ -45,6 +46,13 @@ class Model:
     def published_dtype(self) -> str:
         named = self.raw_config.get("dtype") or self.raw_config.get("torch_dtype")
         return named if named in ("bfloat16", "float16") else "float32"
+
+    @property
+    def published_in_bfloat16(self) -> frozenset[str]:
+        """The tensors that the config says are stored in bfloat16, for a model whose files have not been read."""
+        names = frozenset(self.spec.tensor_shapes() if self.published_dtype == "bfloat16" else ())
+        scaled = self.spec.linears() if scaled_float_type(text_config(self.raw_config)) else ()
+        return names.difference(*(linear.tensor_shapes() for linear in scaled))
 
     def merged(self) -> "Model":
         """The same model, with its adapter added to the base's weights."""
@@ -116,7 +124,9 @@ def checked_model(folder: Path, raw: dict[str, Any], spec: ModelSpec, stored: St
         raise InputError(f"{folder} {IN_PADDLES_LAYOUT}")
     is_paddlenlps = has_paddlenlp_names(stored.tensors)
     found = from_paddlenlp(stored.tensors, spec, folder) if is_paddlenlps else from_bitsandbytes(stored.tensors, folder)
-    raw = {key: value for key, value in raw.items() if key != "quantization_config"}  # the tensors read as floats
+    if scaled_float_type(text := text_config(raw)):
+        found = from_scaled_floats(found, text["quantization_config"], folder)
+    raw = _unquantized(raw)  # the tensors read as floats
     found, others = from_file_form(found, spec)
     tensors = {name: tensor for name, tensor in found.items() if not name.endswith("rotary_emb.inv_freq")}
     for name, tensor in tensors.items():
@@ -137,6 +147,11 @@ def checked_model(folder: Path, raw: dict[str, Any], spec: ModelSpec, stored: St
             f"The weights in {folder} do not match its config.json: {faults}. Restore the folder or download it again."
         )
     return Model(raw, spec, {name: tensors[name] for name in shapes}, stored.files, others)
+
+
+def _unquantized(raw: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in raw.items() if key != "quantization_config"}
+    return kept | ({"text_config": _unquantized(text)} if isinstance(text := raw.get("text_config"), dict) else {})
 
 
 def refuse_damage(folder: Path) -> None:

@@ -32,7 +32,8 @@ class StoredWeights:
         """The narrowest type, up to float32, that holds every weight exactly."""
         weights = (tensor for name, tensor in self.tensors.items() if not name.endswith("rotary_emb.inv_freq"))
         labels = {entry.dtype for tensor in weights for entry in _entries(tensor)}
-        return "bfloat16" if labels <= {"BF16", "U16"} else "float16" if labels == {"F16"} else "float32"
+        in_bfloat16 = {"BF16", "U16", "U8"}  # the bytes of MXFP4 hold numbers that fit it
+        return "bfloat16" if labels <= in_bfloat16 else "float16" if labels == {"F16"} else "float32"
 
     def with_masters(self, masters: Tensors, tied: bool) -> "StoredWeights":
         """Replaces rounded weights with PaddleNLP's float32 master weights."""

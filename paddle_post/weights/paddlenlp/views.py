@@ -19,7 +19,44 @@ class Transposed:
         return self.tensor.shape[::-1]
 
     def read(self, region: Region = ()) -> np.ndarray:
-        return self.tensor.read(_every_axis(region, self.shape)[::-1]).T
+        return self.tensor.read(every_axis(region, self.shape)[::-1]).T
+
+
+@dataclass(frozen=True)
+class SwappedAxes:
+    """A matrix for each expert, each of them transposed."""
+
+    tensor: Readable
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, rows, columns = self.tensor.shape
+        return experts, columns, rows
+
+    def read(self, region: Region = ()) -> np.ndarray:
+        experts, columns, rows = every_axis(region, self.shape)
+        return self.tensor.read((experts, rows, columns)).swapaxes(1, 2)
+
+
+@dataclass(frozen=True)
+class Flattened:
+    """A matrix for each expert, as one matrix with the experts' rows in turn."""
+
+    tensor: Readable
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, rows, columns = self.tensor.shape
+        return experts * rows, columns
+
+    def read(self, region: Region = ()) -> np.ndarray:
+        (rows, columns), height = every_axis(region, self.shape), self.tensor.shape[1]
+        values = np.empty([len(range(axis.start, axis.stop)) for axis in (rows, columns)], np.float32)
+        for expert in range(rows.start // height, -(-rows.stop // height)):
+            start, stop = max(rows.start, expert * height), min(rows.stop, (expert + 1) * height)
+            own = (slice(expert, expert + 1), slice(start - expert * height, stop - expert * height), columns)
+            values[start - rows.start : stop - rows.start] = self.tensor.read(own)[0]
+        return values
 
 
 @dataclass(frozen=True)
@@ -33,7 +70,7 @@ class Stacked:
         return (sum(len(rows) for _, rows in self.runs), *self.runs[0][0].shape[1:])
 
     def read(self, region: Region = ()) -> np.ndarray:
-        region = _every_axis(region, self.shape)
+        region = every_axis(region, self.shape)
         values = np.empty([len(range(axis.start, axis.stop)) for axis in region], np.float32)
         position = filled = 0
         for tensor, rows in self.runs:
@@ -53,6 +90,6 @@ class Constant:
         return np.full(self.shape, self.value, np.float32)[region]
 
 
-def _every_axis(region: Region, shape: tuple[int, ...]) -> Region:
+def every_axis(region: Region, shape: tuple[int, ...]) -> Region:
     padded = region + (slice(None),) * (len(shape) - len(region))
     return tuple(slice(*axis.indices(size)[:2]) for axis, size in zip(padded, shape, strict=True))
