@@ -3,9 +3,21 @@
 from dataclasses import dataclass
 
 from paddle_post.kernels.scan_layout import ScanHeads
-from paddle_post.models.spec import AttentionSpec, CacheSpec, LinearSpec, MixerCost, MixerSpec, NormSpec, TensorSpec
+from paddle_post.models.spec import (
+    AttentionSpec,
+    CacheSpec,
+    LinearSpec,
+    MixerCost,
+    MixerSpec,
+    ModelSpec,
+    NormSpec,
+    TensorSpec,
+    Work,
+)
 
 _CHUNK = 64  # the tokens that a scan multiplies at once
+_CPU_FORK_TOKENS = 3  # a CPU pads no chunk and stores no state, so a fork costs about as much as this much of the scan
+_GPU_FLOPS_A_BYTE = 150  # in the time that a GPU moves a byte
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,3 +103,15 @@ class MambaSpec(LinearAttentionSpec):
         if self.heads.key_heads > 1:
             return {"Mamba groups": self.heads.key_heads}
         return {"Mamba heads": self.heads.heads, "Mamba state dimensions": self.heads.key_dim}
+
+
+def fork_cost(spec: ModelSpec, on_gpu: bool) -> float:
+    """What one more fork adds to a training step, in tokens. It is 0 for a model without linear attention.
+
+    On a GPU it is one more chunk, whose state and whose state's gradient are each written and read, in float32.
+    """
+    mixers = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, LinearAttentionSpec)]
+    scan = 6 * sum(mixer.cost(1, 1).token_products for mixer in mixers)
+    moved = 4 * 4 * sum(mixer.cache(1).size for mixer in mixers)
+    flops = _CHUNK * scan + _GPU_FLOPS_A_BYTE * moved if on_gpu else _CPU_FORK_TOKENS * scan
+    return flops / spec.training_flops(Work(tokens=1), frozen=False)

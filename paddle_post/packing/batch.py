@@ -83,13 +83,13 @@ class Batch:
         return [[places[index].popleft() for index in pack.examples] for pack in packs]
 
     def micro_batch(
-        self, places: Sequence[int], length: int, multiple: int, long_from: int | None = None
+        self, places: Sequence[int], length: int, multiple: int, long_from: int | None = None, fork_cost: float = 0
     ) -> MicroBatch:
         examples = self.examples(places)
         replies = [reply for example in examples for reply in example.replies]
         paths = (path for reply in replies for path in reply)
         sequences = [marked_long(computed_ids(path), len(path.input_ids), long_from) for path in paths]
-        forest = Forest.of(sequences, length, multiple)
+        forest = Forest.of(sequences, length, multiple, fork_cost)
         return MicroBatch(examples, self.replies(places), forest, Edges.of(replies, forest.nodes))
 
     def by_example(self, scores: np.ndarray) -> list[np.ndarray]:

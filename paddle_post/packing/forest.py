@@ -31,10 +31,16 @@ class Forest:
     is_long: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, sequences: Sequence[Ints], length: int = 1, multiple: int = 1) -> "Forest":
-        """Build a forest that is padded to at least `length` tokens, and to a multiple of `multiple`."""
+    def of(cls, sequences: Sequence[Ints], length: int = 1, multiple: int = 1, fork_cost: float = 0) -> "Forest":
+        """Build a forest that is padded to at least `length` tokens, and to a multiple of `multiple`.
+
+        Padding is computed anyway. So its place goes to repeating tokens, where sharing them would save less than the
+        `fork_cost` of a state.
+        """
         trie = build_trie(sequences)
         size = -(-max(trie.size, length) // multiple) * multiple
+        if fork_cost > 1 and size > trie.size:
+            trie = build_trie(sequences, fork_cost, size - trie.size)
         tokens, positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
         start_rows = np.arange(1, size + 1, dtype=np.int32)  # padding sees only itself
         for sequence, nodes in zip(sequences, trie.nodes, strict=True):

@@ -15,12 +15,13 @@ _NONE = np.zeros(0, np.int64)
 
 
 class Costs(NamedTuple):
-    """The costs of attention and the head, relative to one token's matmuls in the layers, which count as 1."""
+    """The costs of attention, the head and forks, relative to one token's matmuls in the layers, which count as 1."""
 
     attended: float = 0.0  # a query with one key that it sees, in the layers that have no window
     scored: float = 0.0  # the head, for one token
     within_window: float = 0.0  # a query with one key of its window, in the other layers
     window: int = 0
+    fork: float = 0.0  # the layers with state, for each place where paths part
 
     def of_run(self, start: int, end: int) -> float:
         """Return the work for the tokens of a path from depth `start` to depth `end`."""
@@ -38,6 +39,7 @@ class Costs(NamedTuple):
         for path in (path for reply in example.replies for path in reply):
             work += self.of_run(common_length(previous, path.input_ids), len(path.input_ids))
             work += self.scored * np.count_nonzero(path.scored)
+            work += self.fork * bool(len(previous))
             previous = path.input_ids
         return work
 
@@ -65,6 +67,9 @@ class Packer:
         self.total_tokens = trie.size
         self.sizes = [sum(tokens for tokens, _ in each.values()) for each in runs]
         self.works = [sum(work for _, work in each.values()) + head for each, head in zip(runs, head_work, strict=True)]
+        for index, paths in Counter(owners).items():
+            self.works[index] += costs.fork * (paths - 1)
+        self._fork_cost = costs.fork
         self._shared = [{run: cost for run, cost in each.items() if users[run] > 1} for each in runs]
         self._common_work = sum(work for run, (_, work) in runs[0].items() if users[run] == len(runs))
         self._empty(0)
@@ -115,6 +120,8 @@ class Packer:
             if (packs := self._packs_with.get(run)) is not None:
                 added[_TOKENS][packs] -= tokens
                 added[_WORK][packs] -= work
+        if self._fork_cost:  # an example that shares tokens with a pack has to leave them again
+            added[_WORK] += self._fork_cost * (added[_TOKENS] < self.sizes[example])
         return added
 
     def _cheapest(self, costs: NDArray[np.float64], added: NDArray[np.float64], capacity: int) -> int | None:
