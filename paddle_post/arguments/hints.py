@@ -17,6 +17,7 @@ _OPTIMIZER_KEYS = """
     layerwise_lr_decay_bound"""
 _BEST_KEYS = """
     load_best_model_at_end metric_for_best_model greater_is_better early_stopping_patience early_stopping_threshold"""
+_REWARD_KEYS = "reward_funcs reward_weights reward_kwargs reward_pattern reward_length"
 _LORA_KEYS = """
     lora_rank lora_alpha lora_target_modules rslora lora_modules_to_save lora_dropout rslora_plus lora_plus_scale"""
 
@@ -128,7 +129,7 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
 
 def _idle_reply_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     task = settings.task_row
-    of_rewards = "" if task.trains_on_rewards else "reward_funcs reward_weights reward_pattern reward_length"
+    of_rewards = "" if task.trains_on_rewards else _REWARD_KEYS
     count = settings.training.eval_replies
     keys = f"{'eval_replies' * bool(count)} eval_reply_length {of_rewards}"
     if task.reward_head:

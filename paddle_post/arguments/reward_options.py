@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009  # `setting` returns a dataclass field, not a shared default
 
 from dataclasses import dataclass
+from typing import Any
 
 from paddle_post.arguments.groups import setting
 
@@ -10,9 +11,12 @@ from paddle_post.arguments.groups import setting
 @dataclass(kw_only=True)
 class RewardOptions:
     reward_funcs: list[str] | None = setting(
-        None, "What scores a reply: math, exact_match, agreement, pattern, length, a reward model, or file.py:function."
+        None, "What scores a reply: a built-in reward such as math, a reward model, or file.py:function."
     )
     reward_weights: list[float] | None = setting(None, "A weight for each of reward_funcs. Default: 1 each.")
+    reward_kwargs: dict[str, Any] | None = setting(
+        None, 'Keyword arguments for each reward, under its name, such as {"cosine": {"max_len": 2000}}.'
+    )
     reward_pattern: str | None = setting(None, "The regular expression that the reward `pattern` looks for.")
     reward_length: int | None = setting(
         None, "The tokens that the reward `length` aims for. Without it, that reward is the count of tokens."

@@ -26,16 +26,19 @@ def _final_answer(text: str) -> str:
     return text.rpartition("####")[2].strip()
 
 
-class _AgainstAnswer(Scorer):
-    """Compares what a reply says after its thinking with the row's answer. A row without one is skipped."""
+class NeedsAnswer(Scorer):
+    """Counts the rows that have no answer, which it skips, and refuses data in which none has one."""
 
-    def __init__(self, options: RewardOptions) -> None:
+    def __init__(self, options: RewardOptions | None = None) -> None:
         self._rows, self._lacking, self._first_lacking = 0, 0, 0
         self._columns: list[str] = []
 
+    def answer_of(self, prompt: PromptRow) -> str:
+        return (prompt.answer or "").strip()
+
     def notice(self, row: int, prompt: PromptRow) -> None:
         self._rows, self._columns = self._rows + 1, list(prompt.columns)
-        if not (prompt.answer or "").strip():
+        if not self.answer_of(prompt):
             self._lacking, self._first_lacking = self._lacking + 1, self._first_lacking or row
 
     def check(self) -> None:
@@ -50,8 +53,12 @@ class _AgainstAnswer(Scorer):
         if lacking:
             logger.warning("%s skips %d of %d prompts, from row %d: no answer.", self.name, lacking, rows, first)
 
+
+class _AgainstAnswer(NeedsAnswer):
+    """Compares what a reply says after its thinking with the row's answer."""
+
     def score(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> list[float | None]:
-        answers = ((reply.prompt.answer or "").strip() for reply in replies)
+        answers = (self.answer_of(reply.prompt) for reply in replies)
         return [
             self.compare(_after_thinking(reply.text, reply.opens_in_thought), _after_thinking(answer), reply)
             if answer

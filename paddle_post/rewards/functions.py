@@ -10,6 +10,7 @@ import threading
 from collections.abc import Awaitable, Iterable, Mapping, Sequence, Set
 from contextlib import nullcontext, suppress
 from itertools import groupby
+from types import MappingProxyType
 from typing import Any
 
 from paddle_post.common.errors import InputError, RunError
@@ -19,7 +20,6 @@ from paddle_post.rewards.scorer import Answered, RewardLog, Scorer, StepState
 from paddle_post.rewards.text_or_messages import Text, expects_messages
 from paddle_post.rewards.user_code import UserFunction, keeping_directory, unwrapped, what_was_raised
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _ANSWER_COLUMNS = {"answer", "answers", "solution", "solutions", "ground_truth", "target", "label", "reward_model"}
 
 
@@ -35,7 +35,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-class _Fault(Exception):
+class Fault(Exception):
     def __init__(self, what: str, row: int | None = None, expects_messages: bool = False) -> None:
         self.what, self.row, self.expects_messages = what, row, expects_messages
 
@@ -44,11 +44,17 @@ async def _awaited(result: Awaitable[Any]) -> Any:
     try:
         return await result
     except (SystemExit, asyncio.CancelledError) as error:  # SystemExit would stop the loop and hang the caller
-        raise _Fault(what_was_raised(error)) from None
+        raise Fault(what_was_raised(error)) from None
 
 
 class RewardFunction(Scorer):
-    def __init__(self, found: UserFunction) -> None:
+    always_given: tuple[str, ...] = (
+        *("prompts", "completions", "completion_ids"),
+        *("trainer_state", "log_extra", "log_metric"),
+    )
+
+    def __init__(self, found: UserFunction, keywords: Mapping[str, Any] = MappingProxyType({})) -> None:
+        """`keywords` are passed in every call."""
         function, name = found.function, found.name
         self._function, self.name, inner = found, name, unwrapped(function)
         self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(inner.__call__)
@@ -63,7 +69,11 @@ class RewardFunction(Scorer):
         named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
         self._accepted = {one.name for one in named}
         self._accepts_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
-        self._required = [one.name for one in named if one.default is one.empty and one.name not in _ALWAYS_GIVEN]
+        if unknown := [key for key in keywords if key not in self._accepted and not self._accepts_any]:
+            raise InputError(f"reward_kwargs: {name} has no parameter `{unknown[0]}`. Remove it.")
+        self._keywords = keywords
+        self._needed = [one.name for one in named if one.default is one.empty and one.name not in keywords]
+        self._required = [name for name in self._needed if name not in self.always_given]
         self._columns = set(self._required)  # passed in every call, even if no row of that call has them
         self._noticed: set[str] | None = None
         self._takes_messages = False  # whether it needs messages even for a plain-text prompt
@@ -86,18 +96,18 @@ class RewardFunction(Scorer):
         if missing := [name for name in self._required if name not in found]:
             raise InputError(
                 f"reward_funcs: {self.name} requires `{missing[0]}`, but the rows have no such column. It can take "
-                f"{', '.join([*_ALWAYS_GIVEN[:3], *sorted(found)])}. Rename the parameter or the column."
+                f"{', '.join([*self.always_given[:3], *sorted(found)])}. Rename the parameter or the column."
             )
 
     def score(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> list[float | None]:
         try:
             return self._call(replies, state, log)
-        except _Fault as fault:
+        except Fault as fault:
             if fault.expects_messages and not self._takes_messages:
                 self._takes_messages = True
                 log.metrics.clear()
                 log.extras.clear()
-                with suppress(_Fault):
+                with suppress(Fault):
                     return self._call(replies, state, log)
                 self._takes_messages = False
             where = f"on row {fault.row}" if fault.row is not None else self._locate(replies, state)
@@ -110,7 +120,7 @@ class RewardFunction(Scorer):
         for group in groups:
             try:
                 self._call(group, state, RewardLog())
-            except _Fault:
+            except Fault:
                 return f"on row {group[0].row}"
         rows = ", ".join(str(group[0].row) for group in groups[:8]) + ", ..." * (len(groups) > 8)
         return f"on rows {rows} together, though on none of them alone"
@@ -125,12 +135,30 @@ class RewardFunction(Scorer):
         data["completions"] = [self._turn(reply.prompt, reply.text, "assistant") for reply in replies]
         data["completion_ids"] = [reply.ids for reply in replies]
         data |= {"trainer_state": state, "log_extra": log.log_extra, "log_metric": log.log_metric}
+        return data
+
+    def _wanted(self, data: Mapping[str, Any]) -> dict[str, Any]:
         wanted = {name: value for name, value in data.items() if self._accepts_any or name in self._accepted}
         # Copies, so that a function that edits a prompt or the ids changes nothing that trains.
         return {
-            name: list(map(copy.deepcopy, value)) if isinstance(value, list) else value
-            for name, value in wanted.items()
+            name: list(map(copy.deepcopy, value)) if isinstance(value, list) else _copied_table(value)
+            for name, value in (wanted | dict(self._keywords)).items()
         }
+
+    def _finished(self, result: Any) -> Any:
+        if inspect.isawaitable(result):
+            return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result()
+        return result
+
+    def _listed(self, data: Mapping[str, Any]) -> list[Any]:
+        """Makes one call that returns a value for each reply."""
+        result = self._finished(self._function(**self._wanted(data)))
+        if not isinstance(result, Iterable) or isinstance(result, str | bytes | Mapping | Set):
+            raise Fault(f"returned {reprlib.repr(result)}. Return a list with a number for each completion")
+        return list(result)
+
+    def _values(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> list[Any]:
+        return self._listed(self._arguments(replies, state, log))
 
     def _turn(self, row: PromptRow, text: str, role: str) -> Text | list[dict[str, str]]:
         if isinstance(row.prompt, str) and not self._takes_messages:
@@ -138,25 +166,23 @@ class RewardFunction(Scorer):
         return [{"role": role, "content": text}]
 
     def _call(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> list[float | None]:
-        arguments = self._arguments(replies, state, log)
         try:
             # Async functions run concurrently, so the caller restores the directory once all of them are done.
             with nullcontext() if self.is_async else keeping_directory():
-                result = self._function(**arguments)
-                if inspect.isawaitable(result):
-                    result = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result()
-                if not isinstance(result, Iterable) or isinstance(result, str | bytes | Mapping | Set):
-                    raise _Fault(f"returned {reprlib.repr(result)}. Return a list with a number for each completion")
-                values = list(result)
-        except _Fault:
+                values = self._values(replies, state, log)
+        except Fault:
             raise
         except (Exception, SystemExit) as error:
-            raise _Fault(what_was_raised(error), expects_messages=expects_messages(error)) from None
+            raise Fault(what_was_raised(error), expects_messages=expects_messages(error)) from None
         counts = {"returned": len(values)} | {f"logged, as {name},": len(extra) for name, extra in log.extras.items()}
         for did, count in counts.items():
             if count != len(replies):
-                raise _Fault(f"{did} {count} values for {len(replies)} completions. Give one for each")
+                raise Fault(f"{did} {count} values for {len(replies)} completions. Give one for each")
         return [_number(value, reply.row) for value, reply in zip(values, replies, strict=True)]
+
+
+def _copied_table(value: Any) -> Any:
+    return copy.deepcopy(value) if isinstance(value, dict) else value
 
 
 def _number(value: Any, row: int) -> float | None:
@@ -165,4 +191,4 @@ def _number(value: Any, row: int) -> float | None:
             return None if value is None else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         pass
-    raise _Fault(f"returned {reprlib.repr(value)}. Return a finite number, or None to skip a completion", row)
+    raise Fault(f"returned {reprlib.repr(value)}. Return a finite number, or None to skip a completion", row)

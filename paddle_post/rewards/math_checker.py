@@ -1,9 +1,10 @@
-"""Checks the reward `math` in a separate process, since a reply such as 9^{9^{9^9}} would hang the run."""
+"""Checks mathematical answers in a separate process, since a reply such as 9^{9^{9^9}} would hang the run."""
 
 import json
 import logging
 import re
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -52,11 +53,11 @@ class _Verifier:
         logging.getLogger("math_verify").setLevel(logging.CRITICAL)  # otherwise it warns that its timeouts are off
         verdict(Attempt(r"\boxed{\frac{x}{2}}", "0.5x"))  # a warm-up, so that imports don't count against a reply
 
-    def verify(self, job: tuple[Attempt, float]) -> float | None:
-        attempt, seconds = job
+    def verify(self, job: tuple[Callable[[Attempt], float | None], Attempt, float]) -> float | None:
+        judge, attempt, seconds = job
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even inside C code
         try:
-            return verdict(attempt)
+            return judge(attempt)
         except Exception:  # SymPy raises errors of many kinds on nonsense, and so does int() on thousands of digits
             return 0.0
         finally:
@@ -64,7 +65,8 @@ class _Verifier:
 
 
 class MathChecker:
-    def __init__(self) -> None:
+    def __init__(self, reward: str = "math", judge: Callable[[Attempt], float | None] = verdict) -> None:
+        self._reward, self._judge = reward, judge
         self._pool: WorkerPool | None = None
         self._has_warned = False
 
@@ -75,20 +77,24 @@ class MathChecker:
         if self._pool is None:
             self._pool = WorkerPool(1, _Verifier, "verify")
             try:
-                self._pool.submit((Attempt("1", "1"), 0)).result()
+                self._pool.submit((self._judge, Attempt("1", "1"), 0)).result()
             except BrokenProcessPool:
                 self.close()
-                raise RunError("The reward math could not start its checker. Run `pip install math-verify`.") from None
+                raise RunError(
+                    f"The reward {self._reward} could not start its checker. Run `pip install math-verify`."
+                ) from None
         try:
-            reward: float | None = self._pool.submit((attempt, SECONDS_A_REPLY)).result()
+            reward: float | None = self._pool.submit((self._judge, attempt, SECONDS_A_REPLY)).result()
         except BrokenProcessPool:
             self.close()
-            logger.warning("math gives 0 to a reply that it could not check in %g seconds.", SECONDS_A_REPLY)
+            logger.warning(
+                "%s gives 0 to a reply that it could not check in %g seconds.", self._reward, SECONDS_A_REPLY
+            )
             return 0.0
         if reward is None and not self._has_warned:
             self._has_warned = True
             example = attempt.answer[:80]
-            logger.warning("math skips rows whose answer has no number or formula in it, such as %r.", example)
+            logger.warning("%s finds no number or formula in some rows' answers, such as %r.", self._reward, example)
         return reward
 
     def close(self) -> None:

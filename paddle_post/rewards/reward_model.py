@@ -11,6 +11,7 @@ from platformdirs import user_cache_path
 
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import value_digest
+from paddle_post.common.hub import is_hub_name, repository_of
 from paddle_post.common.log import logger
 from paddle_post.common.named_model import NamedModel
 from paddle_post.common.ranks import ONE_PROCESS
@@ -39,7 +40,8 @@ class RewardModel(Scorer):
         self._model = describe_model(files)
         if not self._model.spec.reward_head:
             raise InputError(f"{key}: {name} has no reward head. Train a reward model with `paddle-post rm`.")
-        self.name, self._device = files.folders[0].absolute().name, device
+        self.name = repository_of(name).rpartition("/")[2] if is_hub_name(name) else files.folders[0].absolute().name
+        self._device = device
         self._tokenizer = ChatTokenizer.load(named.tokenizer_folder)
         self._renderer = Renderer(self._tokenizer, datetime.date.today(), scores_inputs=False)
         self._max_length = context_length(self._model.raw_config)

@@ -46,4 +46,6 @@ def _answered(groups: Sequence[ReplyGroup], codec: ReplyText) -> Iterator[Answer
         for rollout in rollouts:
             with_columns = prompt._replace(columns=prompt.columns | rollout.columns)
             in_thought = codec.opens_in_thought(rollout.prompt_ids)
-            yield Answered(row, with_columns, rollout.text, rollout.ids, in_thought, rollout.stopped)
+            opening, reply = map(codec.tokenizer.vocabulary.decode, (rollout.prompt_ids, rollout.ids))
+            rendered = opening, opening + reply
+            yield Answered(row, with_columns, rollout.text, rollout.ids, in_thought, rollout.stopped, rendered)

@@ -16,6 +16,7 @@ class Answered(NamedTuple):
     ids: list[int]  # with the stop token, where the reply has one
     opens_in_thought: bool = False  # the template wrote the opening marker
     stopped: bool = True  # false if the length limit cut it off
+    rendered: tuple[str, str] = ("", "")  # the prompt, and the prompt with the reply, with their special tokens
 
 
 class StepState(NamedTuple):
@@ -56,6 +57,7 @@ class Scorer(ABC):
     name: str
     purpose = Purpose.GRADE
     is_async = False  # it mostly waits, so others can run meanwhile
+    answer_is_named = False  # field_answer is set, and takes the place of the column that this reward would read
 
     def identity(self) -> str:
         """Identifies the reward. The value stays the same when a function's code is fixed."""

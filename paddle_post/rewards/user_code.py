@@ -116,6 +116,26 @@ def find_function(entry: str, key: str) -> UserFunction:
     return UserFunction(function, name, digest, _directories.get(module.__name__))
 
 
+def import_function(entry: str, key: str) -> UserFunction:
+    """`entry` is `module.function`. As in TRL, the module is in the working directory or else installed."""
+    module, _, name = entry.rpartition(".")
+    place = Path(*module.split("."))
+    for path in (place.with_suffix(".py"), place / "__init__.py"):
+        if path.is_file():
+            return find_function(f"{path}:{name}", key)
+    try:
+        with keeping_directory():
+            function = getattr(importlib.import_module(module), name)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{key}: there is no {place}.py in {os.getcwd()}, and importing {entry} {what_was_raised(error)}. "
+            "Write file.py:function, or install the module."
+        ) from None
+    if not callable(function):
+        raise InputError(f"{key}: {entry} is not a function. Name one.")
+    return UserFunction(function, name)
+
+
 def what_was_raised(error: BaseException) -> str:
     """Describes an exception and the user's line that raised it, which is the last frame in their first file."""
     frames = traceback.extract_tb(error.__traceback__)
