@@ -12,6 +12,11 @@ from paddle_post.common.errors import InputError
 COMMAND_LINE = "command line"
 
 _FILE_SUFFIXES = (".json", *YAML_SUFFIXES)
+# Lists that TRL's commands take as several words.
+_LISTS = (
+    *("reward_funcs", "reward_weights", "loss_type", "loss_weights", "report_to"),
+    *("lora_target_modules", "lora_target_parameters", "lora_modules_to_save"),
+)
 
 
 def read_layers(argv: Sequence[str]) -> list[Layer]:
@@ -19,11 +24,15 @@ def read_layers(argv: Sequence[str]) -> list[Layer]:
     layers = [layer for name in files for layer in read_file(name)]
     flags: list[Layer] = []
     for key, words in options:
-        if key == "configs":
+        if key == "config" and words:  # as TRL's commands take a file
+            layers += [layer for name in words for layer in read_file(name)]
+        elif key == "configs":
             if not words:
                 raise InputError("--configs needs the names of sections, such as `--configs defaults_dpo debug_dpo`.")
             for name in words:
                 layers += read_file(name) if name.lower().endswith(_FILE_SUFFIXES) else read_section(name)
+        elif len(words) > 1 and key in _LISTS and not any(word.lower().endswith(_FILE_SUFFIXES) for word in words):
+            flags.append([Entry(key, words, COMMAND_LINE)])
         elif len(words) > 1:
             raise InputError(
                 f"--{key} takes one value, but {'another' if key == SECRET else repr(words[1])} follows it. "

@@ -1,21 +1,26 @@
 """From a command line to checked settings."""
 
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from paddle_post.arguments.command_line import COMMAND_LINE, read_layers
 from paddle_post.arguments.config_files import Entry, Layer
+from paddle_post.arguments.foreign_config import ForeignConfig
 from paddle_post.arguments.hints import report_no_effect
 from paddle_post.arguments.keys import KEYS, Key
 from paddle_post.arguments.other_trainers import NO_KEY, OUR_KEY
-from paddle_post.arguments.paddleformers.config import MARKS, THEIR_TASKS, PaddleFormersConfig, program_of, stage_of
+from paddle_post.arguments.paddleformers.config import MARKS, THEIR_TASKS, program_of, stage_of
 from paddle_post.arguments.paddleformers.keys import THEIR_KEYS
 from paddle_post.arguments.paddleformers.translation import translate
 from paddle_post.arguments.paddlenlp_keys import ALIASES, NO_EFFECT, OFF_VALUES, is_off, known_keys, refusal
 from paddle_post.arguments.settings import Settings
 from paddle_post.arguments.spelling import misspelt
 from paddle_post.arguments.tasks import TASKS
+from paddle_post.arguments.trl import recognition as trl
+from paddle_post.arguments.trl.keys import TRL, TRL_KEYS
+from paddle_post.arguments.trl.translation import translate_trl
 from paddle_post.arguments.validation import check, raise_faults
 from paddle_post.arguments.values import shown
 from paddle_post.common.errors import InputError
@@ -35,20 +40,26 @@ def load_settings(argv: Sequence[str], task: str = "dpo") -> Settings:
             f"Give the command {stage.value}, or change the stage."
         )
     program = program_of(layers) if task in THEIR_TASKS else None
-    known = dict.fromkeys([*known_keys(task), "stage", *(THEIR_KEYS if program else ())])
+    aliases, foreign = ALIASES[task], THEIR_KEYS if program else ()
+    if not program and trl.is_trl_config(layers, task):
+        program, aliases, foreign, layers = TRL, trl.aliases(task), TRL_KEYS, trl.without_nulls(layers)
+    known = dict.fromkeys([*known_keys(task), "stage", *foreign])
     faults: list[str] = []
     entries: dict[str, Entry] = {}
     for number, layer in enumerate(layers):
-        entries |= _by_field_name([replace(entry, layer=number) for entry in layer], task, known, faults)
+        entries |= _by_field_name([replace(entry, layer=number) for entry in layer], task, aliases, known, faults)
 
     theirs = None
-    if program:
+    if program is TRL:
+        translate_trl(theirs := ForeignConfig(entries, TRL, task, -1, faults))
+    elif program:
         first = next(number for number, layer in enumerate(layers) if any(entry.key in MARKS for entry in layer))
-        translate(theirs := PaddleFormersConfig(entries, program, task, first, faults))
+        translate(theirs := ForeignConfig(entries, program, task, first, faults))
     settings = _checked(entries, task, faults)
     idle = {name: NO_EFFECT[name] for name in entries if name in NO_EFFECT}
     if theirs:
         theirs.report()
+        os.environ.update(theirs.environment)
         idle = theirs.idle | idle
     report_no_effect(idle)
     return settings
@@ -74,12 +85,14 @@ def _checked(entries: dict[str, Entry], task: str, faults: list[str]) -> Setting
     return settings.with_fastest_attention(sources)
 
 
-def _by_field_name(layer: Layer, task: str, known: Collection[str], faults: list[str]) -> dict[str, Entry]:
+def _by_field_name(
+    layer: Layer, task: str, aliases: Mapping[str, str], known: Collection[str], faults: list[str]
+) -> dict[str, Entry]:
     """A layer's known entries under our spellings. What is wrong with its keys is added to `faults`."""
     entries: dict[str, Entry] = {}
-    keys, spellings = KEYS[task], set()
+    keys, spellings = {**TRL.keys, **KEYS[task]}, set()
     for entry in layer:
-        name = ALIASES[task].get(entry.key, entry.key)
+        name = aliases.get(entry.key, entry.key)
         if entry.key in spellings:
             faults.append(f"{entry.source}: {entry.key} is repeated. Keep one.")
         elif name not in known:
@@ -105,6 +118,8 @@ def _advice(unknown: Entry, task: str, known: Collection[str]) -> str:
     """Advice on an unknown key. People follow wrong hints too, so it suggests a key only for a typo or a known name."""
     if owners := _owners(unknown.key):
         return f"It is a key of {owners}, not of {task}. Remove it."
+    if unknown.key in TRL_KEYS:
+        return trl.advice(unknown.key, task)
     if unknown.key.lower() in NO_KEY:
         return NO_KEY[unknown.key.lower()]
     if unknown.key in THEIR_KEYS and unknown.key not in OUR_KEY:

@@ -18,11 +18,8 @@ def hint(message):
         ("pref_ftx", "sft_loss_ratio"),
         ("max_samples", "max_rows"),
         ("val_size", "dev_fraction"),
-        ("use_peft", "lora"),
-        ("dataset_text_field", "field_text"),
         ("micro_batch_size", "per_device_train_batch_size"),
         ("lora_model_dir", "lora_path"),
-        ("deepspeed", "sharding"),
     ],
 )
 def test_another_trainers_key_gets_ours(refused, theirs, ours):
@@ -33,7 +30,7 @@ def test_packing_is_a_spelling_of_zero_padding(load):
     assert [load("--packing", value).data.zero_padding for value in ("true", "false")] == [True, False]
 
 
-@pytest.mark.parametrize("key", ["adam_beta3", "min_length", "use_dora", "relora", "max_new_tokens", "eval_delay", "x"])
+@pytest.mark.parametrize("key", ["adam_beta3", "min_length", "relora", "max_new_tokens", "x"])
 def test_a_key_that_only_looks_like_one_of_ours_gets_no_hint(refused, key):
     message = refused(f"--{key}", "1")
     assert hint(message) is None and "Remove it" in message
@@ -66,7 +63,8 @@ def test_every_name_in_the_tables_is_unknown_here_and_leads_to_a_key():
     from paddle_post.arguments.keys import KEYS
     from paddle_post.arguments.other_trainers import NO_KEY, OUR_KEY
     from paddle_post.arguments.paddlenlp_keys import known_keys
+    from paddle_post.arguments.trl.keys import TRL_KEYS
 
     known = {key for task in KEYS for key in known_keys(task)}
     assert {name for name, _ in OUR_KEY.values()} <= known
-    assert not known & {*OUR_KEY, *NO_KEY}
+    assert not {*known, *TRL_KEYS} & {*OUR_KEY, *NO_KEY}

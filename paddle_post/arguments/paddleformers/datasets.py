@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from paddle_post.arguments.config_files import Entry
-from paddle_post.arguments.paddleformers.config import ERNIEKIT, PaddleFormersConfig
+from paddle_post.arguments.foreign_config import ForeignConfig
+from paddle_post.arguments.paddleformers.config import ERNIEKIT
 from paddle_post.arguments.values import CONVERTERS
 
 # Each of these covers several of our formats, which are told apart row by row.
@@ -12,7 +13,7 @@ _TYPES = ("erniekit", "messages", "chatml", "alpaca")
 _ENDLESS = 6_000_000  # their default num_samples_each_epoch, which stands for "as many as max_steps takes"
 
 
-def translate_datasets(config: PaddleFormersConfig) -> None:
+def translate_datasets(config: ForeignConfig) -> None:
     train = _listed(config, "train", "train_dataset_path")
     _choose_strategy(config, len(train))
     weighs = config.value("mix_strategy") != "concat"
@@ -26,7 +27,7 @@ def translate_datasets(config: PaddleFormersConfig) -> None:
     _set_sources(config, "dev", dev, weighs=False)
 
 
-def _listed(config: PaddleFormersConfig, prefix: str, path_key: str) -> list[tuple[str, float | None]]:
+def _listed(config: ForeignConfig, prefix: str, path_key: str) -> list[tuple[str, float | None]]:
     """Each path with its weight. As in their programs, a weight of 0 leaves a data set out."""
     types, weights = config.take(f"{prefix}_dataset_type"), config.take(f"{prefix}_dataset_prob")
     if types and not {name.lower() for name in types.value or ()} <= set(_TYPES):
@@ -60,7 +61,7 @@ def _paths(entry: Entry) -> list[str]:
         return []
 
 
-def _set_sources(config: PaddleFormersConfig, split: str, listed: list[tuple[str, float | None]], weighs: bool) -> None:
+def _set_sources(config: ForeignConfig, split: str, listed: list[tuple[str, float | None]], weighs: bool) -> None:
     key = f"{split}_dataset_path"
     if len(listed) == 1:
         config.entries[key] = replace(config.entries[key], value=listed[0][0])
@@ -71,7 +72,7 @@ def _set_sources(config: PaddleFormersConfig, split: str, listed: list[tuple[str
         config.entries[f"{split}_datasets"] = replace(config.entries.pop(key), value=sources)
 
 
-def _choose_strategy(config: PaddleFormersConfig, count: int) -> None:
+def _choose_strategy(config: ForeignConfig, count: int) -> None:
     counts_epochs = config.value("max_steps") < 0 and config.value("do_train")
     is_endless = config.value("num_samples_each_epoch") in (None, _ENDLESS)
     # ERNIEKit always draws at random, but takes an epoch of one data set to be one pass over it.

@@ -2,39 +2,32 @@
 
 from typing import Any
 
-from paddle_post.arguments.keys import Key
-
-
-def _key(name: str, *takes: Any) -> Key:
-    """A key that accepts the given types or literal words."""
-    choices = tuple(each for each in takes if isinstance(each, str))
-    return Key(name, "", None, "", tuple(each for each in takes if each not in choices), choices)
-
+from paddle_post.arguments.foreign_config import foreign_key
 
 # Those that become settings of ours.
 TRANSLATED = {
     key.name: key
     for key in (
-        _key("fine_tuning", "lora", "full"),
-        _key("compute_type", str),
-        _key("batch_size", int),
-        _key("attn_impl", "flashmask", "sdpa", "eager"),
-        _key("_attn_implementation", "flashmask", "sdpa", "eager"),
-        _key("use_attn_mask_startend_row_indices", bool),
-        _key("tensorwise_offload_optimizer", bool),
-        _key("save_checkpoint_format", "flex_checkpoint", "unified_checkpoint", "sharding_io"),
-        _key("attention_probs_dropout_prob", float),
-        _key("sft_benchmark", bool),
-        _key("dpo_benchmark", bool),
-        _key("template", str),
-        _key("template_backend", "jinja", "custom"),
-        _key("random_shuffle", bool),
-        _key("train_dataset_type", list[str]),
-        _key("train_dataset_prob", list[float]),
-        _key("eval_dataset_type", list[str]),
-        _key("eval_dataset_prob", list[float]),
-        _key("context_parallel_size", int),
-        _key("expert_model_parallel_size", int),
+        foreign_key("fine_tuning", "lora", "full"),
+        foreign_key("compute_type", str),
+        foreign_key("batch_size", int),
+        foreign_key("attn_impl", "flashmask", "sdpa", "eager"),
+        foreign_key("_attn_implementation", "flashmask", "sdpa", "eager"),
+        foreign_key("use_attn_mask_startend_row_indices", bool),
+        foreign_key("tensorwise_offload_optimizer", bool),
+        foreign_key("save_checkpoint_format", "flex_checkpoint", "unified_checkpoint", "sharding_io"),
+        foreign_key("attention_probs_dropout_prob", float),
+        foreign_key("sft_benchmark", bool),
+        foreign_key("dpo_benchmark", bool),
+        foreign_key("template", str),
+        foreign_key("template_backend", "jinja", "custom"),
+        foreign_key("random_shuffle", bool),
+        foreign_key("train_dataset_type", list[str]),
+        foreign_key("train_dataset_prob", list[float]),
+        foreign_key("eval_dataset_type", list[str]),
+        foreign_key("eval_dataset_prob", list[float]),
+        foreign_key("context_parallel_size", int),
+        foreign_key("expert_model_parallel_size", int),
     )
 }
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from paddle_post.arguments.paddleformers.config import ERNIEKIT, PADDLEFORMERS, PaddleFormersConfig
+from paddle_post.arguments.foreign_config import ForeignConfig
+from paddle_post.arguments.paddleformers.config import ERNIEKIT, PADDLEFORMERS
 from paddle_post.arguments.paddleformers.datasets import translate_datasets
 from paddle_post.arguments.paddleformers.keys import BALANCING_DEFAULTS, DPO_KEYS, NO_EFFECT, OFF_VALUES, REPLACEMENTS
 from paddle_post.arguments.paddlenlp_keys import is_off, refusal
@@ -21,7 +22,7 @@ _TEMPLATES = {"qwen3_nothink": "chatml", "llama3": "llama3", "empty": "plain"}
 _FAMILY_TEMPLATES = "qwen qwen3 ernie ernie_nothink glm4_moe glm_moe_dsa deepseek3 deepseek_v32 kimi_k2 gpt gemma phi4"
 
 
-def translate(config: PaddleFormersConfig) -> None:
+def translate(config: ForeignConfig) -> None:
     """Rewrites `config.entries` so that it has only keys that any config may have."""
     _hints_and_missing_features(config)
     _other_spellings(config)
@@ -46,7 +47,7 @@ def translate(config: PaddleFormersConfig) -> None:
         _preference_loss(config)
 
 
-def _hints_and_missing_features(config: PaddleFormersConfig) -> None:
+def _hints_and_missing_features(config: ForeignConfig) -> None:
     for key in list(config.entries):
         if key in NO_EFFECT:
             config.drop(key, NO_EFFECT[key])
@@ -60,7 +61,7 @@ def _hints_and_missing_features(config: PaddleFormersConfig) -> None:
                 config.idle[key] = "only router_aux_loss_coef adds a loss that balances experts"
 
 
-def _other_spellings(config: PaddleFormersConfig) -> None:
+def _other_spellings(config: ForeignConfig) -> None:
     for theirs, ours in _SPELLINGS.items():
         if entry := config.take(theirs):
             config.decide(entry, ours, entry.value)
@@ -72,7 +73,7 @@ def _other_spellings(config: PaddleFormersConfig) -> None:
         config.decide(entry, "unified_checkpoint", entry.value != "sharding_io")
 
 
-def _model_release(config: PaddleFormersConfig) -> None:
+def _model_release(config: ForeignConfig) -> None:
     """Baidu publishes each ERNIE 4.5 twice, and we read the release that has Hugging Face's layout."""
     name = config.value("model_name_or_path")
     if ERNIE_FOR_PADDLE.fullmatch(str(name)) and not Path(name).exists():
@@ -81,7 +82,7 @@ def _model_release(config: PaddleFormersConfig) -> None:
         config.warnings.append(f"{twin} is used for {name}: it is that model in the layout that is read here.")
 
 
-def _context_ranks(config: PaddleFormersConfig) -> None:
+def _context_ranks(config: ForeignConfig) -> None:
     """Their context ranks are a subset of the sharding ranks, whereas ours multiply them."""
     if not (entry := config.take("context_parallel_size")):
         return
@@ -94,7 +95,7 @@ def _context_ranks(config: PaddleFormersConfig) -> None:
         config.entries["sharding_parallel_degree"] = replace(given, value=sharding // context)
 
 
-def _expert_ranks(config: PaddleFormersConfig) -> None:
+def _expert_ranks(config: ForeignConfig) -> None:
     """Their expert ranks include the tensor and context ranks.
 
     Here those split each expert, so they are divided out.
@@ -109,7 +110,7 @@ def _expert_ranks(config: PaddleFormersConfig) -> None:
     config.drop("use_expert_parallel", "expert_model_parallel_size alone says among how many ranks experts are divided")
 
 
-def _tuning(config: PaddleFormersConfig) -> None:
+def _tuning(config: ForeignConfig) -> None:
     if config.entries.keys() & {"stage", "fine_tuning"}:
         if entry := config.take("fine_tuning", "lora"):
             config.decide(entry, "lora", entry.value == "lora")
@@ -120,7 +121,7 @@ def _tuning(config: PaddleFormersConfig) -> None:
         )
 
 
-def _lora_alpha(config: PaddleFormersConfig) -> None:
+def _lora_alpha(config: ForeignConfig) -> None:
     if config.value("lora_alpha") == -1:
         del config.entries["lora_alpha"]
     if not config.value("lora") or config.value("lora_path") or config.value("rslora_plus"):
@@ -132,13 +133,13 @@ def _lora_alpha(config: PaddleFormersConfig) -> None:
         config.warnings.append(f"lora_alpha is used here, though PaddleFormers 1.2 ignores it and uses {usual}.")
 
 
-def _lora_targets(config: PaddleFormersConfig) -> None:
+def _lora_targets(config: ForeignConfig) -> None:
     """Their LoRA adapts the experts too."""
     if config.value("lora") and not config.value("lora_path"):
         config.default("lora_target_modules", ["all-linear"])
 
 
-def _precision(config: PaddleFormersConfig) -> None:
+def _precision(config: ForeignConfig) -> None:
     entry = config.take("compute_type", "bf16")
     if entry is None:
         return
@@ -154,7 +155,7 @@ def _precision(config: PaddleFormersConfig) -> None:
         config.decide(entry, key, key == (later[0] if later else kind))
 
 
-def _batch_size(config: PaddleFormersConfig) -> None:
+def _batch_size(config: ForeignConfig) -> None:
     counts = ("batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
     layers = [config.entries[key].layer for key in counts if key in config.entries]
     total = config.entries.get("global_batch_size")
@@ -164,13 +165,13 @@ def _batch_size(config: PaddleFormersConfig) -> None:
         config.decide(entry, "per_device_train_batch_size", entry.value)
 
 
-def _attention(config: PaddleFormersConfig) -> None:
+def _attention(config: ForeignConfig) -> None:
     for key in ("attn_impl", "_attn_implementation"):
         if entry := config.take(key):
             config.decide(entry, "use_flash_attention", entry.value != "eager")
 
 
-def _attention_dropout(config: PaddleFormersConfig) -> None:
+def _attention_dropout(config: ForeignConfig) -> None:
     entry = config.take("attention_probs_dropout_prob")
     if entry and entry.value and config.program is ERNIEKIT and not config.value("use_flash_attention"):
         config.refuse(entry, "Remove it, or set it to 0.")
@@ -178,7 +179,7 @@ def _attention_dropout(config: PaddleFormersConfig) -> None:
         config.idle[entry.key] = f"attention has no dropout here, as it has none in {config.program.name}'s kernels"
 
 
-def _recompute(config: PaddleFormersConfig) -> None:
+def _recompute(config: ForeignConfig) -> None:
     """In PaddleFormers 1, giving a granularity turns recomputation on. Earlier, and in ERNIEKit, `recompute` does."""
     entry = config.entries.get("recompute_granularity")
     if entry and is_null(entry.value):
@@ -187,7 +188,7 @@ def _recompute(config: PaddleFormersConfig) -> None:
         config.entries.setdefault("recompute", replace(entry, value=True))
 
 
-def _template(config: PaddleFormersConfig) -> None:
+def _template(config: ForeignConfig) -> None:
     backend, entry = config.take("template_backend"), config.take("template")
     if entry is None:
         return
@@ -206,7 +207,7 @@ def _template(config: PaddleFormersConfig) -> None:
         config.refuse(entry, "Remove it to use the model's template, or give chat_template a Jinja file.")
 
 
-def _intervals(config: PaddleFormersConfig) -> None:
+def _intervals(config: ForeignConfig) -> None:
     strategy = config.value("evaluation_strategy")
     if config.value("do_eval") or strategy in ("steps", "epoch"):
         config.default("do_train", False)  # with neither, there would be no job at all
@@ -222,12 +223,12 @@ def _intervals(config: PaddleFormersConfig) -> None:
             config.entries[key] = replace(entry, value="steps")
 
 
-def _minimum_rate(config: PaddleFormersConfig) -> None:
+def _minimum_rate(config: ForeignConfig) -> None:
     if config.value("min_lr") and config.value("lr_scheduler_type") == "linear":
         config.drop("min_lr", f"{config.program.name}'s linear schedule ends at 0")
 
 
-def _preference_loss(config: PaddleFormersConfig) -> None:
+def _preference_loss(config: ForeignConfig) -> None:
     loss = str(config.value("dpo_loss_type")).lower()
     if loss == "orpo" and config.value("sft_loss_ratio") not in (0, 1):
         config.drop("sft_loss_ratio", "orpo fixes it at 1; loss_type or leaves it free")
