@@ -1,5 +1,7 @@
 """The decoder's two ends: the embedding, and the heads, which give a score for each scored token."""
 
+from typing import NamedTuple
+
 import paddle
 from paddle import Tensor, nn
 
@@ -7,6 +9,14 @@ from paddle_post import ops
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.placement import Placement
 from paddle_post.models.spec import EMBEDDING, HEAD
+
+
+class SoftTargets(NamedTuple):
+    """A teacher's distribution for each row of states, in place of a target token."""
+
+    teacher: ops.Logits | ops.TopK
+    beta: float  # chooses the divergence
+    vocabulary: int  # both distributions are over this many tokens; a head's further rows are padding
 
 
 def _table(config: DecoderConfig, name: str) -> Tensor:
@@ -45,13 +55,17 @@ class LanguageModelHead(nn.Layer):
         self.weight = embedding.weight if tied and embedding else _table(config, EMBEDDING if tied else HEAD)
 
     def forward(
-        self, states: Tensor, targets: Tensor, with_hits: bool = False, dscores: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
+        self, states: Tensor, targets: Tensor | SoftTargets, with_hits: bool = False, dscores: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None] | ops.Divergences:
         """Returns each target's log-prob after its row of `states`, and its hits if they are asked for.
 
         A hit is 1 where the target is the likeliest token; `with_hits` gives no gradient. `dscores` is the gradient
-        that the log-probs will get, where the loss knows it beforehand.
+        that the log-probs will get, where the loss knows it beforehand. Soft targets give divergences instead, and
+        need `dscores` for a backward pass.
         """
+        if isinstance(targets, SoftTargets):
+            form = self._divergence_form(targets)
+            return form.divergences(self.lazy_logits(states), targets.teacher, targets.beta, dscores)
         ranks, states = self.config.tensor_parallel, self._scaled(states, self.config.temperature)
         split = (ranks.share(self.config.spec.vocab_size), ranks.group, self.config.head_precision)
         if with_hits:
@@ -61,6 +75,20 @@ class LanguageModelHead(nn.Layer):
     def logits(self, states: Tensor) -> Tensor:
         local = ops.logits(self._scaled(states.astype("float32")), self.weight, self.config.head_precision)
         return self.config.tensor_parallel.all_columns(local)[:, : self.config.spec.vocab_size]
+
+    def lazy_logits(self, states: Tensor) -> ops.Logits:
+        """This rank's logits at the run's temperature, for an op that computes them a block at a time."""
+        return ops.Logits(self._scaled(states, self.config.temperature).contiguous(), self.weight)
+
+    def top_k(self, targets: SoftTargets, k: int) -> ops.TopK:
+        assert isinstance(targets.teacher, ops.Logits)
+        return self._divergence_form(targets).top_k(targets.teacher, k)
+
+    def _divergence_form(self, targets: SoftTargets) -> ops.DivergenceForm:
+        ranks = self.config.tensor_parallel
+        share = ranks.share(self.config.spec.vocab_size)
+        ids = range(share.start, min(share.stop, targets.vocabulary))
+        return ops.divergence_form(ids, ranks.group, self.config.head_precision)
 
     def _scaled(self, states: Tensor, temperature: float = 1.0) -> Tensor:
         return states if (scale := self.config.spec.logit_scale / temperature) == 1 else states * scale

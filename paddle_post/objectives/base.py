@@ -21,13 +21,16 @@ class TokenScores:
     """The head's output for a pack, in float64: one number per scored token, reply after reply."""
 
     examples: Sequence[Example]
-    scores: Tensor  # log-probs, or a reward model's single score per reply
+    scores: Tensor  # log-probs, divergences from a teacher, or a reward model's single score per reply
     hits: Tensor | None  # 1 where the token was the model's first choice; known only where a term is named HITS
+    measures: Mapping[str, Tensor] = field(default_factory=dict)  # each of `TEACHER_MEASURES`, where they are terms
 
 
 # Named functions that return one number per token. An objective receives their sums over each reply.
 TokenTerms = Mapping[str, Callable[[TokenScores], "Tensor"]]
 SCORE, HITS = "score", "hits"
+# Terms with these names make the head compare the policy with its teacher. A token's score is then their divergence.
+TEACHER_MEASURES = FORWARD_KL, REVERSE_KL, ENTROPY = ("kl/forward", "kl/reverse", "entropy")
 PLAIN_SCORES: TokenTerms = {SCORE: lambda tokens: tokens.scores}
 
 

@@ -9,6 +9,7 @@ from paddle import Tensor
 from paddle_post.kernels.scan_layout import ForestSegments, ScanHeads
 from paddle_post.ops import cpu, devices, gpu, recurrence, reference
 from paddle_post.ops.devices import FLOAT32, Precision
+from paddle_post.ops.divergence import DivergenceForm, Divergences, Logits, TopK
 from paddle_post.ops.experts import Balance, ExpertMatrices, ExpertMLPs
 from paddle_post.ops.head import HeadForm, HeadInputs
 from paddle_post.ops.mask import ForestMask
@@ -20,15 +21,19 @@ __all__ = [
     "AdamWStep",
     "Balance",
     "Convolution",
+    "DivergenceForm",
+    "Divergences",
     "ExpertMLPs",
     "ExpertMatrices",
     "ForestMask",
     "ForestSegments",
+    "Logits",
     "Precision",
     "QuantizedMatrix",
     "Rotation",
     "ScanHeads",
     "StateSlots",
+    "TopK",
     "Weight",
 ]
 
@@ -58,6 +63,7 @@ cache_write = _by_device(cpu.cache.cache_write, gpu.decoding.cache_write)
 causal_conv = _by_device(cpu.recurrence.causal_conv, recurrence.causal_conv)
 causal_conv_step = _by_device(cpu.recurrence.causal_conv_step, recurrence.causal_conv_step)
 dispatch = _by_device(cpu.experts.dispatch, gpu.experts.dispatch)
+divergence_form = _by_device(cpu.divergence.form, gpu.divergence.form)
 embedding = _by_device(cpu.linear.embedding, gpu.linear.embedding)
 gated_rms_norm = _by_device(cpu.recurrence.gated_rms_norm, recurrence.gated_rms_norm)
 linear = _by_device(cpu.linear.linear, gpu.linear.linear)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from math import lcm
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import paddle
@@ -18,7 +18,7 @@ from paddle_post.models.config import DecoderConfig
 from paddle_post.models.decoder import Decoder
 from paddle_post.models.linear import Linear
 from paddle_post.models.spec import Work
-from paddle_post.objectives.base import PLAIN_SCORES, SCORE, TokenTerms
+from paddle_post.objectives.base import PLAIN_SCORES, SCORE, TEACHER_MEASURES, TokenTerms
 from paddle_post.ops import devices
 from paddle_post.packing import Batch, MicroBatch, deal
 from paddle_post.packing.forest import GPU_MULTIPLE
@@ -26,10 +26,12 @@ from paddle_post.parallel.all_to_all import ContextParallel, FleetExpertParallel
 from paddle_post.parallel.decoding import Decoding
 from paddle_post.parallel.groups import Groups
 from paddle_post.parallel.layout import Layout
-from paddle_post.parallel.pack_pass import PackLoss, PackPass
+from paddle_post.parallel.pack_pass import LocalPart, PackLoss, PackPass, PackTargets, StatesPass
 from paddle_post.parallel.pipeline import Pipeline
 from paddle_post.parallel.sharding import ParameterStore
 from paddle_post.parallel.tensor import FleetTensorParallel
+
+Pass = TypeVar("Pass", bound=PackPass)
 
 
 class BatchOutput(NamedTuple):
@@ -44,6 +46,11 @@ class BatchOutput(NamedTuple):
     @property
     def scores(self) -> np.ndarray:
         return self.sums[SCORE]
+
+
+class Teacher(Protocol):
+    def targets(self, batch: Batch) -> PackTargets:
+        """Every rank calls it before the batch's first pack runs."""
 
 
 class Engine:
@@ -62,6 +69,7 @@ class Engine:
         self.chunks: Sequence[Decoder] = self._pipeline.chunks if self._pipeline else [self.model]
         units = [unit for chunk in self.chunks for unit in chunk.units()]
         self.parameters = ParameterStore(units, self.model.parameters(), self.groups, config.spec.tied)
+        self.teacher: Teacher | None = None  # what the head compares with, for terms that ask for it
 
     def forward_backward(
         self,
@@ -90,18 +98,28 @@ class Engine:
         return self._collect(batch, terms, passes)
 
     def forward(self, batch: Batch, terms: TokenTerms = PLAIN_SCORES) -> BatchOutput:
-        return self._collect(batch, terms, self._run_forward(batch, terms))
+        return self._collect(batch, terms, self._run_forward(self._passes(batch, terms, None)))
 
     def token_scores(self, batch: Batch) -> list[np.ndarray]:
         """Returns the score of every scored token, as one array per reply."""
         ends = np.cumsum([scored_count(reply) for example in batch.examples() for reply in example.replies])
-        scores, passes = np.zeros(ends[-1]), self._run_forward(batch, PLAIN_SCORES)
+        scores, passes = np.zeros(ends[-1]), self._run_forward(self._passes(batch, PLAIN_SCORES, None))
         places = np.split(np.arange(ends[-1]), ends[:-1])
         for pack_pass in passes if self.groups.reports_scores else ():
             if pack_pass.token_scores is not None:
                 scored = np.concatenate([places[reply] for reply in pack_pass.micro_batch.replies])
                 scores[scored] = pack_pass.token_scores.numpy()
         return np.split(self.ranks.sum(scores), ends[:-1])
+
+    def final_states(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
+        """Each pack's states for the head, one for each of this rank's edges. Earlier pipeline stages get none."""
+        passes = [
+            StatesPass(self.config, self._context_ranks, each, self._multiple, {}, None, None) for each in micro_batches
+        ]
+        return [each.states for each in self._run_forward(passes) if each.states is not None]
+
+    def local_edges(self, micro_batch: MicroBatch) -> slice:
+        return LocalPart.of(micro_batch, self._context_ranks).edges
 
     @contextmanager
     def decoding(self) -> Iterator[Decoding]:
@@ -155,8 +173,7 @@ class Engine:
         return batch.micro_batches
 
     @paddle.no_grad()
-    def _run_forward(self, batch: Batch, terms: TokenTerms) -> list[PackPass]:
-        passes = self._passes(batch, terms, None)
+    def _run_forward(self, passes: list[Pass]) -> list[Pass]:
         if self._pipeline:
             self._pipeline.run(passes, backward=False)
         else:
@@ -167,9 +184,11 @@ class Engine:
     def _passes(
         self, batch: Batch, terms: TokenTerms, loss: PackLoss | None, router_gradients: Tensor | None = None
     ) -> list[PackPass]:
+        micro_batches = self.micro_batches(batch)
+        teacher = self.teacher.targets(batch) if self.teacher and terms.keys() >= set(TEACHER_MEASURES) else None
         return [
-            PackPass(self.config, self._context_ranks, micro_batch, self._multiple, terms, loss, router_gradients)
-            for micro_batch in self.micro_batches(batch)
+            PackPass(self.config, self._context_ranks, each, self._multiple, terms, loss, router_gradients, teacher)
+            for each in micro_batches
         ]
 
     def _collect(self, batch: Batch, terms: TokenTerms, passes: list[PackPass]) -> BatchOutput:

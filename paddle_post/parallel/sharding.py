@@ -217,6 +217,15 @@ class ParameterStore:
             for bucket in self._buckets:
                 bucket.release()
 
+    @contextmanager
+    def holding(self, unit: nn.Layer) -> Iterator[None]:
+        """Keeps one unit's weights whole, for code that reads them without calling the unit."""
+        for bucket in self._buckets_of[unit]:
+            bucket.gather()
+        yield
+        for bucket in self._buckets_of[unit]:
+            bucket.release()
+
     def expect_backward_passes(self, count: int) -> None:
         """Memory for gradients is first taken here, as a model that only scores needs none."""
         self._passes_left = dict.fromkeys(self._units, count)

@@ -42,9 +42,9 @@ def _resolve(entry: str, options: RewardOptions, device: str) -> Scorer:
     )
 
 
-def _check_options(options: RewardOptions) -> None:
+def _check_options(options: RewardOptions, is_optional: bool) -> None:
     entries, weights = options.reward_funcs or [], options.reward_weights
-    if not entries:
+    if not entries and not is_optional:
         raise InputError(
             f"reward_funcs is not set. Give {', '.join(BUILT_IN)}, a reward model's folder, or file.py:function."
         )
@@ -86,9 +86,12 @@ def _in_background(scorer: Scorer, *arguments: Any) -> "Future[Sequence[float | 
 
 
 class Rewards:
-    def __init__(self, options: RewardOptions, device: str = "auto") -> None:
-        """Finds and checks the rewards. A reward model's weights are loaded only when it first scores."""
-        _check_options(options)
+    def __init__(self, options: RewardOptions, device: str = "auto", is_optional: bool = False) -> None:
+        """Finds and checks the rewards. A reward model's weights are loaded only when it first scores.
+
+        With `is_optional` there may be no reward, and then every reply's total is NaN.
+        """
+        _check_options(options, is_optional)
         self._scorers = [_resolve(entry, options, device) for entry in options.reward_funcs or []]
         self._weights = np.array(options.reward_weights or [1] * len(self._scorers), np.float64)
         self._options = options
@@ -118,8 +121,8 @@ class Rewards:
 
     def score(self, replies: Sequence[Answered], step: int = 0, total_steps: int = 0) -> Scored:
         """Scores the replies on this rank alone. The replies to one prompt must be adjacent."""
-        if not replies:
-            return Scored(np.zeros((0, len(self.names))), np.zeros(0), {}, {})
+        if not replies or not self.names:
+            return Scored(np.zeros((len(replies), len(self.names))), np.full(len(replies), np.nan), {}, {})
         state, logs = StepState(step, total_steps), {scorer: RewardLog() for scorer in self._scorers}
         with keeping_directory():
             waiting = {one: _in_background(one, replies, state, log) for one, log in logs.items() if one.is_async}

@@ -25,6 +25,7 @@ _CONTENT = {
     "model": "the model's weights, config or weight_quantize_algo",
     "data": "the training examples (the file, the tokenizer or a data setting)",
     "reference": "the reference model",
+    "teacher": "the teacher's weights, config or teacher_quantize_algo",
     "adapter": "the LoRA settings",
     "rewards": "the rewards",
     _USER_CODE: CODE_CHANGE,

@@ -217,6 +217,8 @@ def _identity(job: Job, date: datetime.date, named: Path | None) -> RunIdentity:
     splits = [job.datasets.train] if job.datasets.train else job.datasets.dev.values()
     content = {"model": job.model.digest, "data": " ".join(data.fingerprint for data in splits)}
     content["reference"] = job.reference_model.digest if job.reference_model else ""
+    if job.teacher_model:
+        content["teacher"] = job.teacher_model.digest
     lora = job.model.lora
     content["adapter"] = value_digest([lora.rank, lora.scaling, sorted(lora.modules | lora.trained)]) if lora else ""
     if not training.resume_from_checkpoint:  # a run that is told to resume accepts whichever start was recorded

@@ -24,6 +24,7 @@ from paddle_post.training.control.stopping import Stopped, StopRequest, largest_
 from paddle_post.training.dev.best import BestCheckpoint, BestMetric
 from paddle_post.training.dev.evaluator import Evaluator
 from paddle_post.training.dev.online_evaluator import OnlineEvaluator
+from paddle_post.training.dev.sampled_evaluator import SampledEvaluator
 from paddle_post.training.dev.watch import Watch
 from paddle_post.training.output.checkpoint_files import write_checkpoint_files, write_model_files
 from paddle_post.training.start.job import Job
@@ -32,7 +33,8 @@ from paddle_post.weights.checkpoint_format import RunState
 
 
 def evaluator_class(job: Job) -> type[Evaluator] | type[OnlineEvaluator]:
-    return OnlineEvaluator if job.settings.task_row.trains_on_rewards else Evaluator
+    task = job.settings.task_row
+    return OnlineEvaluator if task.trains_on_rewards else SampledEvaluator if task.samples_replies else Evaluator
 
 
 class TrainingLoop:

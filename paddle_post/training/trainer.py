@@ -27,24 +27,27 @@ from paddle_post.training.reference.frozen_model import FrozenModel
 from paddle_post.training.reference.reference import Reference
 from paddle_post.training.start.building import build_engine
 from paddle_post.training.start.job import Job
+from paddle_post.training.teacher.teachers import load_teacher
 from paddle_post.weights.checkpoint_format import RunState
 from paddle_post.weights.loading.build import load_weights
 
 
 class Trainer:
-    """The policy, its optimizer and its reference. Every rank calls each method, in the same order."""
+    """The policy, its optimizer, and any reference or teacher. Every rank calls each method, in the same order."""
 
     def __init__(
         self, job: Job, start: StartingPoint, plan: StepPlan | None, check_stop: Callable[[], None], is_watched: bool
     ) -> None:
-        """`check_stop` may raise while the reference is scored.
+        """`check_stop` may raise while the reference or the teacher scores ahead.
 
         `is_watched` means that callbacks can see the weights.
         """
         self.job, self._start, self.step = job, start, start.state.step
         scores_ahead = job.objective.needs_reference and not job.settings.task_row.samples_replies
         self.reference = Reference(job, start, plan, is_watched) if scores_ahead else None
+        teacher = load_teacher(job, plan, self.step, check_stop)
         self.engine = self._load(check_stop)
+        self.engine.teacher = teacher
         self.engine.parameters.defers_gathering = not is_watched
         self.optimizer = AdamW(self.engine, job.settings, plan.total_steps if plan else 0, start.state)
         if start.checkpoint and start.restores_optimizer:
@@ -67,9 +70,9 @@ class Trainer:
     def train_step(self, step: int) -> None:
         source = self._source
         assert source
-        if isinstance(source, SampledBatches) and source.needs_sample(step):  # in GRPO and online DPO
+        if isinstance(source, SampledBatches) and source.needs_sample(step):  # in GRPO, online DPO and distillation
             groups = source.sample(step)  # the policy generates several replies to each prompt
-            source.reward(step, groups)  # the reward functions score each reply
+            source.reward(step, groups)  # any reward functions score each reply
         batch = source.batch(step)  # the data set's examples, or those that the objective makes from the rewards
         reference = source.reference_scores(step)  # a frozen model's log-probs of the same replies
 

@@ -25,7 +25,9 @@ def models(tiny, tmp_path_factory):
 def test_two_steps_give_the_cpus_numbers(tiny, models, tmp_path, task, family):
     def train(name):
         keys = SHORT | {"model_name_or_path": models[family]}
-        if task in ("grpo", "online_dpo"):
+        if task == "distill":
+            keys |= {"teacher_model_name_or_path": tiny.model(), "reward_funcs": None, "distill_beta": 0.5}
+        if TASKS[task].samples_replies:
             return run_job(tiny, tmp_path / name, task, **keys, **ONLINE)
         rows = [{"prompt": word, "chosen": "yes", "rejected": f"no {word}"} for word in ("sun", "rain", "tea", "cat")]
         return tiny.train(tmp_path / name, task, train_dataset_path=write_rows(tmp_path / "rows.jsonl", rows), **keys)

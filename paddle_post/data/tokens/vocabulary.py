@@ -83,6 +83,9 @@ class Vocabulary:
     def word_cache(self) -> WordCache | None:
         return WordCache.of(self._backend)
 
+    def ids_by_token(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
     def ids_of(self, text: str) -> list[int]:
         if len(text) > WINDOW:
             return list(self._windows.encode(text)[0].tolist())

@@ -39,7 +39,7 @@ def gain(history: History, name: str, step: int) -> Gain | None:
         began_at_nothing = history.task == "rm" or before.get("rewards/margins") == 0
         sign, text = _of_accuracy(before, after, key, guessing if began_at_nothing else None)
     elif "loss" in after:
-        sign, text = _of_loss(before, after, is_likelihood=history.task == "sft")
+        sign, text = _of_loss(before, after, decides=history.task in ("sft", "distill"))
     else:
         return None
     return Gain(sign, f"On {dev_title(name)}, {text}")
@@ -72,13 +72,18 @@ def training_rewards(history: History, step: int) -> Iterator[str]:
 def _of_reward(before: dict[str, float], after: dict[str, float]) -> Gain:
     if "reward" not in before:
         return Gain(None, f"with sampled replies, the mean reward is {after['reward']:.3g}. {_NO_START}")
-    change = after["reward"] - before["reward"]
     text = f"with sampled replies, the mean reward went from {before['reward']:.3g} to {after['reward']:.3g}"
-    if not ("reward_stderr" in before and "reward_stderr" in after and "examples" in after):
+    return _of_sampled_mean(before, after, "reward", text, better=1)
+
+
+def _of_sampled_mean(before: dict[str, float], after: dict[str, float], key: str, text: str, better: int) -> Gain:
+    """`better` is the sign of a change for the better."""
+    change, stderr = after[key] - before[key], f"{key}_stderr"
+    if not (stderr in before and stderr in after and "examples" in after):
         return Gain(None, f"{text}, on too few prompts to tell that from chance.")
     # The samples are treated as unpaired, which makes the margin conservative.
-    margin = Z_95 * math.hypot(before["reward_stderr"], after["reward_stderr"])
-    sign = (change > margin) - (change < -margin)
+    margin = Z_95 * math.hypot(before[stderr], after[stderr])
+    sign = better * ((change > margin) - (change < -margin))
     text += f", a change of {change:+.3g} ± {margin:.2g} over {after['examples']:,.0f} prompts"
     return Gain(sign, text + ("." if sign else ", which is within chance."))
 
@@ -99,9 +104,12 @@ def _of_accuracy(before: dict[str, float], after: dict[str, float], key: str, gu
     return Gain(sign, text + ("." if sign else ", which is within chance."))
 
 
-def _of_loss(before: dict[str, float], after: dict[str, float], is_likelihood: bool) -> Gain:
+def _of_loss(before: dict[str, float], after: dict[str, float], decides: bool) -> Gain:
+    """A loss `decides` the grade where it measures what the user wants: a likelihood, or a teacher's divergence."""
     if "loss" not in before:
         return Gain(None, f"the loss is {after['loss']:.4g}. {_NO_START}")
     fall, least = before["loss"] - after["loss"], _LOSS_CHANGE * abs(before["loss"])
-    sign = (fall > least) - (fall < -least) if is_likelihood else None
-    return Gain(sign, f"the loss went from {before['loss']:.4g} to {after['loss']:.4g}.")
+    text = f"the loss went from {before['loss']:.4g} to {after['loss']:.4g}"
+    if "completions/mean_length" in after:  # it is the loss on sampled replies, which differ by chance
+        return _of_sampled_mean(before, after, "loss", text, better=-1)
+    return Gain((fall > least) - (fall < -least) if decides else None, f"{text}.")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from paddle_post.common.log import Progress
-from paddle_post.objectives.base import SCORE, TokenTerms
+from paddle_post.objectives.base import FORWARD_KL, REVERSE_KL, SCORE, TokenTerms
 from paddle_post.packing import Batch
 from paddle_post.parallel.engine import BatchOutput
 from paddle_post.run.records.dev_scores import Rewarded, write_dev_scores
@@ -48,7 +48,7 @@ class Evaluator:
 
     def summary(self) -> str:
         """The tables of the latest evaluation, if there was one. A single rank may ask for them."""
-        return self._results.tables(self._starting_results(), _column) if self._results.latest else ""
+        return self._results.tables(self._starting_results(), loss_cells) if self._results.latest else ""
 
     def _starting_results(self) -> dict[str, Metrics]:
         """Returns the starting model's results by dev set, where they are known. A single rank may call it."""
@@ -113,7 +113,7 @@ def _scored(
         yield batch, loss, forward(batch, loss.terms)
 
 
-def _column(metrics: Mapping[str, float]) -> dict[str, str]:
+def loss_cells(metrics: Mapping[str, float]) -> dict[str, str]:
     column = {}
     if "rewards/accuracies" in metrics:
         tied = metrics.get("rewards/margins") == metrics["rewards/accuracies"] == 0  # the policy is its reference
@@ -125,4 +125,7 @@ def _column(metrics: Mapping[str, float]) -> dict[str, str]:
     if "logps/accuracies" in metrics:
         column["chosen reply is likelier"] = f"{metrics['logps/accuracies']:.1%}"
         column["log-prob margin"] = f"{metrics['logps/chosen'] - metrics['logps/rejected']:.2f}"
+    if FORWARD_KL in metrics:
+        column["KL(teacher || student)"] = f"{metrics[FORWARD_KL]:.4f}"
+        column["KL(student || teacher)"] = f"{metrics[REVERSE_KL]:.4f}"
     return column | {"loss": f"{metrics['loss']:.4f}"}

@@ -1,7 +1,7 @@
 """The rewards of replies to the dev prompts, and the table of them that ends a run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from paddle_post.arguments.online_options import OnlineOptions
 from paddle_post.common.log import Progress
 from paddle_post.common.statistics import standard_error
 from paddle_post.data import Examples
+from paddle_post.data.rollout import ReplyGroup
 from paddle_post.rewards.rollouts import mean_metrics
 from paddle_post.training.dev.dev_results import DevResults, Metrics, eval_prefix
 from paddle_post.training.online.group_sampler import GroupSampler, sample_metrics
@@ -16,6 +17,7 @@ from paddle_post.training.start.job import Job
 from paddle_post.training.trainer import Trainer
 
 _BATCHES_A_ROUND = 4  # batches that a replica generates between checks for a stop signal
+LENGTH_METRICS = ("completions/mean_length", "completions/clipped_ratio")
 
 
 class OnlineEvaluator:
@@ -24,8 +26,8 @@ class OnlineEvaluator:
     def __init__(self, trainer: Trainer, total_steps: int, check_stop: Callable[[], None]) -> None:
         job = trainer.job
         self._job, self._options, self._check_stop = job, job.settings.sampling, check_stop
-        self._sampler = GroupSampler(job, trainer.engine, total_steps)
-        if job.dev:
+        self._engine, self._sampler = trainer.engine, GroupSampler(job, trainer.engine, total_steps)
+        if job.dev and job.rewards.names:
             job.rewards.correctness.announce()
         self._results = DevResults(job)
 
@@ -34,14 +36,22 @@ class OnlineEvaluator:
         """The metrics that can pick the best step."""
         sizes = _pass_sizes(_replies_a_prompt(job.settings.sampling)) if job.rewards.correctness.names else []
         metrics = ["reward", *(f"pass@{k}" for k in sizes), *(f"rewards/{name}/mean" for name in job.rewards.names)]
-        metrics += ["completions/mean_length", "completions/clipped_ratio"]
-        return [eval_prefix(name) + metric for name in job.dev for metric in metrics]
+        return [eval_prefix(name) + metric for name in job.dev for metric in (*metrics, *LENGTH_METRICS)]
+
+    @staticmethod
+    def cells(metrics: Metrics) -> dict[str, str]:
+        """A column of the table that ends a run."""
+        column = {"mean reward": f"{metrics['reward']:.3f}"} if "reward" in metrics else {}
+        if "reward_stderr" in metrics:
+            column["  its 95% interval"] = f"±{1.96 * metrics['reward_stderr']:.3f}"
+        column |= {name: f"{value:.1%}" for name, value in metrics.items() if name.startswith("pass@")}
+        return column | length_cells(metrics)
 
     def evaluate(self, step: int, untrained: bool = False) -> Metrics:
         line: Metrics = {"step": step}
         for name, data in self._job.datasets.dev.items():
             results = self._measure(data, step)
-            shown = [metric for metric in results if metric == "reward" or metric.startswith("pass@")]
+            shown = [metric for metric in results if metric in ("reward", "loss") or metric.startswith("pass@")]
             line |= self._results.record(step, untrained, name, results, shown)
         return line
 
@@ -49,21 +59,25 @@ class OnlineEvaluator:
         self._results.measure_start(lambda name: self._measure(self._job.datasets.dev[name], 0))
 
     def summary(self) -> str:
-        return self._results.tables(self._results.before, _column)
+        return self._results.tables(self._results.before, self.cells)
 
-    def _measure(self, data: Examples, step: int) -> Metrics:
+    def _samples(self, data: Examples, step: int) -> Iterator[list[ReplyGroup]]:
+        """Yields the groups of replies to the prompts, a round at a time."""
         job, options, count = self._job, self._options, _replies_a_prompt(self._options)
         size = max(_BATCHES_A_ROUND * options.sampling_batch_size * job.layout.replicas // count, 1)
-        groups, logged = [], []
         with Progress("Evaluation", len(data), "prompt", plain=job.settings.training.disable_tqdm) as progress:
             for first in range(0, len(data), size):
                 self._check_stop()
                 indices = range(first, min(first + size, len(data)))
                 seeds = [(job.settings.training.seed, 0, index) for index in indices]
-                sampled = self._sampler.sample([data[index] for index in indices], seeds, count, step)
-                logged.append(self._sampler.reward(sampled, step))
-                groups += sampled
+                yield self._sampler.sample([data[index] for index in indices], seeds, count, step)
                 progress.advance(len(indices))
+
+    def _measure(self, data: Examples, step: int) -> Metrics:
+        job, count, groups, logged = self._job, _replies_a_prompt(self._options), [], []
+        for sampled in self._samples(data, step):
+            logged.append(self._sampler.reward(sampled, step))
+            groups += sampled
         rewards = np.ma.masked_invalid([group.rewards for group in groups])
         metrics = sample_metrics(groups, mean_metrics(logged), job.rewards.names)
         if len(means := rewards.mean(axis=1).compressed()) > 1:
@@ -88,10 +102,6 @@ def _pass_sizes(count: int) -> list[int]:
     return sorted({*(2**power for power in range(count.bit_length())), count})
 
 
-def _column(metrics: Metrics) -> dict[str, str]:
-    column = {"mean reward": f"{metrics['reward']:.3f}"} if "reward" in metrics else {}
-    if "reward_stderr" in metrics:
-        column["  its 95% interval"] = f"±{1.96 * metrics['reward_stderr']:.3f}"
-    column |= {name: f"{value:.1%}" for name, value in metrics.items() if name.startswith("pass@")}
-    column["tokens a reply"] = f"{metrics['completions/mean_length']:.1f}"
+def length_cells(metrics: Metrics) -> dict[str, str]:
+    column = {"tokens a reply": f"{metrics['completions/mean_length']:.1f}"}
     return column | {"replies cut off": f"{metrics['completions/clipped_ratio']:.1%}"}

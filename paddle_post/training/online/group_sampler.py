@@ -62,8 +62,9 @@ def sample_metrics(groups: Sequence[ReplyGroup], logged: dict[str, float], names
     metrics = _mean_and_spread(np.array([rollout.reward for rollout in rollouts]), "reward", "reward_std")
     for name, rewards in zip(names, np.array([rollout.rewards for rollout in rollouts]).T, strict=True):
         metrics |= _mean_and_spread(rewards, f"rewards/{name}/mean", f"rewards/{name}/std")
+    if names:
+        metrics["frac_reward_zero_std"] = float(np.mean([group.is_tied for group in groups]))
     metrics |= {
-        "frac_reward_zero_std": float(np.mean([group.is_tied for group in groups])),
         "completions/mean_length": float(lengths.mean()),
         "completions/min_length": int(lengths.min()),
         "completions/max_length": int(lengths.max()),

@@ -125,7 +125,8 @@ class SampledBatches:
         return {"format_version": _FORMAT_VERSION, "groups": groups, "metrics": self._metrics}
 
     def _warn_if_idle(self) -> None:
-        rollouts = [rollout for group in self._groups if not group.is_tied for rollout in group.rollouts]
+        groups = [group for group in self._groups if not (self._job.rewards.names and group.is_tied)]
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
         is_idle = not any(is_trainable(rollout, self._options) for rollout in rollouts)
         self._idle_samples = self._idle_samples + 1 if is_idle else 0
         if self._idle_samples == _IDLE_SAMPLES_TO_WARN and rollouts:

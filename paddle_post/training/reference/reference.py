@@ -44,9 +44,9 @@ class Reference:
         self._digest = (job.reference_model or job.model).digest
         done = start.state.step
         self._updated_after = (done - 1) // self._period * self._period if self._period and done else 0
-        self._cache, arithmetic = None, _arithmetic(job)
+        self._cache = None
         if job.ranks.leads and not self._updated_after and self._digest != RANDOM:
-            key = value_digest([CACHE_VERSION, self._digest, arithmetic])
+            key = value_digest([CACHE_VERSION, self._digest, arithmetic(job)])
             self._cache = ReferenceCache(job.settings.cache_dir / "reference" / key)
         self._begin(done, is_policy=start.checkpoint is None and self.is_starting_model and not is_watched)
         self.scores = job.ranks.leader(lambda: self._known_scores(start))
@@ -172,7 +172,7 @@ def _keys(batches: Iterable[Batch]) -> np.ndarray:
     return np.concatenate([np.zeros(0, ENTRY["key"]), *map(reply_keys, batches)])
 
 
-def _arithmetic(job: Job) -> str:
+def arithmetic(job: Job) -> str:
     """Describes the settings that change how scores round, apart from float32's last digits."""
     name = job.precision.name
     return f"{name} on {job.device}, head {head_precision(job).name}" if job.precision.is_mixed else name

@@ -31,8 +31,8 @@ def check(job: Job, trains: bool) -> None:
         job.ranks.each(partial(_check_host_memory, job))
     samples = job.settings.task_row.samples_replies or bool(job.dev and job.settings.training.eval_replies != 0)
     check_kernels(config_for(job, job.model, frozen=not trains), job.layout, job.ranks, samples)
-    if job.reference_model:
-        check_kernels(config_for(job, job.reference_model, frozen=True), job.layout, job.ranks, samples=False)
+    for model in filter(None, (job.reference_model, job.teacher_model)):
+        check_kernels(config_for(job, model, frozen=True), job.layout, job.ranks, samples=False)
     _warn_of_slow_path(job.precision.is_mixed, job.settings.model.use_flash_attention)
 
 

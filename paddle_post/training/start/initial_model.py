@@ -28,7 +28,7 @@ from paddle_post.weights.reward_model import PadToken, choose_pad_token
 from paddle_post.weights.starting_weights import fresh_adapter, fresh_reward_head, random_weights, with_vocabulary
 from paddle_post.weights.tensor_files import shape_faults
 
-_KEY, _REFERENCE_KEY = "model_name_or_path", "ref_model_name_or_path"
+_KEY, _REFERENCE_KEY, TEACHER_KEY = "model_name_or_path", "ref_model_name_or_path", "teacher_model_name_or_path"
 _ROUTER_KEYS = ("router_aux_loss_coef", "freeze_router")
 RANDOM = "random"  # stands for the digest of weights that are drawn only for timing
 
@@ -89,7 +89,8 @@ class InitialModel(Model):
 
 def describe_policy(settings: Settings, datasets: Datasets, ranks: Ranks) -> InitialModel:
     files, tokenizer = ranks.each(lambda: find_model(named_policy(settings.model))), datasets.tokenizer
-    model = _describe(files, _KEY, tokenizer.added_token_ids, settings, datasets, ranks)
+    algorithm = settings.model.weight_quantize_algo
+    model = describe_named(files, _KEY, tokenizer.added_token_ids, algorithm, settings, datasets, ranks)
     model = replace(
         model,
         base=files.base_to_record,
@@ -110,7 +111,7 @@ def describe_reference(settings: Settings, datasets: Datasets, ranks: Ranks) -> 
     """The model of ref_model_name_or_path, quantized as the policy is asked to be."""
     files = ranks.each(lambda: find_model(NamedModel(getattr(settings.model, _REFERENCE_KEY), _REFERENCE_KEY)))
     added = ranks.each(lambda: _check_vocabulary(files, settings, datasets))
-    return _describe(files, _REFERENCE_KEY, added, settings, datasets, ranks)
+    return describe_named(files, _REFERENCE_KEY, added, settings.model.weight_quantize_algo, settings, datasets, ranks)
 
 
 def policy_spec(settings: Settings) -> ModelSpec:
@@ -129,13 +130,19 @@ def policy_spec(settings: Settings) -> ModelSpec:
 
 def input_folders(settings: Settings) -> list[Path]:
     """Every model and adapter that the run reads."""
-    folders = find_model(named_policy(settings.model)).folders
-    reference = getattr(settings.model, _REFERENCE_KEY, None)
-    return folders + (find_model(NamedModel(reference, _REFERENCE_KEY)).folders if reference else [])
+    others = {key: getattr(settings.model, key, None) for key in (_REFERENCE_KEY, TEACHER_KEY)}
+    models = [named_policy(settings.model), *(NamedModel(name, key) for key, name in others.items() if name)]
+    return [folder for model in models for folder in find_model(model).folders]
 
 
-def _describe(
-    files: ModelFiles, key: str, added_ids: list[int], settings: Settings, datasets: Datasets, ranks: Ranks
+def describe_named(
+    files: ModelFiles,
+    key: str,
+    added_ids: list[int],
+    algorithm: str | None,
+    settings: Settings,
+    datasets: Datasets,
+    ranks: Ranks,
 ) -> InitialModel:
     """The model that the setting `key` names, with the head that the task needs and rows for the added tokens."""
     options, seed = settings.model, settings.training.seed
@@ -147,11 +154,11 @@ def _describe(
         logger.info("The embedding grows from %d to %d rows for the added tokens.", *sizes)
     if settings.data.autotuner_benchmark:
         model = Model(raw, spec, random_weights(spec, seed), adapter=adapter)
-        model = model.quantized(files.algorithm(options.weight_quantize_algo))
+        model = model.quantized(files.algorithm(algorithm))
         return InitialModel(**vars(model), digest=RANDOM, new_head=new_head)
 
-    model = ranks.each(lambda: describe_model(files, options.weight_quantize_algo, verify=ranks.leads))
-    if key == _REFERENCE_KEY:
+    model = ranks.each(lambda: describe_model(files, algorithm, verify=ranks.leads))
+    if key != _KEY:
         model = model.frozen()
     elif not options.lora:
         model = model.merged()

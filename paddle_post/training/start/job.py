@@ -2,12 +2,13 @@
 
 import datetime
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from paddle_post.arguments import Settings
+from paddle_post.arguments.reward_options import RewardOptions
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.common.ranks import Ranks
@@ -23,6 +24,7 @@ from paddle_post.rewards import Rewards
 from paddle_post.rewards.user_code import UserFunction, find_function
 from paddle_post.training.start.initial_model import InitialModel, describe_policy, describe_reference, policy_spec
 from paddle_post.training.start.pinning import at_commits
+from paddle_post.training.start.teacher_model import TeacherModel, describe_teacher, find_teacher
 from paddle_post.weights.quantizing import check_widths
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ class Job:
     model: InitialModel
     reference_model: InitialModel | None  # only where ref_model_name_or_path names one
     device: str  # "cpu" or "gpu"
+    teacher_model: TeacherModel | None = None
 
     @classmethod
     def prepare(
@@ -53,16 +56,17 @@ class Job:
         seen = ranks.gather([data.fingerprint for data in filter(None, (datasets.train, *datasets.dev.values()))])
         if others := [rank for rank, prints in enumerate(seen) if prints != seen[0]]:
             raise InputError(f"Rank {others[0]} read other examples than rank 0. Give every node the same files.")
-        model, reference = describe_policy(settings, datasets, ranks), None
+        teacher_files = ranks.each(lambda: find_teacher(settings, datasets.tokenizer))
+        model, reference, teacher = describe_policy(settings, datasets, ranks), None, None
         if settings.reference_name:
             reference = describe_reference(settings, datasets, ranks)
-            try:
-                choose_layout(settings, reference.spec, ranks.count)
-            except InputError as error:
-                raise InputError(f"ref_model_name_or_path is split like the policy, and cannot be: {error}") from None
-        for each in filter(None, (model, reference)):
+            check_split_like_policy(settings, reference.spec, ranks.count, "ref_model_name_or_path")
+        if teacher_files:
+            teacher = describe_teacher(teacher_files, model.spec, settings, datasets, ranks)
+            check_split_like_policy(settings, teacher.spec, ranks.count, "teacher_model_name_or_path")
+        for each in filter(None, (model, reference, teacher)):
             check_widths(each.spec, each.quantization, layout.tensor)
-        return cls(settings, ranks, layout, datasets, model, reference, start_paddle(settings.training.device))
+        return cls(settings, ranks, layout, datasets, model, reference, start_paddle(settings.training.device), teacher)
 
     @cached_property
     def precision(self) -> "Precision":
@@ -83,7 +87,9 @@ class Job:
 
     @cached_property
     def rewards(self) -> Rewards:
-        """The rewards that the task trains on, checked against its prompts."""
+        """The rewards that the task trains on, checked against its prompts. Distillation has none."""
+        if not self.settings.task_row.trains_on_rewards:
+            return Rewards(RewardOptions(), is_optional=True)
         rewards = Rewards(self.settings.sampling, self.settings.training.device)
         for data in filter(None, (self.datasets.train, *self.datasets.dev.values())):
             examples = (data[index] for index in range(len(data)))
@@ -142,6 +148,16 @@ class ObjectiveExamples:
 
 def layout_for(settings: Settings, ranks: Ranks) -> Layout:
     return choose_layout(settings, ranks.each(lambda: policy_spec(settings)), ranks.count)
+
+
+def check_split_like_policy(settings: Settings, spec: ModelSpec, ranks: int, key: str) -> None:
+    """A frozen model runs on the policy's layout. If it has no experts, expert ranks are just its data ranks."""
+    if not spec.experts:
+        settings = replace(settings, training=replace(settings.training, expert_parallel_degree=1))
+    try:
+        choose_layout(settings, spec, ranks)
+    except InputError as error:
+        raise InputError(f"{key} is split like the policy, and cannot be: {error}") from None
 
 
 def batching_for(

@@ -19,7 +19,7 @@ from paddle_post.run.folder import RunFolder
 from paddle_post.run.identity import identity_in
 from paddle_post.training.start.initial_model import input_folders
 
-_OTHER_MODELS = ("tokenizer_name_or_path", "lora_path", "ref_model_name_or_path")
+_OTHER_MODELS = ("tokenizer_name_or_path", "lora_path", "ref_model_name_or_path", "teacher_model_name_or_path")
 
 
 def recorded_commits(settings: Settings) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""The teacher of distillation: held beside the student, or replaced by its stored scores."""
