@@ -76,7 +76,8 @@ def page_pools(model: Decoding, demand: Demand, prefilled_tokens: int) -> list[P
     config, dtype = model.config, ops.cache_dtype(model.config.precision)
     specs = [layer.mixer.cache(config.tensor_parallel.degree) for layer in config.spec.layers]
     local = [layer.mixer.index for chunk in model.chunks for layer in chunk.layers]
-    pools = [PagePool(spec, dtype, [i for i in local if specs[i] == spec], demand) for spec in dict.fromkeys(specs)]
+    kinds = dict.fromkeys(spec for spec in specs if spec.shapes)  # a layer may keep nothing
+    pools = [PagePool(spec, dtype, [i for i in local if specs[i] == spec], demand) for spec in kinds]
     prefilled_prompts = min(len(demand.prompts), prefilled_tokens // max(min(demand.prompts), 1))
 
     def size(pages: int) -> int:

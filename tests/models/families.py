@@ -25,6 +25,8 @@ _ROUTED_DELTA_NET = _DELTA_NET | _QWEN_EXPERTS | {"shared_expert_intermediate_si
 _MULTIMODAL_ROPE = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 1, 0], "mrope_interleaved": True}
 _GRANITE_MAMBA = _GRANITE | _HYBRID | {"mamba_n_heads": 4, "mamba_d_state": 12, "mamba_chunk_size": 32}
 _GRANITE_MAMBA |= {"shared_intermediate_size": 20, "intermediate_size": 24}
+_NEMOTRON = _GROUPED | {"moe_shared_expert_intermediate_size": 20, "routed_scaling_factor": 1.5, "head_dim": 16}
+_NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 6, "n_groups": 4, "ssm_state_size": 12, "chunk_size": 32}
 # By name: the model_type, and its fields.
 FAMILIES = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "use_sliding_window": True, **_MIXED}),
@@ -61,6 +63,7 @@ FAMILIES = {
     "qwen3_next": ("qwen3_next", _ROUTED_DELTA_NET | {"mlp_only_layers": [1], "attention_bias": True}),
     "lfm2": ("lfm2", {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 8, "norm_eps": 0.01}),
     "granitemoehybrid": ("granitemoehybrid", _GRANITE_MAMBA | {"num_local_experts": 4, "mamba_proj_bias": True}),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | {"layers_block_type": ["mamba", "moe", "mamba", "attention", "mlp"]}),
 }
 _SIZES = {"vocab_size": 259, "hidden_size": 32, "intermediate_size": 52, "num_hidden_layers": 3}
 _SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}

@@ -1,6 +1,7 @@
 # Published config.json files, retyped without their token ids, class names and initialisers. `billions` is the count
-# of parameters that the publisher gives, to its own precision, and is no field of theirs. Gemma 3 4B's is without its
-# vision tower. Phi's rope factors are stand-ins of the right length. DeepSeek-V3 is as its conversions to bf16 have it.
+# of parameters that the publisher gives, to its own precision, and is no field of theirs. Those of Gemma 3 4B and
+# Qwen3.5 are without their vision towers and prediction layers.
+# Phi's rope factors are stand-ins of the right length. DeepSeek-V3 is as its conversions to bf16 have it.
 ERNIE-4.5-0.3B-PT:
   {billions: 0.36, model_type: ernie4_5, vocab_size: 103424, hidden_size: 1024, intermediate_size: 3072,
    num_hidden_layers: 18, num_attention_heads: 16, num_key_value_heads: 2, head_dim: 128, hidden_act: silu,
@@ -113,3 +114,76 @@ Moonlight-16B-A3B-Instruct:
    rms_norm_eps: 1.0e-5, rope_theta: 50000.0, rope_scaling: null, first_k_dense_replace: 1, moe_intermediate_size: 1408,
    n_group: 1, topk_group: 1, n_routed_experts: 64, n_shared_experts: 2, num_experts_per_tok: 6,
    routed_scaling_factor: 2.446, aux_loss_alpha: 0.001, seq_aux: true, num_nextn_predict_layers: 0}
+Qwen3.5-0.8B:
+  {billions: 0.75, model_type: qwen3_5, tie_word_embeddings: true,
+   text_config: {
+     model_type: qwen3_5_text, vocab_size: 248320, hidden_size: 1024, intermediate_size: 3584, num_hidden_layers: 24,
+     num_attention_heads: 8, num_key_value_heads: 2, head_dim: 256, attention_bias: false, attn_output_gate: true,
+     hidden_act: silu, max_position_embeddings: 262144, rms_norm_eps: 1.0e-6, tie_word_embeddings: true,
+     dtype: bfloat16, full_attention_interval: 4, linear_conv_kernel_dim: 4, linear_key_head_dim: 128,
+     linear_value_head_dim: 128, linear_num_key_heads: 16, linear_num_value_heads: 16, mamba_ssm_dtype: float32,
+     mlp_only_layers: [], mtp_num_hidden_layers: 1, mtp_use_dedicated_embeddings: false,
+     rope_parameters: {rope_type: default, rope_theta: 10000000, partial_rotary_factor: 0.25, mrope_interleaved: true,
+                       mrope_section: [11, 11, 10]},
+     layer_types: [&L linear_attention, *L, *L, &F full_attention, *L, *L, *L, *F, *L, *L, *L, *F,
+                   *L, *L, *L, *F, *L, *L, *L, *F, *L, *L, *L, *F]}}
+Qwen3.5-35B-A3B:
+  {billions: 35, model_type: qwen3_5_moe, tie_word_embeddings: false,
+   text_config: {
+     model_type: qwen3_5_moe_text, vocab_size: 248320, hidden_size: 2048, num_hidden_layers: 40,
+     num_attention_heads: 16, num_key_value_heads: 2, head_dim: 256, attention_bias: false, attn_output_gate: true,
+     hidden_act: silu, max_position_embeddings: 262144, rms_norm_eps: 1.0e-6, dtype: bfloat16,
+     full_attention_interval: 4, linear_conv_kernel_dim: 4, linear_key_head_dim: 128, linear_value_head_dim: 128,
+     linear_num_key_heads: 16, linear_num_value_heads: 32, mamba_ssm_dtype: float32, mtp_num_hidden_layers: 1,
+     mtp_use_dedicated_embeddings: false, num_experts: 256, num_experts_per_tok: 8, moe_intermediate_size: 512,
+     shared_expert_intermediate_size: 512,
+     rope_parameters: {rope_type: default, rope_theta: 10000000, partial_rotary_factor: 0.25, mrope_interleaved: true,
+                       mrope_section: [11, 11, 10]},
+     layer_types: [*L, *L, *L, *F, *L, *L, *L, *F, *L, *L, *L, *F, *L, *L, *L, *F, *L, *L, *L, *F,
+                   *L, *L, *L, *F, *L, *L, *L, *F, *L, *L, *L, *F, *L, *L, *L, *F, *L, *L, *L, *F]}}
+Qwen3-Next-80B-A3B-Instruct:
+  {billions: 80, model_type: qwen3_next, vocab_size: 151936, hidden_size: 2048, intermediate_size: 5120,
+   num_hidden_layers: 48, num_attention_heads: 16, num_key_value_heads: 2, head_dim: 256, hidden_act: silu,
+   max_position_embeddings: 262144, rms_norm_eps: 1.0e-6, rope_scaling: null, rope_theta: 10000000,
+   partial_rotary_factor: 0.25, tie_word_embeddings: false, torch_dtype: bfloat16, use_sliding_window: false,
+   full_attention_interval: 4, linear_conv_kernel_dim: 4, linear_key_head_dim: 128, linear_value_head_dim: 128,
+   linear_num_key_heads: 16, linear_num_value_heads: 32, decoder_sparse_step: 1, mlp_only_layers: [], num_experts: 512,
+   num_experts_per_tok: 10, moe_intermediate_size: 512, shared_expert_intermediate_size: 512, norm_topk_prob: true,
+   router_aux_loss_coef: 0.001}
+LFM2-1.2B:
+  {billions: 1.17, model_type: lfm2, vocab_size: 65536, hidden_size: 2048, num_hidden_layers: 16,
+   num_attention_heads: 32, num_heads: 32, num_key_value_heads: 8, max_position_embeddings: 128000, norm_eps: 1.0e-5,
+   rope_theta: 1000000.0, use_pos_enc: true, torch_dtype: bfloat16, block_auto_adjust_ff_dim: true, block_dim: 2048,
+   block_ff_dim: 12288, block_ffn_dim_multiplier: 1.0, block_multiple_of: 256, block_norm_eps: 1.0e-5,
+   block_use_swiglu: true, conv_L_cache: 3, conv_bias: false, conv_dim: 2048, conv_dim_out: 2048,
+   full_attn_idxs: [2, 5, 8, 10, 12, 14]}
+granite-4.0-h-tiny:
+  {billions: 7, model_type: granitemoehybrid, vocab_size: 100352, hidden_size: 1536, intermediate_size: 512,
+   shared_intermediate_size: 1024, num_hidden_layers: 40, num_attention_heads: 12, num_key_value_heads: 4,
+   attention_bias: false, hidden_act: silu, max_position_embeddings: 131072, normalization_function: rmsnorm,
+   rms_norm_eps: 1.0e-5, position_embedding_type: nope, rope_scaling: null, rope_theta: 10000,
+   tie_word_embeddings: true, torch_dtype: bfloat16, attention_multiplier: 0.0078125, embedding_multiplier: 12,
+   logits_scaling: 6, residual_multiplier: 0.22, num_local_experts: 64, num_experts_per_tok: 6, mamba_chunk_size: 256,
+   mamba_conv_bias: true, mamba_d_conv: 4, mamba_d_head: 64, mamba_d_state: 128, mamba_expand: 2, mamba_n_groups: 1,
+   mamba_n_heads: 48, mamba_proj_bias: false,
+   layer_types: [&M mamba, *M, *M, *M, *M, &A attention, *M, *M, *M, *M, *M, *M, *M, *M, *M, *A, *M, *M, *M, *M,
+                 *M, *M, *M, *M, *M, *A, *M, *M, *M, *M, *M, *M, *M, *M, *M, *A, *M, *M, *M, *M]}
+NVIDIA-Nemotron-3-Nano-4B:
+  {billions: 4, model_type: nemotron_h, vocab_size: 131072, hidden_size: 3136, intermediate_size: 12544,
+   num_hidden_layers: 42, hybrid_override_pattern: "M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-",
+   num_attention_heads: 40, num_key_value_heads: 8, head_dim: 128, attention_bias: false, mlp_bias: false,
+   mlp_hidden_act: relu2, max_position_embeddings: 262144, layer_norm_epsilon: 1.0e-5, rms_norm_eps: 1.0e-5,
+   tie_word_embeddings: false, chunk_size: 256, conv_kernel: 4, expand: 2, mamba_head_dim: 80, mamba_num_heads: 96,
+   mamba_proj_bias: false, n_groups: 8, ssm_state_size: 128, time_step_limit: [0.0, .inf], use_bias: false,
+   use_conv_bias: true}
+NVIDIA-Nemotron-3-Nano-30B-A3B:
+  {billions: 31.6, model_type: nemotron_h, vocab_size: 131072, hidden_size: 2688, intermediate_size: 1856,
+   num_hidden_layers: 52, hybrid_override_pattern: "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+   num_attention_heads: 32, num_key_value_heads: 2, head_dim: 128, attention_bias: false, mlp_bias: false,
+   mlp_hidden_act: relu2, mamba_hidden_act: silu, max_position_embeddings: 262144, layer_norm_epsilon: 1.0e-5,
+   norm_eps: 1.0e-5, rope_theta: 10000, tie_word_embeddings: false, torch_dtype: bfloat16, chunk_size: 128,
+   conv_kernel: 4, expand: 2, mamba_head_dim: 64, mamba_num_heads: 64, mamba_proj_bias: false, n_groups: 8,
+   ssm_state_size: 128, time_step_floor: 0.0001, time_step_max: 0.1, time_step_min: 0.001, use_bias: false,
+   use_conv_bias: true, n_routed_experts: 128, n_shared_experts: 1, num_experts_per_tok: 6, moe_intermediate_size: 1856,
+   moe_shared_expert_intermediate_size: 3712, n_group: 1, topk_group: 1, norm_topk_prob: true,
+   routed_scaling_factor: 2.5}

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from itertools import compress
 
 import numpy as np
 import paddle
@@ -23,7 +24,9 @@ def config_of(raw):
 
 
 def kinds(spec):
-    return {(type(own.feed_forward), bool(own.mixer.window), bool(own.mixer.rope)) for own in spec.layers}
+    blocks = {type(block) for layer in spec.layers for block in (layer.mixer, layer.feed_forward)}
+    attending = (layer for layer in spec.layers if layer.mixer in spec.attentions)
+    return blocks | {(type(own.feed_forward), bool(own.mixer.window), bool(own.mixer.rope)) for own in attending}
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -36,10 +39,13 @@ def test_it_has_the_published_size_and_transformers_layers(name):
     assert count / 1e9 == pytest.approx(BILLIONS[name], abs=10 ** -len(str(BILLIONS[name]).partition(".")[2]))
 
     types = getattr(config, "layer_types", None) or ["sliding_attention"] * len(spec.layers)
+    attends = [kind in ("full_attention", "sliding_attention") for kind in types]
+    assert [layer.mixer in spec.attentions for layer in spec.layers] == attends
     windows = [getattr(config, "sliding_window", None) if kind == "sliding_attention" else None for kind in types]
-    assert [layer.mixer.window for layer in spec.layers] == windows
-    turning = getattr(config, "no_rope_layers", [1] * len(spec.layers))
-    assert [layer.mixer.rope is not None for layer in spec.layers] == turning
+    assert [mixer.window for mixer in spec.attentions] == list(compress(windows, attends))
+    has_rope = any("rotary" in name for name, _ in peer.named_modules())
+    turning = getattr(config, "no_rope_layers", [has_rope] * len(spec.attentions))
+    assert [mixer.rope is not None for mixer in spec.attentions] == turning
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

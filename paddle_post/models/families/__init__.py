@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from paddle_post.common.errors import InputError
-from paddle_post.models.families import dense, hybrid, routed
+from paddle_post.models.families import dense, hybrid, mamba, routed
 from paddle_post.models.families.layers import norm
 from paddle_post.models.families.multimodal import MULTIMODAL, text_config
 from paddle_post.models.hf_config import CLASSIFIER, FULL, SLIDING, HFConfig
@@ -114,7 +114,15 @@ FAMILIES = {
     "qwen3_5_moe_text": Family("Qwen3_5MoeText", hybrid.qwen3_5_moe, hybrid.QWEN3_NEXT, _with_mtp, hybrid.LAYER_TYPES),
     "qwen3_next": Family("Qwen3Next", hybrid.qwen3_next, hybrid.QWEN3_NEXT, _with_mtp, hybrid.LAYER_TYPES),
     "lfm2": Family("Lfm2", hybrid.lfm2, hybrid.LFM2, hybrid.lfm2_ends, hybrid.LFM2_LAYER_TYPES),
-    "granitemoehybrid": Family("GraniteMoeHybrid", hybrid.granite, hybrid.GRANITE, _granite_ends, hybrid.LAYER_TYPES),
+    "granitemoehybrid": Family("GraniteMoeHybrid", mamba.granite, mamba.GRANITE, _granite_ends, hybrid.LAYER_TYPES),
+    "nemotron_h": Family(
+        "NemotronH",
+        mamba.nemotron,
+        mamba.NEMOTRON,
+        lambda config: _with_mtp(config) | {"final_norm": norm(config, "model.norm_f")},
+        mamba.NEMOTRON_LAYER_TYPES,
+        lambda config: len(mamba.nemotron_layer_types(config)),
+    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""The families in which most layers carry a state, and only a few attend."""
+"""Families in which most layers carry a state and only a few attend: Qwen's with the gated delta net, and LFM2."""
 
 import math
 from dataclasses import replace
@@ -7,9 +7,9 @@ from typing import Any
 from paddle_post.common.errors import InputError
 from paddle_post.kernels.scan_layout import ScanHeads
 from paddle_post.models.families import routed
-from paddle_post.models.families.layers import attention, fused, layer, mlp, modules, norm, renamed, whole_rope
+from paddle_post.models.families.layers import attention, layer, mlp, modules, norm, renamed, whole_rope
 from paddle_post.models.hf_config import FULL, LINEAR, HFConfig
-from paddle_post.models.hybrid_specs import DeltaNetSpec, GatedAttentionSpec, MambaSpec, ShortConvolutionSpec
+from paddle_post.models.hybrid_specs import DeltaNetSpec, GatedAttentionSpec, ShortConvolutionSpec
 from paddle_post.models.spec import (
     AttentionSpec,
     BlockSpec,
@@ -47,20 +47,9 @@ LFM2 = {
     "block_ffn_dim_multiplier": 1.0,
     "block_multiple_of": 256,
 }
-GRANITE = {
-    "num_local_experts": 8,
-    "num_experts_per_tok": 2,
-    "shared_intermediate_size": 1024,
-    "mamba_n_heads": 128,
-    "mamba_n_groups": 1,
-    "mamba_d_state": 256,
-    "mamba_d_conv": 4,
-    "mamba_expand": 2,
-    "mamba_conv_bias": True,
-}
 
 
-def _layer_type(config: HFConfig, index: int, known: tuple[str, ...], default: str, key: str = "layer_types") -> str:
+def layer_type(config: HFConfig, index: int, known: tuple[str, ...], default: str, key: str = "layer_types") -> str:
     if key not in config.values:
         return default
     if len(kinds := config.layer_types(known, key)) != config.count("num_hidden_layers"):
@@ -68,7 +57,7 @@ def _layer_type(config: HFConfig, index: int, known: tuple[str, ...], default: s
     return kinds[index]
 
 
-def _convolution(config: HFConfig, name: str, sections: list[int], taps_key: str, bias: bool = False) -> dict[str, Any]:
+def convolution(config: HFConfig, name: str, sections: list[int], taps_key: str, bias: bool = False) -> dict[str, Any]:
     """The fields of a mixer's spec."""
     if (taps := config.count(taps_key)) < 2:
         raise config.unsupported(taps_key)
@@ -78,11 +67,11 @@ def _convolution(config: HFConfig, name: str, sections: list[int], taps_key: str
     }
 
 
-def _by_head(name: str, heads: ScanHeads) -> TensorSpec:
+def by_head(name: str, heads: ScanHeads) -> TensorSpec:
     return TensorSpec(name, (heads.heads,), split=(heads.heads,))
 
 
-def _head_counts(config: HFConfig, key_heads_key: str, heads_key: str) -> tuple[int, int]:
+def head_counts(config: HFConfig, key_heads_key: str, heads_key: str) -> tuple[int, int]:
     key_heads, heads = config.count(key_heads_key), config.count(heads_key)
     if heads % key_heads:
         raise InputError(f"{config.where}: {key_heads_key} must divide {heads_key}. Restore the file.")
@@ -94,7 +83,7 @@ def qwen3_5(
 ) -> LayerSpec:
     config.require(attn_output_gate=True)
     attends = (index + 1) % config.count("full_attention_interval", 4) == 0
-    if _layer_type(config, index, LAYER_TYPES, FULL if attends else LINEAR) == FULL:
+    if layer_type(config, index, LAYER_TYPES, FULL if attends else LINEAR) == FULL:
         return layer(config, name, _gated_attention(config, name), block)
     return layer(config, name, _delta_net(config, f"{name}.linear_attn", interleaved), block)
 
@@ -121,7 +110,7 @@ def _gated_attention(config: HFConfig, name: str) -> GatedAttentionSpec:
 def _delta_net(config: HFConfig, name: str, interleaved: bool) -> DeltaNetSpec:
     if config.values.get("output_gate_type", "silu") not in ("silu", "swish"):
         raise config.unsupported("output_gate_type")
-    counts = _head_counts(config, "linear_num_key_heads", "linear_num_value_heads")
+    counts = head_counts(config, "linear_num_key_heads", "linear_num_value_heads")
     heads = ScanHeads(*counts, config.count("linear_key_head_dim"), config.count("linear_value_head_dim"), True)
     width, values = config.count("hidden_size"), heads.sections[2]
     if interleaved:
@@ -131,9 +120,9 @@ def _delta_net(config: HFConfig, name: str, interleaved: bool) -> DeltaNetSpec:
         projections = (*qkv, *modules(name, in_proj_z=values, in_proj_b=heads.heads, in_proj_a=heads.heads))
     return DeltaNetSpec(
         project=LinearSpec("column", width, projections),
-        **_convolution(config, f"{name}.conv1d", heads.sections, "linear_conv_kernel_dim"),
-        log_rate=_by_head(f"{name}.A_log", heads),
-        step_bias=_by_head(f"{name}.dt_bias", heads),
+        **convolution(config, f"{name}.conv1d", heads.sections, "linear_conv_kernel_dim"),
+        log_rate=by_head(f"{name}.A_log", heads),
+        step_bias=by_head(f"{name}.dt_bias", heads),
         norm=NormSpec(f"{name}.norm.weight", heads.value_dim, config.norm_epsilon, heads.heads),
         out=LinearSpec("row", values, modules(name, out_proj=width)),
         heads=heads,
@@ -144,7 +133,7 @@ def _delta_net(config: HFConfig, name: str, interleaved: bool) -> DeltaNetSpec:
 def lfm2(config: HFConfig, index: int, name: str) -> LayerSpec:
     config.require(block_use_swiglu=True, use_pos_enc=True)
     attends = "full_attn_idxs" not in config.values or index in config.numbers("full_attn_idxs")
-    attends = _layer_type(config, index, LFM2_LAYER_TYPES, FULL if attends else CONV) == FULL
+    attends = layer_type(config, index, LFM2_LAYER_TYPES, FULL if attends else CONV) == FULL
     block = mlp(config, f"{name}.feed_forward", _lfm2_units(config))
     return LayerSpec(
         mixer_norm=norm(config, f"{name}.operator_norm"),
@@ -180,68 +169,6 @@ def _short_convolution(config: HFConfig, name: str) -> ShortConvolutionSpec:
     width, bias = config.count("hidden_size"), config.flag("conv_bias")
     return ShortConvolutionSpec(
         project=LinearSpec("column", width, modules(name, in_proj=width) * 3, bias),
-        **_convolution(config, f"{name}.conv", [width], "conv_L_cache", bias),
+        **convolution(config, f"{name}.conv", [width], "conv_L_cache", bias),
         out=LinearSpec("row", width, modules(name, out_proj=width), bias),
     )
-
-
-def _mamba(
-    config: HFConfig, name: str, heads: ScanHeads, *, taps: str, bias: str, conv_bias: str, limits: str
-) -> MambaSpec:
-    """The last four arguments are the family's names for those fields."""
-    width, values, (least, most) = config.count("hidden_size"), heads.sections[0], _step_limits(config, limits)
-    projections = tuple((f"{name}.in_proj", size) for size in (values, *heads.sections, heads.heads))
-    return MambaSpec(
-        project=LinearSpec("column", width, projections, config.flag(bias)),
-        **_convolution(config, f"{name}.conv1d", heads.sections, taps, config.flag(conv_bias)),
-        log_rate=_by_head(f"{name}.A_log", heads),
-        step_bias=_by_head(f"{name}.dt_bias", heads),
-        skip=_by_head(f"{name}.D", heads),
-        norm=NormSpec(f"{name}.norm.weight", values, config.norm_epsilon, heads.heads, across_heads=True),
-        out=LinearSpec("row", values, modules(name, out_proj=width), config.flag(bias)),
-        heads=heads,
-        least_step=least,
-        most_step=most if most < math.inf else None,
-    )
-
-
-def _step_limits(config: HFConfig, key: str) -> tuple[float, float]:
-    """transformers 5 writes infinity as an object, since JSON has no number for it."""
-    match config.values.get(key, [0, math.inf]):
-        case [int() | float() as least, {"__float__": "Infinity"}] if 0 <= least < math.inf:
-            return float(least), math.inf
-        case [int() | float() as least, int() | float() as most] if 0 <= least < most:
-            return float(least), float(most)
-    raise InputError(f"{config.where}: {key} must be a lower and a higher number. Restore the file.")
-
-
-def granite(config: HFConfig, index: int, name: str) -> LayerSpec:
-    """Without experts, the shared expert is the whole feed-forward block."""
-    config.require(normalization_function="rmsnorm")
-    shared = mlp(config, f"{name}.shared_mlp", config.count("shared_intermediate_size"))
-    shared = MLPSpec(fused(shared.gate_up, "input_linear"), renamed(shared.down, "output_linear"))
-    has_experts = config.index("num_local_experts") > 0
-    block = replace(routed.granite_experts(config, name), shared=shared) if has_experts else shared
-    kind = _layer_type(config, index, LAYER_TYPES, LINEAR, config.first_given("layers_block_type", "layer_types"))
-    mixer = _granite_attention(config, name) if kind == FULL else _granite_mamba(config, f"{name}.mamba")
-    return replace(layer(config, name, mixer, block), branch_scale=config.number("residual_multiplier", 1.0))
-
-
-def _granite_attention(config: HFConfig, name: str) -> AttentionSpec:
-    if (positions := config.values.get("position_embedding_type", "nope")) not in ("rope", "nope"):
-        raise config.unsupported("position_embedding_type")
-    bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1.0)
-    mixer = replace(attention(config, name, qkv_bias=bias, out_bias=bias), scale=scale)
-    return whole_rope(config, mixer) if positions == "rope" else mixer
-
-
-def _granite_mamba(config: HFConfig, name: str) -> MambaSpec:
-    groups, count = _head_counts(config, "mamba_n_groups", "mamba_n_heads")
-    dim, left_over = divmod(config.count("mamba_expand") * config.count("hidden_size"), count)
-    if left_over or config.values.get("mamba_d_head", "auto") not in ("auto", dim):
-        raise InputError(
-            f"{config.where}: mamba_n_heads x mamba_d_head must be mamba_expand x hidden_size. Restore the file."
-        )
-    keys = {"taps": "mamba_d_conv", "bias": "mamba_proj_bias", "conv_bias": "mamba_conv_bias"}
-    heads = ScanHeads(groups, count, config.count("mamba_d_state"), dim, False)
-    return _mamba(config, name, heads, limits="time_step_limit", **keys)

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from itertools import cycle, islice
 from typing import Any
 
-from paddle_post.models.families import parse_spec, text_config
+from paddle_post.models.families import parse_spec
 from paddle_post.models.families.hybrid import CONV, EXPERTS, MLP
+from paddle_post.models.families.multimodal import text_config
 from paddle_post.models.families.routed import COUNT_KEYS
 from paddle_post.models.hf_config import FULL, LINEAR, SLIDING
 from paddle_post.models.hybrid_specs import LinearAttentionSpec, ShortConvolutionSpec

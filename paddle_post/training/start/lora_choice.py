@@ -18,6 +18,7 @@ from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LinearSpec, ModelSpe
 from paddle_post.weights.checkpoint_format import checkpoints
 from paddle_post.weights.comparing import rows_near
 from paddle_post.weights.paddlenlp.layout import paddlenlp_modules
+from paddle_post.weights.tensor_names import module_name
 
 # Rows this close, relative to a typical row's norm, count as equal. In SmolLM2-135M-Instruct, unused rows are 0.001
 # apart, and the end token's row is 0.14 away.
@@ -111,7 +112,7 @@ def _names(module: str, spec: ModelSpec, linear: LinearSpec | None = None) -> tu
 
     A layer's experts can also be selected by their projections' names.
     """
-    names = (module, *paddlenlp_modules(module, spec))
+    names = (module, module_name(f"{module}.", spec)[:-1], *paddlenlp_modules(module, spec))
     if linear is None or not linear.experts:
         return names
     return (
