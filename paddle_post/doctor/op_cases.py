@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from paddle_post import ops
 from paddle_post.common.quantization import INT8, NF4, NF4_LEVELS, Quantization
+from paddle_post.doctor import recurrence_cases
 from paddle_post.kernels.activation_spec import GELU, SILU, SQUARED_RELU, Activation, clamped_glu
 from paddle_post.ops import cpu, devices, gpu, reference
 from paddle_post.ops.gpu import hardware
@@ -320,6 +321,7 @@ CASES: dict[str, Case] = {
     "attention over a cache": _cache_attention,
     "attention over a cache, in a window": partial(_cache_attention, window=24),
     "attention over a cache, with sinks and a soft cap": partial(_cache_attention, soft_cap=5.0),
+    **recurrence_cases.CASES,
     "embedding": _embedding,
     "AdamW": _adamw,
     "linear": _linear,

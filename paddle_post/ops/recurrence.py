@@ -56,13 +56,24 @@ def causal_conv(
     """`x` is [tokens, channels]. `precision` says that it has been rounded, so a copy in that type is exact."""
     taps, rows = conv.weight.shape[2], _wide(x)
     rows = paddle.concat([rows, paddle.zeros_like(rows[:1]) if initial is None else initial.flatten(0, 1)])
-    windows = segments.windows(taps).clip(0, rows.shape[0] - 1)
-    by_tap = segments.table(("windows by tap", taps, rows.shape[0]), lambda: windows.T.copy()).unbind()
-    y = _convolved([paddle.gather(rows, tap) for tap in by_tap], conv).astype(x.dtype)
+    last = rows.shape[0] - 1
+    by_tap = segments.table(("windows by tap", taps, last), lambda: segments.windows(taps).clip(0, last).T.copy())
+    y = _convolved([paddle.gather(rows, tap) for tap in by_tap.unbind()], conv).astype(x.dtype)
+    return y, last_inputs(x, taps, segments, initial)
+
+
+@paddle.no_grad()
+def last_inputs(x: Tensor, taps: int, segments: ForestSegments, initial: Tensor | None) -> Tensor | None:
+    """A convolution's final states."""
     if not len(segments.ends):
-        return y, None
-    last = segments.table(("last inputs", taps, rows.shape[0]), lambda: windows[segments.ends, 1:].ravel())
-    return y, paddle.gather(rows.detach(), last).reshape([len(segments.ends), taps - 1, -1])
+        return None
+    rows = segments.windows(taps)[segments.ends, 1:].ravel()
+    own = _wide(paddle.gather(x, segments.table(("last tokens", taps), lambda: rows.clip(0, segments.tokens - 1))))
+    if (rows >= segments.tokens).any():  # some path is shorter than a state
+        both = paddle.concat([own, paddle.zeros_like(own[:1]) if initial is None else initial.flatten(0, 1)])
+        places = np.where(rows < segments.tokens, np.arange(len(rows)), len(rows) + rows - segments.tokens)
+        own = paddle.gather(both, segments.table(("last inputs", taps), lambda: places.clip(0, both.shape[0] - 1)))
+    return own.reshape([len(segments.ends), taps - 1, -1])
 
 
 def causal_conv_step(x: Tensor, conv: Convolution, slots: StateSlots) -> Tensor:

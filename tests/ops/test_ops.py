@@ -20,7 +20,7 @@ from transformers import (
 from paddle_post import ops
 from paddle_post.common import machine
 from paddle_post.common.quantization import NF4_LEVELS
-from paddle_post.doctor import op_cases
+from paddle_post.doctor import op_cases, recurrence_cases
 from paddle_post.kernels.activation_spec import GELU, SQUARED_RELU, clamped_glu
 from paddle_post.ops import cpu, parity, reference
 from paddle_post.ops.cpu import build, head, linear, native
@@ -128,7 +128,9 @@ def test_norm_rope_and_swiglu(rows, width):
         assert_matches(fast, plain, normal(rows, 3, 2 * width + still))
 
 
-@pytest.mark.parametrize("name", ["experts", "attention over a cache", "attention over a cache, in a window"])
+@pytest.mark.parametrize(
+    "name", ["experts", "attention over a cache", "attention over a cache, in a window", *recurrence_cases.CASES]
+)
 @pytest.mark.parametrize("precision", [ops.FLOAT32, BFLOAT16])
 def test_the_doctors_case(name, precision):
     assert op_cases.CASES[name](np.random.default_rng(0), precision) < parity.tolerance(precision)

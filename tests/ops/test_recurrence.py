@@ -1,5 +1,7 @@
 """The ops of mixers with state against their token-by-token formulas, which torch differentiates in float64."""
 
+import ctypes
+
 import numpy as np
 import paddle
 import pytest
@@ -7,7 +9,9 @@ import torch
 from torch.nn.functional import silu
 
 from paddle_post import ops
+from paddle_post.common import machine
 from paddle_post.ops import recurrence
+from paddle_post.ops.cpu import native
 
 FORMS = pytest.mark.parametrize("form", [ops, recurrence], ids=["fast", "plain"])
 DELTA, MAMBA = ops.ScanHeads(2, 4, 32, 16, True), ops.ScanHeads(1, 3, 16, 32, False)
@@ -156,6 +160,24 @@ def test_a_convolution_reads_true_ancestors(form, name, channels, taps, has_bias
 def test_linear_attention_is_the_recurrence_on_each_path(form, name, heads, is_prefill):
     segments = segments_of(FORESTS[name], is_prefill)
     check_scan(form, heads, segments, scan_inputs(segments.tokens, heads, is_prefill))
+
+
+@pytest.mark.parametrize("heads", [ops.ScanHeads(1, 48, 8, 4, False), ops.ScanHeads(16, 32, 8, 4, True)])
+def test_many_heads_that_share_keys_give_the_same_bits_on_any_threads(heads):
+    segments = segments_of(forest((-1, 40), (35, 3), (-1, 33), (-1, 2)), keeps=False)
+    arrays, results = scan_inputs(segments.tokens, heads, has_initial=False), set()
+    check_scan(ops, heads, segments, arrays)
+    try:
+        for threads in (1, 5):
+            native.library().use_threads(None, ctypes.c_int64(threads))
+            inputs = [x if x is None else paddle.to_tensor(x, "float32", stop_gradient=False) for x in arrays[:4]]
+            y, _ = ops.linear_attention(*inputs, heads, segments)
+            y.square().sum().backward()
+            results.add(b"".join(x.numpy().tobytes() for x in [y, *(x.grad for x in inputs if x is not None)]))
+    finally:
+        pool = native.bundled("libiomp5.so", "GOMP_parallel")
+        native.library().use_threads(pool, ctypes.c_int64(machine.thread_count()))
+    assert len(results) == 1
 
 
 @FORMS

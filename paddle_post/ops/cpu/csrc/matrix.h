@@ -119,3 +119,9 @@ INLINE void with_form(Form form, Body body) {
     case kNf4: return body(std::integral_constant<Form, kNf4>());
   }
 }
+
+// body(x), with x cast to its real type.
+template <class Body>
+INLINE void with_type(const void* x, bool is_bfloat16, Body body) {
+  is_bfloat16 ? body(static_cast<const std::uint16_t*>(x)) : body(static_cast<const float*>(x));
+}

@@ -124,12 +124,6 @@ EXPORT void round_as_bfloat16(const float* x, float* y, i64 size) {
   });
 }
 
-// Calls body(x), with x cast to its real type.
-template <class Body>
-static void typed(const void* x, bool is_bfloat16, Body body) {
-  is_bfloat16 ? body(static_cast<const std::uint16_t*>(x)) : body(static_cast<const float*>(x));
-}
-
 // The fields of kernels/activation_spec.py's class, as floats.
 struct Activation {
   float linear, cubic, up_offset, limit, is_interleaved, is_gated;
@@ -181,7 +175,7 @@ struct Activation {
 // `y` has `width` units a row. `kept`, if given, gets `x` in bfloat16.
 EXPORT void activation_forward(const void* input, i64 is_bfloat16, const Activation* settings, float* y,
                                std::uint16_t* kept, i64 rows, i64 width) {
-  typed(input, is_bfloat16, [&](auto x) {
+  with_type(input, is_bfloat16, [&](auto x) {
     parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
       const Activation activation = *settings;
       for (i64 row = begin; row < end; ++row)
@@ -196,7 +190,7 @@ EXPORT void activation_forward(const void* input, i64 is_bfloat16, const Activat
 
 EXPORT void activation_backward(const void* input, i64 is_bfloat16, const Activation* settings, const float* dy,
                                 float* dx, i64 rows, i64 width) {
-  typed(input, is_bfloat16, [&](auto x) {
+  with_type(input, is_bfloat16, [&](auto x) {
     parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
       const Activation activation = *settings;
       for (i64 row = begin; row < end; ++row)
@@ -255,7 +249,7 @@ EXPORT void head_gradient(float* logits, const std::int32_t* targets, const floa
 EXPORT void sum_squares(const void* input, i64 is_bfloat16, double* result, i64 size) {
   constexpr i64 kRun = 1024;  // short enough to add in single precision
   std::vector<double> block_sums((size + kElementBlock - 1) / kElementBlock);
-  typed(input, is_bfloat16, [&](auto x) {
+  with_type(input, is_bfloat16, [&](auto x) {
     parallel_blocks(size, kElementBlock, [&](i64 begin, i64 end) {
       double sum = 0;
       for (i64 at = begin; at < end; at += kRun) {
