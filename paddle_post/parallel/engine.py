@@ -16,6 +16,7 @@ from paddle_post.common.ranks import Ranks
 from paddle_post.data.example import scored_count
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.decoder import Decoder
+from paddle_post.models.hybrid_specs import fork_cost
 from paddle_post.models.linear import Linear
 from paddle_post.models.spec import Work
 from paddle_post.objectives.base import PLAIN_SCORES, SCORE, TEACHER_MEASURES, TokenTerms
@@ -64,6 +65,7 @@ class Engine:
             config = replace(config, expert_parallel=FleetExpertParallel(self.groups.expert))
         self._context_ranks = ContextParallel(self.groups.context)
         self.config, self._multiple = config, GPU_MULTIPLE if devices.uses_gpu_forms() else 1
+        self._fork_cost = fork_cost(config.spec, devices.uses_gpu_forms())
         self._pipeline = Pipeline(config, self.groups) if layout.pipeline > 1 else None
         self.model = self._pipeline.model if self._pipeline else Decoder(config)
         self.chunks: Sequence[Decoder] = self._pipeline.chunks if self._pipeline else [self.model]
@@ -163,7 +165,8 @@ class Engine:
 
             def padded_to(length: int) -> list[MicroBatch]:
                 return [
-                    batch.micro_batch(places, length, multiple, self.config.spec.long_from) for places in local_packs
+                    batch.micro_batch(places, length, multiple, self.config.spec.long_from, self._fork_cost)
+                    for places in local_packs
                 ]
 
             batch.micro_batches = padded_to(max(pack.tokens for pack in packs) if layout.pipeline > 1 else 1)
