@@ -8,9 +8,11 @@ from pathlib import Path
 from paddle_post.arguments import TASKS, Settings, load_settings, settings_help
 from paddle_post.common.errors import InputError
 from paddle_post.common.ownership import json_lines, refuse_foreign_output
+from paddle_post.objectives.base import TEACHER_MEASURES
 
 # The keys of the lines that each command writes, by which its earlier output is recognized.
 _SCORE_KEYS = {"row", "logps", "rewards", "tokens", "replies", "model", "prompt_row", "sample", "cut_off"}
+_SCORE_KEYS |= {"divergences", *TEACHER_MEASURES}
 _INSPECT_KEYS = {"row", "paths", "source", "ranks", "weight", "margin", "label", "prompt", "columns", "answer"}
 
 
@@ -33,9 +35,7 @@ def run(command: str, argv: list[str], description: str) -> None:
     options, rest = parser.parse_known_args(argv[1:] if task else argv)
     if task is None:
         raise InputError(f"`paddle-post {command}` needs a task first, one of: {', '.join(TASKS)}.")
-    if command == "score" and task == "distill":
-        raise InputError("`score` has no teacher. Use `score sft` for either model's log-probs of the same file.")
-    if command == "score" and TASKS[task].samples_replies:
+    if command == "score" and TASKS[task].trains_on_rewards:
         raise InputError(
             f"`score` needs replies, and {task} reads only prompts. `paddle-post sample` writes rewarded replies to "
             "them, and `score dpo` gives the log-probs of that file."

@@ -26,11 +26,26 @@ def check_kernels(config: DecoderConfig, layout: Layout, ranks: Ranks, samples: 
     # What fails in one round decides what the next one has to check.
     for checks in (_paddles_kernels, _our_kernels, _graphs):
         pending = [check for check in checks(config, layout, samples) if check.kernel not in triton_device.failed]
-        found = ranks.each(partial(first_contact.run_once, pending))
-        _apply(outcome for of_rank in ranks.gather(found) for outcome in of_rank)
+        _check(ranks, pending)
     for obstacle in flashmask_obstacles(config):
         form = "the Triton kernel" if triton_device.usable("attention") else "Paddle's plain ops"
         logger.info("Attention runs on %s: %s.", form, obstacle)
+
+
+def check_divergence(config: DecoderConfig, layout: Layout, ranks: Ranks, beta: float, is_stored: bool) -> None:
+    """Checks the kernels that compare a student with its teacher, as `check_kernels` does a single model's."""
+    if not triton_device.usable("divergence"):
+        return
+    from paddle_post.kernels.cases.divergence import DivergenceCase
+
+    rows = -(-config.spec.vocab_size // layout.tensor)
+    case = DivergenceCase(vocabulary=rows, beta=beta, is_stored=is_stored, dtype=config.head_precision.name)
+    _check(ranks, [first_contact.of_case(case.checkable())])
+
+
+def _check(ranks: Ranks, checks: list[KernelCheck]) -> None:
+    found = ranks.each(partial(first_contact.run_once, checks))
+    _apply(outcome for of_rank in ranks.gather(found) for outcome in of_rank)
 
 
 def _apply(outcomes: Iterable[Outcome]) -> None:

@@ -146,12 +146,15 @@ class Engine:
                 linear.is_adapted = True
 
     def finite_scores(self, batch: Batch) -> np.ndarray:
+        return self.finite_output(batch, PLAIN_SCORES).scores
+
+    def finite_output(self, batch: Batch, terms: TokenTerms) -> BatchOutput:
         """Scores a batch, and blames the user's weights if a score is not finite."""
-        scores = self.forward(batch).scores
-        if rows := batch.rows_text(~np.isfinite(scores)):
+        output = self.forward(batch, terms)
+        if rows := batch.rows_text(~np.isfinite(output.scores)):
             remedy = ", or use bf16: fp16 may have overflowed" * (self.config.precision.name == "float16")
             raise InputError(f"The model gives no finite score for {rows}. Check its weights for NaN{remedy}.")
-        return scores
+        return output
 
     def micro_batches(self, batch: Batch) -> list[MicroBatch]:
         """Returns this replica's micro-batches, padded with empty ones so that all ranks join every collective."""

@@ -1,4 +1,4 @@
-"""The `score` command: the model's log-probs, or its rewards, for every example of the training file."""
+"""The `score` command: the model's log-probs, rewards or divergences from a teacher, for every example of a file."""
 
 import datetime
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from paddle_post.arguments import Settings
+from paddle_post.arguments.hints import report_no_effect
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import atomic_file
 from paddle_post.common.log import Progress, logger
@@ -15,6 +16,7 @@ from paddle_post.common.ranks import Ranks
 from paddle_post.data import Example
 from paddle_post.data.example import Examples, TokenPath, scored_count
 from paddle_post.data.formats.generated import GENERATED, GENERATED_ALL
+from paddle_post.objectives.base import PLAIN_SCORES, SCORE
 from paddle_post.packing.batch import batches_of
 from paddle_post.parallel.fleet_ranks import join_ranks
 from paddle_post.training.control.out_of_memory import explaining_out_of_memory
@@ -28,11 +30,21 @@ def score(settings: Settings, output: Path) -> None:
         raise InputError("autotuner_benchmark would score random weights. Remove it.")
     if isinstance(settings.training.resume_from_checkpoint, str):
         raise InputError("score does not read resume_from_checkpoint. Give the checkpoint as model_name_or_path.")
-    settings = _with_every_reply(settings)
+    settings = _with_every_reply(_on_the_data(settings))
     ranks = join_ranks(settings.training.device)
     agree_on_commits(settings, {}, ranks)
     with ranks.together(), explaining_out_of_memory(settings, layout_for(settings, ranks)):
         _score(settings, ranks, output)
+
+
+def _on_the_data(settings: Settings) -> Settings:
+    """A teacher is compared with on the file's replies and on the whole vocabulary, however the config trains."""
+    if not settings.teacher_name:
+        return settings
+    if settings.teacher_top_k:
+        report_no_effect({"teacher_top_k": "score compares whole distributions"})
+    keys: dict[str, Any] = {"distill_on": "data", "teacher_top_k": None}
+    return replace(settings, training=replace(settings.training, **keys))
 
 
 def _with_every_reply(settings: Settings) -> Settings:
@@ -67,6 +79,7 @@ def _score(settings: Settings, ranks: Ranks, output: Path) -> None:
 
     from paddle_post.training.start import gpu_start  # these need Paddle
     from paddle_post.training.start.building import build_engine
+    from paddle_post.training.teacher.teachers import load_teacher
     from paddle_post.weights.loading.build import load_weights
 
     with gpu_start.kernels(job), ExitStack() as stack:
@@ -81,17 +94,21 @@ def _score(settings: Settings, ranks: Ranks, output: Path) -> None:
         file = ranks.each(open_output)
         engine = build_engine(job, job.model, frozen=True)
         load_weights(engine, job.model)
+        engine.teacher = load_teacher(job, None, 0, lambda: None)
+        terms = job.objective.token_terms(training=False) if engine.teacher else PLAIN_SCORES
         progress = stack.enter_context(Progress("Scoring", len(data), "example", plain=settings.training.disable_tqdm))
         for batch in batches_of(data, job.batching):
-            for index, scores in zip(batch.indices, batch.by_example(engine.finite_scores(batch)), strict=True):
+            sums = {name: batch.by_example(values) for name, values in engine.finite_output(batch, terms).sums.items()}
+            for place, index in enumerate(batch.indices):
                 if file:
-                    example = examples[index]
-                    line = _line(job, example, scores.tolist())
+                    example, measures = examples[index], {name: values[place].tolist() for name, values in sums.items()}
+                    scores = measures.pop(SCORE)
+                    line = _line(job, example, scores) | measures
                     if origin := origins.get(example.row):
                         line |= {"model": origin.model, "prompt_row": origin.prompt_row, "sample": origin.sample}
                         line["cut_off"] = origin.is_cut_off
                     file.write(json.dumps(line).encode() + b"\n")
-                    summary.add(example, scores.tolist(), line["tokens"])
+                    summary.add(example, scores, line["tokens"])
             progress.advance(len(batch))
     if ranks.leads:
         print(summary.text())
@@ -110,7 +127,7 @@ def _without_end(job: Job, example: Example) -> Example:
 def _line(job: Job, example: Example, scores: list[float]) -> dict[str, Any]:
     tokens = list(map(scored_count, example.replies))
     if not job.model.spec.reward_head:
-        return {"row": example.row, "logps": scores, "tokens": tokens}
+        return {"row": example.row, "divergences" if job.teacher_model else "logps": scores, "tokens": tokens}
     # The texts are included, since an empty or repeated candidate is left out and a long list is split.
     tokenizer, last_paths = job.datasets.tokenizer, (reply[-1] for reply in example.replies)
     texts = (tokenizer.vocabulary.decode(path.input_ids[path.scored].tolist()) for path in last_paths)

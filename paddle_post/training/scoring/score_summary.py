@@ -49,7 +49,7 @@ def read_origins(settings: Settings) -> dict[int, Origin]:
 class ScoreSummary:
     def __init__(self, settings: Settings, origins: dict[int, Origin], are_rewards: bool) -> None:
         self._settings, self._origins, self._are_rewards = settings, origins, are_rewards
-        self._what = "reward" if are_rewards else "log-prob a token"
+        self._what = "reward" if are_rewards else "divergence a token" if settings.teacher_name else "log-prob a token"
         self._examples = self._pairs = self._pairs_in_order = 0
         self._scores: list[float] = []
         self._by_model: dict[str, dict[Any, float]] = defaultdict(dict)

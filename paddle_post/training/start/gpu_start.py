@@ -5,9 +5,10 @@ from functools import partial
 
 import paddle
 
+from paddle_post.arguments.distillation_options import DistillationOptions
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
-from paddle_post.inference.kernel_checks import check_kernels
+from paddle_post.inference.kernel_checks import check_divergence, check_kernels
 from paddle_post.ops import Precision, devices, gpu
 from paddle_post.ops.gpu import hardware
 from paddle_post.training.start.building import config_for
@@ -33,6 +34,9 @@ def check(job: Job, trains: bool) -> None:
     check_kernels(config_for(job, job.model, frozen=not trains), job.layout, job.ranks, samples)
     for model in filter(None, (job.reference_model, job.teacher_model)):
         check_kernels(config_for(job, model, frozen=True), job.layout, job.ranks, samples=False)
+    if isinstance(options := job.settings.training, DistillationOptions):
+        config = config_for(job, job.model, frozen=not trains)
+        check_divergence(config, job.layout, job.ranks, options.distill_beta, is_stored=bool(options.teacher_top_k))
     _warn_of_slow_path(job.precision.is_mixed, job.settings.model.use_flash_attention)
 
 
