@@ -106,6 +106,13 @@ def norm_weight_gradient(
     tl.store(dweight + column, tl.sum(total, 0), column < WIDTH)
 
 
+def column_sums(device: Device, parts: Array, weight: Array) -> Array:
+    """The gradient of `weight`, in its shape and type, from the float32 `parts` that several programs summed."""
+    dweight, width = device.empty(weight.shape, dtype_of(weight)), math.prod(weight.shape)
+    device.launch(norm_weight_gradient, [triton.cdiv(width, 32)], parts, dweight, parts.shape[0], width, 32)
+    return dweight
+
+
 def _tiling(x: Array) -> tuple[int, int, dict[str, int]]:
     """Returns the number of rows, the number of blocks, and the kernels' constants."""
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
@@ -157,12 +164,10 @@ def backward(
     rows, programs, constants = _tiling(total)
     dx = device.empty(total.shape, dtype_of(total)) if wants_x else None
     dbranch = device.empty(total.shape, branch_dtype) if wants_x and branch_dtype else None
-    width, parts, dweight = total.shape[-1], None, None
+    parts = None
     if wants_weight:
         programs = min(programs, _PROGRAMS_PER_PROCESSOR * device.card.processors)
-        parts, dweight = device.empty([programs, width], "float32"), device.empty([width], dtype_of(weight))
+        parts = device.empty([programs, total.shape[-1]], "float32")
     arrays = (total, weight, dy, dtotal, dx, dbranch, parts)
     device.launch(norm_backward, [programs], *arrays, rows, float(epsilon), float(offset), **constants)
-    if wants_weight:
-        device.launch(norm_weight_gradient, [triton.cdiv(width, 32)], parts, dweight, programs, width, 32)
-    return dx, dbranch, dweight
+    return dx, dbranch, column_sums(device, parts, weight) if wants_weight else None

@@ -5,9 +5,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from paddle_post.kernels.activation_spec import SILU
-from paddle_post.kernels.cases import activation, attention, decoding, experts, head, norm, quantized, sampling
+from paddle_post.kernels.cases import (
+    activation,
+    attention,
+    convolution,
+    decoding,
+    experts,
+    gated_norm,
+    head,
+    norm,
+    quantized,
+    sampling,
+    scan,
+)
 from paddle_post.kernels.checking import KernelCase
 from paddle_post.models.config import DecoderConfig
+from paddle_post.models.hybrid_specs import LinearAttentionSpec, ShortConvolutionSpec
 from paddle_post.models.spec import AttentionSpec, ExpertsSpec, LatentAttentionSpec, LinearSpec, MLPSpec, NormSpec
 from paddle_post.ops.gpu.attention import flashmask_obstacle
 
@@ -25,6 +38,9 @@ class ModelCases:
         cases = [*self._norms(), *self._head()]
         for layer in self.config.spec.layers:
             cases += self._attention(layer.mixer) if isinstance(layer.mixer, AttentionSpec) else []
+            if isinstance(layer.mixer, ShortConvolutionSpec | LinearAttentionSpec):
+                cases += self._convolution(layer.mixer)
+            cases += self._linear_attention(layer.mixer) if isinstance(layer.mixer, LinearAttentionSpec) else []
             cases += self._quantized(layer.linears())
             cases += self._experts(layer.feed_forward) if isinstance(layer.feed_forward, ExpertsSpec) else []
             cases += self._activation(getattr(layer.feed_forward, "shared", layer.feed_forward))
@@ -74,6 +90,30 @@ class ModelCases:
             bias=block.qkv.bias,
             norm_offset=block.q_norm.offset if block.q_norm else None,
             **shape,
+        )
+
+    def _convolution(self, block: ShortConvolutionSpec | LinearAttentionSpec) -> Iterator[KernelCase]:
+        past, channels = block.cache(self.tensor_ranks).shapes[0]
+        shape: dict[str, Any] = {"channels": channels, "taps": past + 1, "dtype": self._dtype}
+        shape |= {"bias": block.conv_bias is not None, "silu": isinstance(block, LinearAttentionSpec)}
+        case = convolution.ForestConvolution(frozen=not self.config.table.trains(block.conv.name), **shape)
+        yield case
+        if self.samples:
+            yield from (replace(case, prefills=True), convolution.ConvolutionStep(**shape))
+
+    def _linear_attention(self, block: LinearAttentionSpec) -> Iterator[KernelCase]:
+        heads = block.local_heads(self.tensor_ranks)
+        yield scan.ForestScan(heads=heads, prefills=self.samples, dtype=self._dtype)
+        if self.samples:
+            yield scan.ScanStep(heads=heads, dtype=self._dtype)
+        values = heads.heads * heads.value_dim
+        yield gated_norm.GatedNorm(
+            rows=_PACK_TOKENS // 8,
+            width=values,
+            group=heads.value_dim if heads.is_delta else values // heads.key_heads,
+            gate_first=not heads.is_delta,
+            frozen=not self.config.table.trains(block.norm.name),
+            dtype=self._dtype,
         )
 
     def _bits(self, linear: LinearSpec) -> int | None:

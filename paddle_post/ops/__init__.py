@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 from paddle import Tensor
 
 from paddle_post.kernels.scan_layout import ForestSegments, ScanHeads
-from paddle_post.ops import cpu, devices, gpu, recurrence, reference
+from paddle_post.ops import cpu, devices, gpu, reference
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.divergence import DivergenceForm, Divergences, Logits, TopK
 from paddle_post.ops.experts import Balance, ExpertMatrices, ExpertMLPs
@@ -60,15 +60,15 @@ cache_attention = _by_device(cpu.cache.cache_attention, gpu.decoding.cache_atten
 cache_budget = _by_device(cpu.cache.cache_budget, gpu.decoding.cache_budget)
 cache_dtype = _by_device(cpu.cache.cache_dtype, lambda precision: precision.name)
 cache_write = _by_device(cpu.cache.cache_write, gpu.decoding.cache_write)
-causal_conv = _by_device(cpu.recurrence.causal_conv, recurrence.causal_conv)
-causal_conv_step = _by_device(cpu.recurrence.causal_conv_step, recurrence.causal_conv_step)
+causal_conv = _by_device(cpu.recurrence.causal_conv, gpu.recurrence.causal_conv)
+causal_conv_step = _by_device(cpu.recurrence.causal_conv_step, gpu.recurrence.causal_conv_step)
 dispatch = _by_device(cpu.experts.dispatch, gpu.experts.dispatch)
 divergence_form = _by_device(cpu.divergence.form, gpu.divergence.form)
 embedding = _by_device(cpu.linear.embedding, gpu.linear.embedding)
-gated_rms_norm = _by_device(cpu.recurrence.gated_rms_norm, recurrence.gated_rms_norm)
+gated_rms_norm = _by_device(cpu.recurrence.gated_rms_norm, gpu.recurrence.gated_rms_norm)
 linear = _by_device(cpu.linear.linear, gpu.linear.linear)
-linear_attention = _by_device(cpu.recurrence.linear_attention, recurrence.linear_attention)
-linear_attention_step = _by_device(cpu.recurrence.linear_attention_step, recurrence.linear_attention_step)
+linear_attention = _by_device(cpu.recurrence.linear_attention, gpu.recurrence.linear_attention)
+linear_attention_step = _by_device(cpu.recurrence.linear_attention_step, gpu.recurrence.linear_attention_step)
 logits = _by_device(cpu.head.logits, gpu.head.logits)
 master_dtype = _by_device(cpu.adamw.master_dtype, gpu.adamw.master_dtype)
 peak_flops = _by_device(cpu.matmul.peak_flops, gpu.hardware.peak_flops)

@@ -36,6 +36,20 @@ def apply(op: type[PyLayer], *inputs: Any) -> Any:
     return op.apply(*inputs) if paddle.is_grad_enabled() else op.forward(_Unrecorded(), *inputs)
 
 
+def contiguous(*tensors: Any) -> list[Any]:
+    return [x if x is None else x.contiguous() for x in tensors]
+
+
+def wanted_gradients(*inputs: Tensor | None) -> list[bool | None]:
+    """Whether each input needs a gradient, or None where it is absent."""
+    return [None if x is None else not x.stop_gradient for x in inputs]
+
+
+def returned_gradients(wanted: list[bool | None], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Autograd expects an entry for each input that is a tensor."""
+    return tuple(grad if wants else None for wants, grad in zip(wanted, grads, strict=True) if wants is not None)
+
+
 def gradient_listener(x: Tensor) -> Callable[[Tensor], None]:
     """What a linear calls with the gradient of `x` before it computes its weight's. The call may overwrite it."""
     return getattr(x, "gradient_listener", lambda _gradient: None)

@@ -16,7 +16,7 @@ from paddle_post.kernels.scan_layout import L2_EPSILON, ForestSegments, ScanHead
 from paddle_post.ops import recurrence
 from paddle_post.ops.cpu import native
 from paddle_post.ops.devices import FLOAT32, Precision
-from paddle_post.ops.gradients import Recipe, apply, recipe_of
+from paddle_post.ops.gradients import Recipe, apply, contiguous, recipe_of, returned_gradients, wanted_gradients
 from paddle_post.ops.recurrence import Convolution, StateSlots
 
 CHUNK = 32  # `kChunk` in csrc/linear_attention.cc
@@ -27,23 +27,9 @@ def _record(layout: str, *fields: Any) -> bytes:
     return struct.pack(layout, *(native.pointer(x) if isinstance(x, Tensor) else x or 0 for x in fields))
 
 
-def _contiguous(*tensors: Any) -> list[Any]:
-    return [x if x is None else x.contiguous() for x in tensors]
-
-
 def _low_copy(x: Tensor, precision: Precision) -> Tensor | None:
     keeps_low = precision.name == "bfloat16" and paddle.is_grad_enabled()
     return native.empty(*x.shape, dtype=paddle.bfloat16) if keeps_low else None
-
-
-def _wanted(*inputs: Tensor | None) -> list[bool | None]:
-    """Whether each input needs a gradient, or None where it is absent."""
-    return [None if x is None else not x.stop_gradient for x in inputs]
-
-
-def _returned(wanted: list[bool | None], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    """Autograd expects an entry for each input that is a tensor."""
-    return tuple(grad if wants else None for wants, grad in zip(wanted, grads, strict=True) if wants is not None)
 
 
 def causal_conv(
@@ -55,7 +41,7 @@ def causal_conv(
 ) -> tuple[Tensor, Tensor | None]:
     if not native.serves(x):
         return recurrence.causal_conv(x, conv, segments, initial, precision)
-    x, weight, bias, initial = _contiguous(x, conv.weight, conv.bias, initial)
+    x, weight, bias, initial = contiguous(x, conv.weight, conv.bias, initial)
     taps, low_copy = weight.shape[2], _low_copy(x, precision) if initial is None else None
     windows = segments.table(("windows", taps), partial(segments.windows, taps))
     y = apply(_Convolution, x, weight, bias, initial, low_copy, windows, conv.silu)
@@ -95,7 +81,7 @@ class _Convolution(PyLayer):
         windows: Tensor,
         silu: bool,
     ) -> Tensor:
-        ctx.form, ctx.wanted = (silu, windows), _wanted(x, weight, bias, initial, low_copy, windows)
+        ctx.form, ctx.wanted = (silu, windows), wanted_gradients(x, weight, bias, initial, low_copy, windows)
         ctx.save_for_backward(x if low_copy is None else low_copy, weight, bias, initial)
         return _convolved(silu, windows, x, weight, bias, initial, low_copy)
 
@@ -107,14 +93,14 @@ class _Convolution(PyLayer):
         dtaps = paddle.zeros([taps + 1, channels], "float32") if any(ctx.wanted[1:3]) else None
         inputs = (_filter(weight, bias, silu), x, initial, is_low, windows, x.shape[0])
         native.call("conv_backward", *inputs, dy.contiguous(), dx, dinitial, dtaps)
-        dweight, dbias = (None, None) if dtaps is None else _contiguous(dtaps[:taps].T.unsqueeze(1), dtaps[taps])
-        return _returned(ctx.wanted, dx, dweight, dbias, dinitial, None, None)
+        dweight, dbias = (None, None) if dtaps is None else contiguous(dtaps[:taps].T.unsqueeze(1), dtaps[taps])
+        return returned_gradients(ctx.wanted, dx, dweight, dbias, dinitial, None, None)
 
 
 def causal_conv_step(x: Tensor, conv: Convolution, slots: StateSlots) -> Tensor:
     if not native.serves(x):
         return recurrence.causal_conv_step(x, conv, slots)
-    y, (weight, bias) = native.empty(*x.shape), _contiguous(conv.weight, conv.bias)
+    y, (weight, bias) = native.empty(*x.shape), contiguous(conv.weight, conv.bias)
     native.call("conv_step", _filter(weight, bias, conv.silu), x.contiguous(), y, x.shape[0], *slots)
     return y
 
@@ -131,7 +117,7 @@ def linear_attention(
     if not native.serves(qkv):
         return recurrence.linear_attention(qkv, log_decay, rate, skip, heads, segments, initial)
     final = native.empty(len(segments.ends), *heads.state_shape) if len(segments.ends) else None
-    inputs = _contiguous(qkv, log_decay, rate, skip, initial)
+    inputs = contiguous(qkv, log_decay, rate, skip, initial)
     return apply(_LinearAttention, *inputs, final, heads, segments), final
 
 
@@ -163,7 +149,11 @@ class _LinearAttention(PyLayer):
         heads: ScanHeads,
         segments: ForestSegments,
     ) -> Tensor:
-        ctx.heads, ctx.segments, ctx.wanted = heads, segments, _wanted(qkv, log_decay, rate, skip, initial, final)
+        ctx.heads, ctx.segments, ctx.wanted = (
+            heads,
+            segments,
+            wanted_gradients(qkv, log_decay, rate, skip, initial, final),
+        )
         ctx.make_qkv, sources = recipe_of(qkv)
         ctx.save_for_backward(log_decay, rate, skip, initial, *sources)
         y = native.empty(qkv.shape[0], heads.heads * heads.value_dim)
@@ -179,7 +169,7 @@ class _LinearAttention(PyLayer):
         dinitial = paddle.zeros_like(initial) if ctx.wanted[4] else None
         inputs = _scan(ctx.heads, qkv, log_decay, rate, skip), _chunks(ctx.segments, initial)
         native.call("linear_attention_backward", *inputs, _record("6P", dy, *grads, dskip, dinitial))
-        return _returned(ctx.wanted, *grads, dskip.sum(axis=0) if ctx.wanted[3] else None, dinitial, None)
+        return returned_gradients(ctx.wanted, *grads, dskip.sum(axis=0) if ctx.wanted[3] else None, dinitial, None)
 
 
 def linear_attention_step(
@@ -187,7 +177,7 @@ def linear_attention_step(
 ) -> Tensor:
     if not native.serves(qkv):
         return recurrence.linear_attention_step(qkv, log_decay, rate, skip, heads, slots)
-    y, inputs = native.empty(qkv.shape[0], heads.heads * heads.value_dim), _contiguous(qkv, log_decay, rate, skip)
+    y, inputs = native.empty(qkv.shape[0], heads.heads * heads.value_dim), contiguous(qkv, log_decay, rate, skip)
     native.call("linear_attention_step", _scan(heads, *inputs), y, *slots)
     return y
 
@@ -203,7 +193,7 @@ def gated_rms_norm(
 ) -> Tensor:
     if not (native.serves(x) and native.serves(gate)):
         return recurrence.gated_rms_norm(x, gate, weight, group, epsilon, gate_first, precision)
-    x, gate, weight = _contiguous(x, gate, weight)
+    x, gate, weight = contiguous(x, gate, weight)
     shape = _record("5qd", *x.shape, group, weight.shape[0], gate_first, epsilon)
     low_copies = _low_copy(x, precision), _low_copy(gate, precision)
     y = apply(_GatedNorm, x, gate, weight, *low_copies, shape)
@@ -224,7 +214,7 @@ class _GatedNorm(PyLayer):
     def forward(
         ctx: Any, x: Tensor, gate: Tensor, weight: Tensor, low_x: Tensor | None, low_gate: Tensor | None, shape: bytes
     ) -> Tensor:
-        ctx.shape, ctx.wanted = shape, _wanted(x, gate, weight, low_x, low_gate)
+        ctx.shape, ctx.wanted = shape, wanted_gradients(x, gate, weight, low_x, low_gate)
         ctx.save_for_backward(*((x, gate) if low_x is None else (low_x, low_gate)), weight)
         return _normed(shape, x, gate, weight, low_x, low_gate)
 
@@ -234,4 +224,4 @@ class _GatedNorm(PyLayer):
         grads = native.empty(*x.shape), native.empty(*x.shape), native.empty(*weight.shape) if ctx.wanted[2] else None
         is_low = x.dtype == paddle.bfloat16
         native.call("gated_norm_backward", ctx.shape, x, gate, is_low, weight, dy.contiguous(), *grads)
-        return _returned(ctx.wanted, *grads, None, None)
+        return returned_gradients(ctx.wanted, *grads, None, None)

@@ -15,6 +15,7 @@ from paddle_post.ops.gpu import (
     linear,
     norm,
     pointwise,
+    recurrence,
     sampling,
 )
 
@@ -33,5 +34,6 @@ __all__ = [
     "linear",
     "norm",
     "pointwise",
+    "recurrence",
     "sampling",
 ]
