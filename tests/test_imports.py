@@ -13,7 +13,7 @@ from tests.tiny import run
 
 ORDER = [
     *("common", "arguments", "data", "packing", "kernels"),
-    *("ops", "models", "objectives", "parallel", "weights", "inference", "rewards", "run", "training"),
+    *("ops", "models", "objectives", "parallel", "weights", "inference", "rewards", "episodes", "run", "training"),
     *("planning", "evaluation", "report", "doctor", "cli"),
 ]
 ORACLES = {"torch", "transformers", "trl", "datasets", "peft"}

@@ -7,6 +7,7 @@ from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.objective_checks import idle_objective_keys
 from paddle_post.arguments.online_checks import idle_online_keys
 from paddle_post.arguments.settings import Settings
+from paddle_post.arguments.tool_checks import idle_tool_keys
 from paddle_post.common.log import logger
 from paddle_post.common.ranks import launched_ranks
 
@@ -73,6 +74,7 @@ def _idle_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     yield from idle_objective_keys(settings)
     yield from idle_online_keys(settings)
     yield from idle_distillation_keys(settings)
+    yield from idle_tool_keys(settings)
     yield from _idle_reply_keys(settings)
     if training.max_steps > 0:
         yield "num_train_epochs", "max_steps sets the length of the run"

@@ -54,8 +54,9 @@ class Key:
                 return ""
         if isinstance(value, str) and value.lower() in self.choices:
             return value.lower()
+        is_table = dict[str, str] in self.kinds and str(value).lstrip().startswith("{")
         for kind, converter in CONVERTERS.items():
-            if kind in self.kinds:
+            if kind in self.kinds and not (kind is str and is_table):
                 try:
                     converted = converter(value)
                 except PastLimit as error:

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from paddle_post.arguments.groups import setting
+from paddle_post.arguments.tool_options import ToolOptions
 
 
 @dataclass(kw_only=True)
-class RewardOptions:
+class RewardOptions(ToolOptions):
+    """Whatever samples replies to score them can offer tools too."""
+
     reward_funcs: list[str] | None = setting(
         None, "What scores a reply: a built-in reward such as math, a reward model, or file.py:function."
     )

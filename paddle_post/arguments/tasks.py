@@ -18,6 +18,7 @@ from paddle_post.arguments.objective_options import (
 )
 from paddle_post.arguments.online_options import GRPOOptions, OnlineOptions, PromptDataOptions
 from paddle_post.arguments.reward_options import RewardOptions
+from paddle_post.arguments.tool_options import ToolOptions
 
 
 @dataclass(kw_only=True)
@@ -173,6 +174,8 @@ class Task:
         common = {field.name for field in fields(TrainingArguments)}
         if not self.trains_on_rewards:
             common |= {field.name for field in fields(RewardOptions)}
+        if self.samples_replies:
+            common -= {field.name for field in fields(ToolOptions)}
         added = (field for field in fields(self.training) if field.name not in common)
         return tuple(field.name for field in added if not field.metadata.get("is_side"))
 

@@ -14,6 +14,7 @@ from paddle_post.arguments.online_checks import ONLINE_RANGES, online_contradict
 from paddle_post.arguments.settings import Settings
 from paddle_post.arguments.sources import check_sources
 from paddle_post.arguments.tasks import TASKS
+from paddle_post.arguments.tool_checks import TOOL_RANGES, tool_contradictions
 from paddle_post.arguments.values import SOURCES, shown
 from paddle_post.common.errors import InputError
 
@@ -87,6 +88,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     *OBJECTIVE_RANGES,
     *ONLINE_RANGES,
     *DISTILLATION_RANGES,
+    *TOOL_RANGES,
 ]
 
 _MINUS_ONE_MEANS_ONE = tuple(f"{axis}_parallel_degree" for axis in ("tensor", "pipeline", "context", "expert"))
@@ -159,6 +161,7 @@ def _contradictions(settings: Settings) -> Iterator[tuple[list[str], str]]:
     yield from objective_contradictions(settings)
     yield from online_contradictions(settings)
     yield from distillation_contradictions(settings)
+    yield from tool_contradictions(settings)
     if training.max_steps < 0 and training.num_train_epochs <= 0:
         yield ["num_train_epochs", "max_steps"], "num_train_epochs must be above 0, unless max_steps is set."
     # People often lower only max_seq_len, so the default max_prompt_len never counts as a contradiction.

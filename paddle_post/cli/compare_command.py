@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from paddle_post.arguments.keys import KEYS
 from paddle_post.arguments.reward_options import RewardOptions
-from paddle_post.cli.generate_command import add_generation_flags, reply_generators
+from paddle_post.cli.generate_command import add_generation_flags, reply_generators, toolbox_of
 from paddle_post.cli.model_flags import (
     add_cache_flags,
     at_least,
     cache_dir_of,
     from_flags,
-    number,
+    seconds,
     some_text,
 )
 from paddle_post.cli.row_flags import given_row_flags, row_options
@@ -25,10 +25,10 @@ from paddle_post.common.ownership import marked, refuse_foreign_output
 from paddle_post.common.ranks import Ranks
 
 if TYPE_CHECKING:
+    from paddle_post.episodes.toolbox import Toolbox
     from paddle_post.evaluation.compare.judges import Judge
     from paddle_post.evaluation.prompt_files import Question
 
-_seconds = number("a number of seconds, above 0 and up to a day", lambda value: 0 < value <= 86400)
 _ENDPOINT_FLAGS = ("judge_model", "judge_timeout", "judge_concurrency")
 
 
@@ -51,27 +51,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--judge", type=some_text, metavar="MODEL|URL", help="A chat model, or an OpenAI-compatible base URL.")
     add("--judge_criteria", type=some_text, metavar="TEXT", help="The question, as in 'Which reply is more polite?'")
     add("--judge_model", type=some_text, metavar="NAME", help="The server's model. Its key is read from JUDGE_API_KEY.")
-    add("--judge_timeout", type=_seconds, metavar="SECONDS", help="For each of three tries. Default: 120.")
+    add("--judge_timeout", type=seconds, metavar="SECONDS", help="For each of three tries. Default: 120.")
     add("--judge_concurrency", type=at_least(1), metavar="N", help="Questions at once. Default: 4.")
     add_generation_flags(parser, "sampling; without --temperature, the models take the likeliest tokens", seed="0")
 
 
 def run(args: argparse.Namespace) -> None:
-    from paddle_post.evaluation.compare.job import ComparisonJob  # not needed for --help
+    from paddle_post.episodes.toolbox import rewards_with  # not needed for --help
+    from paddle_post.evaluation.compare.job import ComparisonJob
     from paddle_post.inference.sampling import SAMPLING_KEYS
-    from paddle_post.rewards import Rewards
 
     output = args.output.expanduser()
     page = _check_output(output)
     _refuse_idle_flags(args)
     cache_dir = cache_dir_of(args)
-    questions = _questions(args)
-    options = _reward_options(args, questions)
+    toolbox = toolbox_of(args)
+    questions = _questions(args, toolbox)
+    options = _reward_options(args, questions, bool(toolbox and toolbox.rewards))
     with ExitStack() as stack:
-        rewards = stack.enter_context(closing(Rewards(options, args.device or "auto"))) if options else None
+        rewards = (
+            stack.enter_context(closing(rewards_with(toolbox, options, args.device or "auto"))) if options else None
+        )
         sampling = {key: getattr(args, key) for key in SAMPLING_KEYS} | {"temperature": args.temperature or 0.0}
         seed = (args.seed or 0) if args.temperature else args.seed
-        generators = reply_generators(args, sampling=sampling, seed=seed)
+        generators = reply_generators(args, [toolbox] * len(args.models), sampling=sampling, seed=seed)
         ranks = generators[0].model.ranks
         judge = _judge(args, cache_dir, ranks)
         make_folder(output.parent, "--output")
@@ -117,7 +120,7 @@ def _refuse_idle_flags(args: argparse.Namespace) -> None:
             raise InputError(f"--{flag} needs {what}. Give that, or remove the flag.")
 
 
-def _questions(args: argparse.Namespace) -> list["Question"]:
+def _questions(args: argparse.Namespace, toolbox: "Toolbox | None") -> list["Question"]:
     from paddle_post.arguments.tasks import GRPODataArgument
     from paddle_post.evaluation.compare.held_out import held_out_questions
     from paddle_post.evaluation.prompt_files import read_questions
@@ -125,13 +128,15 @@ def _questions(args: argparse.Namespace) -> list["Question"]:
     path = args.prompts.expanduser()
     if not path.is_dir():
         options = GRPODataArgument(**vars(row_options(args)), field_answer=args.field_answer)
-        return read_questions(path, options=options, for_rewards=True)
+        return read_questions(path, options=options, for_rewards=True, tools=toolbox.offered if toolbox else None)
     if given := [*given_row_flags(args), *["field_answer"] * bool(args.field_answer)]:
         raise InputError(f"--{given[0]} is for a file. A run's dev set is read as the run read it; remove the flag.")
-    return held_out_questions(path)
+    return held_out_questions(path, toolbox)
 
 
-def _reward_options(args: argparse.Namespace, questions: list["Question"]) -> RewardOptions | None:
+def _reward_options(
+    args: argparse.Namespace, questions: list["Question"], environments_reward: bool
+) -> RewardOptions | None:
     def listed(flag: str) -> Any:
         """Each word may be a list itself, as training takes them."""
         try:
@@ -142,6 +147,8 @@ def _reward_options(args: argparse.Namespace, questions: list["Question"]) -> Re
     if args.reward_funcs:
         weights = listed("reward_weights") or None
         return from_flags(RewardOptions, args, reward_funcs=listed("reward_funcs"), reward_weights=weights)
+    if environments_reward:
+        return RewardOptions()
     if args.judge:
         return None
     if any(question.prompt and question.prompt.answer for question in questions):

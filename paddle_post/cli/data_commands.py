@@ -12,10 +12,12 @@ from paddle_post.common.files import atomic_file
 from paddle_post.common.log import logger
 from paddle_post.data import Datasets, Examples, example_record, load_datasets, render_example, render_lengths
 from paddle_post.data.sources import train_sources
+from paddle_post.episodes.toolbox import offered_tools
 
 
 def preprocess(settings: Settings, date: datetime.date) -> Datasets:
-    datasets = load_datasets(settings, date, train=settings.training.do_train, dev=settings.evaluates)
+    tools = offered_tools(settings)
+    datasets = load_datasets(settings, date, train=settings.training.do_train, dev=settings.evaluates, tools=tools)
     for path, folder in datasets.stores:
         logger.info("%s is prepared in %s, which can stand for it as a data path.", path, folder)
     return datasets
@@ -23,7 +25,7 @@ def preprocess(settings: Settings, date: datetime.date) -> Datasets:
 
 def inspect(settings: Settings, date: datetime.date, json_path: Path | None, rows: int) -> None:
     """Print the first `rows` training examples and the lengths. `json_path` gets every example."""
-    datasets = load_datasets(settings, date, train=True, dev=False)
+    datasets = load_datasets(settings, date, train=True, dev=False, tools=offered_tools(settings))
     examples = datasets.train
     assert examples is not None
     names = list(examples.report.get("sources", [""]))

@@ -1,18 +1,22 @@
 """The flags of `generate`, some of which `compare` shares."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paddle_post.cli.model_flags import add_model_flags, at_least, from_flags, some_text
+from paddle_post.arguments.keys import KEYS
+from paddle_post.arguments.tool_options import TOOL_LIMITS, ToolOptions
+from paddle_post.cli.model_flags import add_model_flags, at_least, from_flags, seconds, some_text
 from paddle_post.cli.row_flags import add_row_flags, given_row_flags, row_options
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import make_folder
 from paddle_post.common.ownership import json_lines, refuse_foreign_output
 from paddle_post.common.ranks import launched_ranks
-from paddle_post.data.formats.generated import GENERATED_KEYS, REQUEST_KEYS
+from paddle_post.data.formats.generated import EPISODE_KEY, GENERATED_KEYS, REQUEST_KEYS
 
 if TYPE_CHECKING:
+    from paddle_post.episodes.toolbox import Toolbox
     from paddle_post.evaluation.replies import ReplyGenerator
 
 
@@ -40,16 +44,41 @@ def add_generation_flags(parser: argparse.ArgumentParser, sampling_title: str, s
     add("--repetition_penalty", type=float, metavar="R", help="Above 1, it lowers the tokens that have occurred.")
     add("--num_samples", type=at_least(1), metavar="N", help="Replies to each prompt. Default: 1.")
     add("--seed", type=at_least(0), metavar="N", help=f"Default: {seed}.")
+    add, keys = parser.add_argument_group("tools").add_argument, KEYS["grpo"]
+    add("--tools", nargs="+", action="extend", metavar="FILE:FUNCTION", help=keys["tools"].help)
+    add("--environment_factory", metavar="FILE:CLASS", help=keys["environment_factory"].help)
+    for name in TOOL_LIMITS:
+        default = f" Default: {keys[name].default:g}." if keys[name].default else ""
+        kind = seconds if name == "tool_timeout" else at_least(int(name == "tool_concurrency"))
+        add(f"--{name}", type=kind, metavar="N", help=keys[name].help + default)
     add_row_flags(parser)
     add_model_flags(parser)
 
 
-def reply_generators(args: argparse.Namespace, **overrides: Any) -> list["ReplyGenerator"]:
+def toolbox_of(args: argparse.Namespace) -> "Toolbox | None":
+    from paddle_post.episodes.toolbox import Toolbox  # not needed for --help
+
+    try:
+        tools = [entry for word in args.tools or () for entry in KEYS["grpo"]["tools"].convert(word) or ()]
+        factory = KEYS["grpo"]["environment_factory"].convert(args.environment_factory)
+    except ValueError as error:
+        raise InputError(f"--tools or --environment_factory {error}") from None
+    options = from_flags(ToolOptions, args, tools=tools, environment_factory=factory)
+    if not options.has_tools and (given := [name for name in TOOL_LIMITS if getattr(args, name) is not None]):
+        raise InputError(f"--{given[0]} needs --tools or --environment_factory. Give one, or remove the flag.")
+    return Toolbox.of(options)
+
+
+def reply_generators(
+    args: argparse.Namespace, toolboxes: Sequence["Toolbox | None"], **overrides: Any
+) -> list["ReplyGenerator"]:
+    """`toolboxes` has one for each model."""
     from paddle_post.evaluation.replies import GenerationOptions, ReplyGenerator  # not needed for --help
     from paddle_post.inference.model import InferenceOptions, LanguageModel
 
     settings, options = from_flags(GenerationOptions, args, **overrides), from_flags(InferenceOptions, args)
-    return [ReplyGenerator(LanguageModel(name, options), settings) for name in args.models]
+    pairs = zip(args.models, toolboxes, strict=True)
+    return [ReplyGenerator(LanguageModel(name, options), settings, toolbox) for name, toolbox in pairs]
 
 
 def run(args: argparse.Namespace) -> None:
@@ -60,10 +89,14 @@ def run(args: argparse.Namespace) -> None:
     _refuse_conflicts(args)
     if launched_ranks() > 1 and not (args.prompt or args.prompts):
         raise InputError("Launched ranks cannot read a chat from the terminal. Give --prompt or --prompts.")
-    questions = read_questions(args.prompts.expanduser(), args.raw, row_options(args)) if args.prompts else []
+    toolboxes = [toolbox_of(args) for _ in args.models]  # in a chat, each model keeps its environment
+    questions = []
+    if args.prompts:
+        tools = toolboxes[0].offered if toolboxes[0] else None
+        questions = read_questions(args.prompts.expanduser(), args.raw, row_options(args), bool(tools), tools)
     for number, text in enumerate(args.prompt or (), 1):
         questions.append(Question((console.typed_turn(text, "--prompt"),), "--prompt", number))
-    generators = reply_generators(args, sampling={key: getattr(args, key) for key in SAMPLING_KEYS})
+    generators = reply_generators(args, toolboxes, sampling={key: getattr(args, key) for key in SAMPLING_KEYS})
     if args.output:
         make_folder(args.output.parent, "--output")
     if questions:
@@ -73,7 +106,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _refuse_conflicts(args: argparse.Namespace) -> None:
-    for flag in ("system", "chat_template", "chat_template_kwargs"):
+    for flag in ("system", "chat_template", "chat_template_kwargs", "tools", "environment_factory"):
         if args.raw and getattr(args, flag):
             raise InputError(f"--{flag} needs the chat template, which --raw leaves out. Remove one of them.")
     if not args.prompts and (given := given_row_flags(args)):
@@ -84,4 +117,6 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
     if args.output and args.prompts and args.output.resolve() == args.prompts.expanduser().resolve():
         raise InputError(f"--output: {args.output} is the file of prompts. Give another file.")
     if args.output:
-        refuse_foreign_output(args.output, json_lines(lambda keys: keys - {*REQUEST_KEYS} == {*GENERATED_KEYS}))
+        refuse_foreign_output(
+            args.output, json_lines(lambda keys: keys - {*REQUEST_KEYS, EPISODE_KEY} == {*GENERATED_KEYS})
+        )

@@ -78,6 +78,9 @@ def number(description: str, is_valid: Callable[[float], bool]) -> Callable[[str
     return parse
 
 
+seconds = number("a number of seconds, above 0 and up to a day", lambda value: 0 < value <= 86400)
+
+
 def some_text(text: str) -> str:
     if not text or text.encode(errors="replace").decode() != text:
         raise argparse.ArgumentTypeError("it is empty, or not UTF-8")

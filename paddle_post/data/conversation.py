@@ -138,5 +138,10 @@ def with_reply(prompt: Turns, reply: str) -> Turns:
     return (*prompt, Message("assistant", reply))
 
 
+def with_turns(prompt: Turns, episode: Turns) -> Turns:
+    """Append an episode to a prompt. Its first turn already holds any start of the reply that the prompt ends with."""
+    return (*(prompt[:-1] if prompt[-1].role == "assistant" else prompt), *episode)
+
+
 def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)

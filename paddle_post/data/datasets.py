@@ -17,13 +17,16 @@ from paddle_post.common.log import logger
 from paddle_post.common.named_model import NamedModel
 from paddle_post.data.holdout import Subset, hold_out
 from paddle_post.data.mixture import Mixture
+from paddle_post.data.offered_tools import OfferedTools
 from paddle_post.data.report import REASONS, rows_text
+from paddle_post.data.rows import store_rows
 from paddle_post.data.sources import Source, dev_sources, train_sources
 from paddle_post.data.store.preparation import prepare
 from paddle_post.data.store.prepared import PreparedData
 from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
 REPORT_FILES = ("data_report.json", "skipped_rows.jsonl")
+_EMPTY_PROMPTS = 3840  # most batch sizes divide it
 
 Split = PreparedData | Subset | Mixture  # each is an `Examples`
 
@@ -35,6 +38,7 @@ class Datasets:
     dev: dict[str, Split]  # by name; a lone dev set is named ""
     stores: list[tuple[str, Path]] = field(default_factory=list)  # each source's path and prepared folder
     overlaps: dict[str, dict[str, int]] = field(default_factory=dict)  # of each dev set with the training data
+    date: datetime.date = field(default_factory=datetime.date.today)  # the day that templates saw
 
     def _splits(self) -> dict[str, Split]:
         train = {} if self.train is None else {"train": self.train}
@@ -88,15 +92,26 @@ def load_tokenizer(settings: Settings) -> ChatTokenizer:
     return tokenizer
 
 
-def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: bool, as_task: str = "") -> Datasets:
-    """Load the requested splits. `date` is the day that templates see, and `as_task` overrides the run's task."""
+def load_datasets(
+    settings: Settings,
+    date: datetime.date,
+    *,
+    train: bool,
+    dev: bool,
+    as_task: str = "",
+    tools: OfferedTools | None = None,
+) -> Datasets:
+    """Load the requested splits. `date` is the day that templates see, and `as_task` overrides the run's task.
+
+    Prompts that await replies offer `tools`.
+    """
     data, tokenizer = settings.data, load_tokenizer(settings)
     stores: list[tuple[str, Path]] = []
 
     def prepared(source: Source) -> PreparedData:
         source = replace(source, task=as_task or settings.task_row.reads_as or source.task)
         if source.has_prompts:
-            source = replace(source, reply_room=settings.reply_room)
+            source = replace(source, reply_room=settings.reply_room, tools=tools)
         # Do not compute the replies that this loss ignores.
         elif getattr(settings.training, "list_loss", None) == "best_worst":
             source = replace(source, options=replace(source.options, max_replies=2))  # type: ignore[call-arg]
@@ -108,6 +123,8 @@ def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: 
     dev_sets: dict[str, Split] = {}
     if train or (dev and data.dev_fraction):
         sources = train_sources(data, settings.task)
+        if tools and tools.has_environments and settings.task_row.samples_replies:
+            sources = [_or_empty_prompts(source, settings) for source in sources]
         whole = list(map(prepared, sources))
         parts: Sequence[PreparedData | Subset] = whole
         if data.dev_fraction:
@@ -127,7 +144,18 @@ def load_datasets(settings: Settings, date: datetime.date, *, train: bool, dev: 
         for name, examples in dev_sets.items()
         if training is not None
     }
-    return Datasets(tokenizer, training, dev_sets, stores, overlaps)
+    return Datasets(tokenizer, training, dev_sets, stores, overlaps, date)
+
+
+def _or_empty_prompts(source: Source, settings: Settings) -> Source:
+    """Without any data, the environment supplies the whole of every prompt, as in TRL."""
+    training = settings.training
+    if source.path != DataArgument.train_dataset_path or Path(source.path).exists():
+        return source
+    if training.max_steps <= 0:
+        raise InputError("The run has an environment and no data, so set max_steps. Or give train_dataset_path.")
+    rows: list[dict[str, Any]] = [{"prompt": ""}] * (training.global_batch_size or _EMPTY_PROMPTS)
+    return replace(source, path=str(store_rows(rows, "empty_prompts", settings.cache_dir)))
 
 
 def _mixture(sources: Sequence[Source], parts: Sequence[PreparedData | Subset], data: DataArgument) -> Mixture:

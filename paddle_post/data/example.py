@@ -30,6 +30,19 @@ class PromptRow(NamedTuple):
     # The full `prompt`, `tools` and `chat_template_kwargs`, set when the model sees more than `prompt` above.
     request: dict[str, Any] | None = None
 
+    def with_observation(self, text: str) -> "PromptRow":
+        """Returns the row with an environment's text at the end of its last message."""
+
+        def extended(prompt: Any) -> Any:
+            if isinstance(prompt, str):
+                return prompt + text
+            return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + text}]
+
+        if not text:
+            return self
+        request = self.request and self.request | {"prompt": extended(self.request["prompt"])}
+        return self._replace(prompt=extended(self.prompt), request=request)
+
 
 @dataclass(frozen=True, eq=False)
 class Example:

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_post.data.example import PromptRow, Reply, TokenPath
+from paddle_post.data.example import PromptRow, Reply, TokenPath, common_length
+
+FAILURES = ("error", "unknown_tool", "timeout", "too_long")  # of a call
 
 
 class Episode(NamedTuple):
@@ -38,6 +41,7 @@ class Rollout:
     episode: Episode | None = None  # where tools were on offer
     environment: Any = None  # the user's object. Only the rank `host` has it, and only until the next sample
     host: int | None = None
+    observation: str = ""  # what the environment added to the prompt's last message
     columns: dict[str, Any] = field(default_factory=dict)  # what rollout_func adds to the row, for the rewards
     reward: float = np.nan  # the weighted sum of `rewards`, or NaN where none applies
     rewards: list[float] = field(default_factory=list)  # by reward function
@@ -51,8 +55,17 @@ class Rollout:
         return sum(self.scored) + sum(sum(scored) for _, scored in self.branches)
 
     @property
+    def tokens_after_prompt(self) -> int:
+        """The tokens of its tree, without the prompt. A branch shares its start with the path before it."""
+        paths = [np.array(ids) for ids in (self.prompt_ids + self.ids, *(ids for ids, _ in self.branches))]
+        return len(self.ids) + sum(len(path) - common_length(before, path) for before, path in pairwise(paths))
+
+    @property
     def ids_before_stop(self) -> list[int]:
-        return self.ids if self.stop_id is None else self.ids[:-1]
+        """The ids of the last turn."""
+        ids, scored = self.branches[-1] if self.branches else (self.ids, self.scored)
+        first = len(ids) - scored[::-1].index(False) if False in scored else 0
+        return ids[first : None if self.stop_id is None else -1]
 
     @property
     def finish(self) -> str:
@@ -61,6 +74,19 @@ class Rollout:
     def as_reply(self) -> Reply:
         first = (self.prompt_ids + self.ids, [False] * len(self.prompt_ids) + self.scored)
         return tuple(TokenPath(np.array(ids, np.int32), np.array(scored)) for ids, scored in (first, *self.branches))
+
+
+def tool_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """The first two are TRL's. There are none for replies that were offered no tools."""
+    if not (episodes := [rollout.episode for rollout in rollouts if rollout.episode]):
+        return {}
+    calls, failures = sum(one.calls for one in episodes), [cause for one in episodes for cause in one.failures]
+    return {
+        "tools/call_frequency": calls / len(episodes),
+        "tools/failure_frequency": len(failures) / max(calls, 1),
+        **{f"tools/failures/{cause}": failures.count(cause) / max(calls, 1) for cause in FAILURES},
+        "tools/unanswered_ratio": sum(bool(one.cut) for one in episodes) / len(episodes),
+    }
 
 
 class ReplyGroup(NamedTuple):
@@ -73,6 +99,11 @@ class ReplyGroup(NamedTuple):
     @property
     def rewards(self) -> np.ndarray:
         return np.array([rollout.reward for rollout in self.rollouts])
+
+    @property
+    def host(self) -> int | None:
+        """The rank that holds its replies' environments, if they have any."""
+        return self.rollouts[0].host
 
     @property
     def is_tied(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from paddle_post.arguments import TASKS, DataArgument
 from paddle_post.data.custom_formats import CustomFormat
+from paddle_post.data.offered_tools import OfferedTools
 
 _SOURCE_KEYS = ("path", "name", "weight")
 
@@ -21,6 +22,7 @@ class Source:
     shares_folder: bool = False  # with the training data, so only a part that is named as dev data may be used
     custom: CustomFormat | None = None  # rewrites each row before its format is found
     reply_room: int = 0  # the tokens that a prompt must leave free within max_seq_len
+    tools: OfferedTools | None = None  # that every prompt offers
     purpose: str = ""  # why it is read, where that is neither to train nor to evaluate
 
     @property
@@ -44,6 +46,11 @@ class Source:
     def has_prompts(self) -> bool:
         """Whether the examples are prompts that await replies, and not replies to learn from."""
         return self.example_kind == "prompt"
+
+    @property
+    def has_environments(self) -> bool:
+        """Whether a prompt may be empty, because an environment can supply its text."""
+        return bool(self.tools and self.tools.has_environments)
 
     @property
     def prompt_limit(self) -> int:

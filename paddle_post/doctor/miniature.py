@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from paddle_post.arguments import TASKS, Settings
 from paddle_post.arguments.online_options import OnlineOptions
 from paddle_post.arguments.reward_options import RewardOptions
+from paddle_post.arguments.tool_options import ToolOptions
 from paddle_post.common.files import write_json
 from paddle_post.models.families import parse_spec
 from paddle_post.models.families.small_config import small_config
@@ -83,6 +84,8 @@ def miniature_settings(settings: Settings, folder: Path) -> Settings:
     if getattr(settings.training, "reward_funcs", None) or settings.task_row.trains_on_rewards:
         # The job's reward functions would need the columns of its rows.
         follows |= vars(RewardOptions(reward_funcs=["length"]))
+    if isinstance(settings.training, ToolOptions):  # a random model calls no tool
+        follows |= vars(ToolOptions())
     if settings.training.eval_replies or settings.training.eval_reply_length or "reward_funcs" in follows:
         follows |= _FEW_REPLIES if settings.training.eval_replies != 0 else {}
     if isinstance(settings.training, OnlineOptions):

@@ -19,6 +19,7 @@ from paddle_post.common.ranks import ONE_PROCESS, Ranks
 from paddle_post.data.datasets import named_policy
 from paddle_post.doctor.findings import CheckResult
 from paddle_post.doctor.miniature import LEARNING_RATE, SAVED_STEP, STEPS, miniature_settings, write_miniature
+from paddle_post.episodes.toolbox import Toolbox
 from paddle_post.models.families.small_config import WIDTH
 from paddle_post.ops import FLOAT32, Precision
 from paddle_post.ops.parity import tolerance
@@ -47,6 +48,7 @@ class Rehearsal:
         model = settings.model
         self._model_config, spec, _ = ranks.each(lambda: find_model(named_policy(model)).read_configs())
         self.layout, self._ranks = choose_layout(settings, spec, ranks.count), ranks
+        ranks.each(lambda: Toolbox.of(settings.training))  # the miniature runs none of them, so they are checked here
         if model.lora:  # by their names within a layer, as the miniature has fewer layers
             lora = choose_lora(model, spec, None, new_tokens=False)
             targets, whole = (_within_a_layer(names) for names in (lora.modules, lora.trained))

@@ -11,8 +11,9 @@ from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import make_folder, read_json_object, value_digest, write_json
 from paddle_post.common.log import Progress, logger
 from paddle_post.common.ranks import Ranks
+from paddle_post.data.rollout import Episode
 from paddle_post.inference.model import LanguageModel
-from paddle_post.inference.requests import Completion, Prompt
+from paddle_post.inference.requests import Completion, Prompt, SampledTurn
 
 _VERSION = 1
 Request = TypeVar("Request")
@@ -77,11 +78,27 @@ class KeptAnswers:
     def completions(
         self, title: str, keys: Sequence[str], prompts: Sequence[Prompt], model: LanguageModel
     ) -> list[Completion]:
+        passing: dict[int, Completion] = {}  # episodes in which a tool ran out of time, which it may not do again
+
         def ask(missing: Sequence[Prompt]) -> Iterator[dict[int, Any]]:
             for finished in model.complete(missing):
-                yield {number: (one.ids, one.stopped, one.stop_id, one.entropy) for number, one in finished.items()}
+                lasting = {number: one for number, one in finished.items() if not _ran_out_of_time(one)}
+                passing.update({id(missing[number]): finished[number] for number in finished.keys() - lasting.keys()})
+                yield {number: one[: None if one.episode else 4] for number, one in lasting.items()}
 
-        return [Completion(*fields) for fields in self.of(title, keys, prompts, ask)]
+        stored, asked = self.of(title, keys, prompts, ask), dict(zip(keys, prompts, strict=True))
+        return [_completion(*one) if one else passing[id(asked[key])] for key, one in zip(keys, stored, strict=True)]
+
+
+def _ran_out_of_time(completion: Completion) -> bool:
+    return bool(completion.episode and "timeout" in completion.episode.failures)
+
+
+def _completion(*fields: Any) -> Completion:
+    """From its fields as JSON gives them back. Only an episode has the last two."""
+    found = Completion(*fields)
+    turns = [SampledTurn(*turn) for turn in found.turns]
+    return found._replace(turns=turns, episode=Episode(*found.episode) if found.episode else None)
 
 
 def pin_date(models: Sequence[LanguageModel], cache_dir: Path | None, job: Callable[[Path], Any]) -> None:

@@ -5,7 +5,7 @@ import shutil
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -14,11 +14,13 @@ from typing import Any
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import atomic_file
 from paddle_post.common.log import Progress, logger
-from paddle_post.data.conversation import InvalidRow, Message, TemplateInputs, Turns
+from paddle_post.data.conversation import InvalidRow, Message, TemplateInputs, Turns, json_text
 from paddle_post.data.formats.fields import as_text
-from paddle_post.data.formats.generated import REQUEST_KEYS
+from paddle_post.data.formats.generated import EPISODE_KEY, REQUEST_KEYS
 from paddle_post.data.rollout import Rollout
 from paddle_post.data.tokens.prompts import message_fields
+from paddle_post.episodes.contexts import conversation_after, observed
+from paddle_post.episodes.sampler import continuing
 from paddle_post.evaluation.prompt_files import Question
 from paddle_post.evaluation.replies import ReplyGenerator
 from paddle_post.inference.requests import Prompt
@@ -61,11 +63,14 @@ def chat(generators: Sequence[ReplyGenerator]) -> None:
     """Runs a chat in which each input line is a turn. Each model sees only the replies that it gave."""
     logger.info("Type one message per line. /reset starts a new conversation, and /exit or Ctrl-D quits.")
     histories: list[Turns] = [()] * len(generators)
+    fresh = [generator.sampler for generator in generators]
     for number, line in enumerate(_typed_lines(), 1):
         if line.strip() == "/exit":
             break
         if line.strip() == "/reset":
             histories = [()] * len(generators)
+            for generator, sampler in zip(generators, fresh, strict=True):
+                generator.sampler = sampler
         elif line.strip():
             try:
                 asked = [(*history, typed_turn(line, f"Line {number}")) for history in histories]
@@ -85,7 +90,9 @@ def chat(generators: Sequence[ReplyGenerator]) -> None:
                     _generate(generator, [prompt])[0] for generator, prompt in zip(generators, prompts, strict=True)
                 ]
                 print(_side_by_side(generators, replies), end="\n\n", flush=True)
-            histories = [(*turns, Message("assistant", one.text)) for turns, one in zip(asked, replies, strict=True)]
+            histories = list(map(conversation_after, asked, replies))
+            for generator, reply in zip(generators, replies, strict=True):
+                generator.sampler = continuing(generator.sampler, reply)
 
 
 def _asked(question: Question) -> str:
@@ -107,10 +114,23 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _stream(generator: ReplyGenerator, prompt: Prompt) -> Rollout:
-    reply = generator.stream(prompt, _show)
+    if generator.toolbox:  # a turn is known to be the reply only once it ends without a call
+        (reply,) = generator.sampler.sample([prompt])
+        _show_calls(reply)
+        _show(reply.text)
+    else:
+        reply = generator.stream(prompt, _show)
     _show("\n")
     _report_cuts(generator, [reply])
     return reply
+
+
+def _show_calls(reply: Rollout) -> None:
+    for message in reply.episode.messages if reply.episode else ():
+        for call in message.get("tool_calls", ()):
+            print(f"[call] {call['function']['name']} {json_text(call['function']['arguments'])}", file=sys.stderr)
+        if message["role"] == "tool":
+            print(f"[result] {message['content']}", file=sys.stderr)
 
 
 def _generate(generator: ReplyGenerator, prompts: Sequence[Prompt]) -> list[Rollout]:
@@ -120,7 +140,13 @@ def _generate(generator: ReplyGenerator, prompts: Sequence[Prompt]) -> list[Roll
     return replies
 
 
-def _report_cuts(generator: ReplyGenerator, replies: Iterable[Rollout]) -> None:
+def _report_cuts(generator: ReplyGenerator, replies: Sequence[Rollout]) -> None:
+    if unanswered := sum(bool(reply.episode and reply.episode.cut) for reply in replies):
+        logger.warning(
+            "%d of %d replies end with a call that got no result. See --max_new_tokens and "
+            "--max_tool_calling_iterations.",
+            *(unanswered, len(replies)),
+        )
     counts = Counter(reply.finish for reply in replies)
     for finish, cause in (("length", "--max_new_tokens"), ("context", generator.model.limit)):
         if counts[finish]:
@@ -159,9 +185,16 @@ def _save(
                 for generator, model_replies in zip(generators, replies, strict=True):
                     reply = model_replies[number]
                     line = {"row": question.row, "sample": sample + 1, "model": generator.model.name}
-                    line |= {"prompt": _asked(question), "reply": reply.text, "finish": reply.finish}
+                    line |= {
+                        "prompt": _asked(question) + reply.observation,
+                        "reply": reply.text,
+                        "finish": reply.finish,
+                    }
                     line |= {"token_ids": reply.ids_before_stop}
-                    line |= _request(generator.turns(question), question.context)
+                    line |= _request(
+                        observed(generator.turns(question), reply.observation), generator.context(question)
+                    )
+                    line |= {EPISODE_KEY: reply.episode.messages} if reply.episode else {}
                     file.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror}.") from None

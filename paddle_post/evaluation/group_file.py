@@ -16,7 +16,7 @@ from paddle_post.common.files import atomic_file, make_folder
 from paddle_post.common.log import logger
 from paddle_post.common.ownership import lines_of, refuse_foreign_output
 
-VERSION = 2
+VERSION = 3  # since 3, a response may be the list of an episode's messages
 COMPLETIONS = "sampled_ids"  # only the unfinished file has this field, so that its replies can be scored again
 _STAMP = "sampled"
 _LINE_START = b'{"sampled": '

@@ -2,22 +2,26 @@
 
 import datetime
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from paddle_post.data import ChatTokenizer, Example
-from paddle_post.data.conversation import InvalidRow, with_reply
+from paddle_post.data.conversation import InvalidRow
 from paddle_post.data.example import PromptRow
 from paddle_post.data.formats.prompts import conversation_of
 from paddle_post.data.rollout import Rollout
 from paddle_post.data.tokens.rendering import Renderer
+from paddle_post.episodes.contexts import conversation_after
 from paddle_post.rewards import Rewards
 
 # Training ends each reply with the end token, so one that was cut off would teach the model where to stop.
 LEFT_OUT = {
     "cut_off": "max_completion_length cut them off",
+    "unanswered": "they end with a call that got no result",
+    "other_prompt": "their environment gave them another prompt than the rest of their group",
     "empty": "they are empty",
     "unscored": "no reward applies to them",
     "refused_by_template": "the chat template would refuse or alter their text",
@@ -30,9 +34,13 @@ class GroupLines:
 
     def line(self, example: Example, replies: Sequence[Rollout]) -> dict[str, Any]:
         """The best reply comes first, and tied replies stay in the order in which they were sampled."""
-        row = example.prompt
-        assert row
-        faults = [(reply, self._fault(row, reply)) for reply in replies]
+        assert example.prompt
+        observation = statistics.mode(reply.observation for reply in replies)
+        row = example.prompt.with_observation(observation)
+        faults = [
+            (reply, self._fault(example.prompt, reply) if reply.observation == observation else "other_prompt")
+            for reply in replies
+        ]
         kept = sorted((reply for reply, fault in faults if not fault), key=lambda reply: -reply.reward)
         scores = [float(reply.reward) for reply in kept]
         marks = self._rewards.correctness.of_group(np.array([reply.rewards for reply in replies]))
@@ -47,7 +55,10 @@ class GroupLines:
             **({"source": example.source_name} if example.source_name else {}),
             **request,
             # As messages, so that a reply which looks like JSON stays text.
-            "responses": [begun | {"content": begun["content"] + reply.text} for reply in kept],
+            "responses": [
+                reply.episode.messages if reply.episode else begun | {"content": begun["content"] + reply.text}
+                for reply in kept
+            ],
             "scores": scores,
             "best_score": max(scores, default=None),
             "worst_score": min(scores, default=None),
@@ -55,6 +66,8 @@ class GroupLines:
             "pass_rewards": list(self._rewards.correctness.names),
             "left_out": [
                 {"content": reply.text, "reason": fault, "score": _number(reply.reward), **details[id(reply)]}
+                | ({"messages": reply.episode.messages} if reply.episode else {})
+                | ({"observation": reply.observation} if fault == "other_prompt" else {})
                 for reply, fault in faults
                 if fault
             ],
@@ -64,18 +77,25 @@ class GroupLines:
 
     def _details(self, reply: Rollout, correct: float) -> dict[str, Any]:
         rewards = dict(zip(self._rewards.names, map(_number, reply.rewards), strict=True))
-        return {"rewards": rewards, "tokens": len(reply.ids), "correct": None if math.isnan(correct) else bool(correct)}
+        details = {
+            "rewards": rewards,
+            "tokens": reply.length,
+            "correct": None if math.isnan(correct) else bool(correct),
+        }
+        return details | ({"calls": reply.episode.calls, "failures": reply.episode.failures} if reply.episode else {})
 
     def _fault(self, row: PromptRow, reply: Rollout) -> str | None:
         if not reply.stopped:
             return "cut_off"
+        if reply.episode and reply.episode.cut:
+            return "unanswered"
         if not reply.text.strip():
             return "empty"
         if math.isnan(reply.reward):
             return "unscored"
         turns, context = conversation_of(row)
         try:
-            self._renderer.paths(with_reply(turns, reply.text), context, set())
+            self._renderer.paths(conversation_after(turns, reply), context, set())
         except InvalidRow:  # it would stop any training that reads this file
             return "refused_by_template"
         return None

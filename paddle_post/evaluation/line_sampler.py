@@ -12,6 +12,8 @@ from paddle_post.common.files import value_digest
 from paddle_post.common.log import Progress
 from paddle_post.data import ChatTokenizer, Example, Examples
 from paddle_post.data.rollout import ReplyGroup, Rollout
+from paddle_post.episodes.sampler import with_tools
+from paddle_post.episodes.toolbox import Toolbox
 from paddle_post.evaluation.group_file import COMPLETIONS
 from paddle_post.evaluation.group_lines import GroupLines
 from paddle_post.inference.model import InferenceOptions, LanguageModel
@@ -33,11 +35,19 @@ _BATCHES_A_BLOCK = 4
 
 class LineSampler:
     def __init__(
-        self, settings: Settings, tokenizer: ChatTokenizer, longest_prompt: int, rewards: Rewards, date: datetime.date
+        self,
+        settings: Settings,
+        tokenizer: ChatTokenizer,
+        longest_prompt: int,
+        rewards: Rewards,
+        toolbox: Toolbox | None,
+        date: datetime.date,
     ) -> None:
         """Prepares the sampler. The weights are not read until the first block is sampled."""
         model, training, options = settings.model, settings.training, settings.sampling
-        self._settings, self._options, self._rewards = settings, options, rewards
+        self._settings, self._options, self._rewards, self._toolbox = settings, options, rewards, toolbox
+        if toolbox and toolbox.offered.has_environments:  # they add text to the prompts
+            longest_prompt = settings.data.max_seq_len - options.max_completion_length
         self._model = LanguageModel(
             model.model_name_or_path,
             InferenceOptions(
@@ -52,14 +62,16 @@ class LineSampler:
             ),
         )
         codec, self._lines = ReplyText(tokenizer, Thinking()), GroupLines(tokenizer, date, rewards)
-        self._sampler = Sampler(
+        sampler = Sampler(
             complete=self._complete,
             codec=codec,
             sampling=Sampling(**{key: getattr(options, key) for key in SAMPLING_KEYS}),
             stop_ids=self._model.stop_ids(is_chat=False).union(tokenizer.stop_token_ids),
             stop_texts=codec.turn_end_texts,
             max_new_tokens=options.max_completion_length,
+            max_length=self._model.max_length,
         )
+        self._sampler = with_tools(sampler, toolbox, date, self._model.ranks, self._model.led_replica)
         self.group_size = options.num_generations
         replicas = self._model.ranks.count // training.tensor_parallel_degree
         self.block = max(_BATCHES_A_BLOCK * options.sampling_batch_size // options.num_generations, 1) * replicas
@@ -68,6 +80,7 @@ class LineSampler:
         """Identifies the sample. The ranks and the batch size are left out, since they change only the rounding."""
         settings, options = self._settings, self._options
         drawing = [asdict(self._sampler.sampling), settings.training.seed, sorted(self._sampler.stop_ids)]
+        drawing += [self._toolbox.digest] if self._toolbox else []
         sizes = [options.num_generations, options.max_completion_length]
         return value_digest(
             [self._model.digest(settings.cache_dir), prompts.fingerprint, self._rewards.digest, drawing, sizes]
@@ -83,6 +96,8 @@ class LineSampler:
 
     def rescored(self, examples: Sequence[Example], earlier: Sequence[dict[str, Any]]) -> list[dict[str, Any]] | None:
         """The earlier lines scored by the current rewards, or None if their replies must be sampled again."""
+        if self._toolbox:  # the rewards may read an environment, which is gone
+            return None
         groups = [
             ReplyGroup(example.row, self._stored_rollouts(example.prompt_ids.tolist(), line), example.prompt)
             for example, line in zip(examples, earlier, strict=True)

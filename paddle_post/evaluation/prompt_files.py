@@ -13,6 +13,7 @@ from paddle_post.data.containers.records import Record, is_hidden
 from paddle_post.data.conversation import NO_CONTEXT, RowError, TemplateInputs, Turns
 from paddle_post.data.example import PromptRow
 from paddle_post.data.formats.prompts import PromptReader
+from paddle_post.data.offered_tools import OfferedTools
 from paddle_post.data.report import FILE_NOTES, REASONS, rows_text
 from paddle_post.data.sources import Source
 from paddle_post.data.store.batches import units_of
@@ -28,7 +29,11 @@ class Question(NamedTuple):
 
 
 def read_questions(
-    path: Path, is_raw: bool = False, options: DataArgument | None = None, for_rewards: bool = False
+    path: Path,
+    is_raw: bool = False,
+    options: DataArgument | None = None,
+    for_rewards: bool = False,
+    tools: OfferedTools | None = None,
 ) -> list[Question]:
     """Reads a file of prompts. `options` has the keys that say how its rows are read."""
     if not path.is_file():
@@ -38,7 +43,7 @@ def read_questions(
         if key != "dataset_encoding" and value != getattr(type(options), key):
             raise InputError(f"--{key} is for rows, and {path} has a prompt a line. Remove it, or rename the file.")
     # Formats are found as for DPO, which prefers a row's text to its tokens.
-    reader = PromptReader(Source(str(path), "--prompts", "dpo", options), False, keeps_transcripts=is_raw)
+    reader = PromptReader(Source(str(path), "--prompts", "dpo", options, tools=tools), False, keeps_transcripts=is_raw)
     questions = [
         question._replace(row=line) if is_named_text(path) else question
         for question, line in _questions([path], reader, for_rewards)

@@ -8,14 +8,20 @@ from typing import Any
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import value_digest
 from paddle_post.common.log import logger
-from paddle_post.data.conversation import NO_CONTEXT, InvalidRow, Message, Turns
+from paddle_post.data.conversation import NO_CONTEXT, InvalidRow, Message, TemplateInputs, Turns
+from paddle_post.data.example import PromptRow
 from paddle_post.data.rollout import Rollout
+from paddle_post.data.tokens.prompts import message_fields
+from paddle_post.episodes.sampler import with_tools
+from paddle_post.episodes.toolbox import Toolbox
 from paddle_post.evaluation.prompt_files import Question
 from paddle_post.inference.model import LanguageModel
 from paddle_post.inference.requests import Prompt
 from paddle_post.inference.sampler import Sampler
 from paddle_post.inference.sampling import CUTOFF_KEYS
 from paddle_post.packing.trie import Ints
+
+_EPISODE_VERSION = 1  # of an episode in the cache of answers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +40,8 @@ class PromptTooLong(InputError):
 
 
 class ReplyGenerator:
-    def __init__(self, model: LanguageModel, settings: GenerationOptions) -> None:
-        self.model, self._settings = model, settings
+    def __init__(self, model: LanguageModel, settings: GenerationOptions, toolbox: Toolbox | None = None) -> None:
+        self.model, self._settings, self.toolbox = model, settings, toolbox
         if not settings.raw:
             model.codec.require_template("Or continue plain text with --raw.")
         stops = [*settings.stop, *([] if settings.raw else model.codec.turn_end_texts)]
@@ -50,7 +56,7 @@ class ReplyGenerator:
         if settings.seed is not None and not sampling.temperature:
             logger.info("--seed has no effect, as %s takes the likeliest tokens. See --temperature.", model.name)
         self._seed = model.ranks.leader(lambda: secrets.randbits(63)) if settings.seed is None else settings.seed
-        self.sampler = Sampler(
+        sampler = Sampler(
             complete=model.complete,
             codec=model.codec,
             sampling=sampling,
@@ -59,6 +65,7 @@ class ReplyGenerator:
             max_new_tokens=settings.max_new_tokens,
             max_length=model.max_length,
         )
+        self.sampler = with_tools(sampler, toolbox, model.codec.date, model.ranks, model.led_replica)
 
     def prompts(self, question: Question) -> list[Prompt]:
         """The question's prompts, one for each sample."""
@@ -68,7 +75,16 @@ class ReplyGenerator:
                 f"{question.where}: the prompt's {len(ids)} tokens fill {self.model.limit}. Shorten it."
             )
         seeds = ((self._seed, question.row, sample) for sample in range(self._settings.num_samples))
-        return [self.sampler.prompt(ids, seed) for seed in seeds]
+        row = self._row(question) if self.toolbox else None
+        return [self.sampler.prompt(ids, seed, row) for seed in seeds]
+
+    def context(self, question: Question) -> TemplateInputs:
+        return self.toolbox.offered.added_to(question.context, _columns(question)) if self.toolbox else question.context
+
+    def _row(self, question: Question) -> PromptRow:
+        messages, (tools, variables) = list(map(message_fields, self.turns(question))), self.context(question)
+        request = {"prompt": messages, "tools": tools, "chat_template_kwargs": variables}
+        return (question.prompt or PromptRow(messages, {}))._replace(request=request)
 
     def turns(self, question: Question) -> Turns:
         system = self._settings.system
@@ -83,7 +99,7 @@ class ReplyGenerator:
         if system and turns[0].role == "system":
             raise InputError(f"{question.where} already has a system message. Remove that, or --system.")
         try:
-            chat = codec.render(self.turns(question), question.context)
+            chat = codec.render(self.turns(question), self.context(question))
         except InvalidRow as error:
             raise InputError(f"{question.where}: {error}.") from None
         return codec.chat_ids(*chat)
@@ -92,7 +108,8 @@ class ReplyGenerator:
         """A digest of everything that decides a model's completion."""
         ending = [prompt.max_new_tokens, sorted(prompt.stop_ids), self.sampler.stop_texts]
         seed = prompt.seed if prompt.sampling.temperature else None
-        return value_digest(["reply", prompt.ids.tolist(), ending, asdict(prompt.sampling), seed])
+        kind = ["episode", _EPISODE_VERSION, self.toolbox.digest] if self.toolbox else ["reply"]
+        return value_digest([*kind, prompt.ids.tolist(), ending, asdict(prompt.sampling), seed])
 
     def stream(self, prompt: Prompt, show: Callable[[str], object]) -> Rollout:
         """Shows the text as it is generated.
@@ -112,3 +129,7 @@ class ReplyGenerator:
         (rollout,) = self.sampler.sample([replace(prompt, ends_after=watch)])
         show(rollout.text[shown:])
         return rollout
+
+
+def _columns(question: Question) -> dict[str, Any]:
+    return question.prompt.columns if question.prompt else {}

@@ -18,12 +18,12 @@ from paddle_post.common.errors import InputError, RunError, is_out_of_memory
 from paddle_post.common.log import Progress, logger
 from paddle_post.common.ranks import Ranks
 from paddle_post.data import Examples, load_datasets
+from paddle_post.episodes.toolbox import Toolbox, rewards_with
 from paddle_post.evaluation.group_file import VERSION, GroupFile, Stamp
 from paddle_post.evaluation.group_lines import LEFT_OUT
 from paddle_post.evaluation.line_sampler import LineSampler
 from paddle_post.inference.sampling import SAMPLING_KEYS
 from paddle_post.parallel.fleet_ranks import join_ranks
-from paddle_post.rewards import Rewards
 from paddle_post.run.inputs import Inputs
 from paddle_post.training.start.pinning import agree_on_commits
 
@@ -45,11 +45,13 @@ def sample(settings: Settings, output: Path, overwrite: bool = False, config_fil
     _check_keys(settings)
     if Inputs(settings, config_files, []).name_of(output):
         raise InputError(f"--output: {output} is one of this command's inputs. Give another file.")
-    rewards = ranks.each(lambda: Rewards(options, device))
+    toolbox = ranks.each(lambda: Toolbox.of(options))
+    rewards = ranks.each(lambda: rewards_with(toolbox, options, device))
     with closing(rewards), closing(GroupFile(output, overwrite)) as file:
         date = ranks.leader(file.first_date)
         agree_on_commits(settings, {}, ranks)
-        datasets = ranks.each(lambda: load_datasets(settings, date, train=True, dev=False))
+        tools = toolbox.offered if toolbox else None
+        datasets = ranks.each(lambda: load_datasets(settings, date, train=True, dev=False, tools=tools))
         prompts = datasets.train
         assert prompts is not None
         if len(set(ranks.gather(prompts.fingerprint))) > 1:
@@ -58,7 +60,7 @@ def sample(settings: Settings, output: Path, overwrite: bool = False, config_fil
         ranks.each(lambda: rewards.check((one.row, one.prompt) for one in examples if one.prompt))
 
         longest = int(prompts.column("lengths").max())
-        sampler = LineSampler(settings, datasets.tokenizer, longest, rewards, date)
+        sampler = LineSampler(settings, datasets.tokenizer, longest, rewards, toolbox, date)
         stamp = ranks.leader(
             lambda: Stamp(VERSION, date.isoformat(), sampler.digest(prompts), len(prompts), sampler.scoring_digest())
         )

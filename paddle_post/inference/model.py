@@ -91,6 +91,12 @@ class LanguageModel:
             raise InputError(f"--{fault}")
         return Layout(data=self.ranks.count // tensor, tensor=tensor)
 
+    @property
+    def led_replica(self) -> int | None:
+        """The replica of which this is the first rank, if it is."""
+        replica, place = divmod(self.ranks.rank, self._layout.tensor)
+        return None if place else replica
+
     def _context_length(self) -> int:
         asked, trained = self._options.max_length, context_length(self._model.raw_config)
         if asked and asked > _MOST_POSITIONS:

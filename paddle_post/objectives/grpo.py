@@ -107,11 +107,14 @@ class GRPO(OnlineObjective):
     def _fitting_packs(self, rollouts: Sequence[Rollout]) -> Iterator[tuple[Rollout, ...]]:
         """A group stays one tree, so that its prompt is computed once. It is split only if it would not fit a pack."""
         tree: list[Rollout] = []
+        tokens = 0
         for rollout in rollouts:
-            tokens = sum(len(one.ids) + sum(len(ids) for ids, _ in one.branches) for one in (*tree, rollout))
-            if tree and len(rollout.prompt_ids) + tokens > self._max_seq_len:
+            tokens += (added := rollout.tokens_after_prompt)
+            if tree and (
+                len(rollout.prompt_ids) + tokens > self._max_seq_len or rollout.prompt_ids != tree[0].prompt_ids
+            ):
                 yield tuple(tree)
-                tree = []
+                tree, tokens = [], added
             tree.append(rollout)
         if tree:
             yield tuple(tree)

@@ -34,7 +34,7 @@ class Decoding:
     @property
     def is_first_rank(self) -> bool:
         """Whether this is the rank that does, for its replica, what must be done only once."""
-        return self._groups.tensor_rank == 0 and self._groups.stage == 0
+        return self._groups.leads_replica
 
     def from_first_rank(self, work: Callable[[], T]) -> T:
         """Runs `work` on the replica's first rank, and gives the result to all of its ranks."""

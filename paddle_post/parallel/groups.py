@@ -51,6 +51,11 @@ class Groups:
         return self.tensor.rank if self.tensor else 0
 
     @property
+    def leads_replica(self) -> bool:
+        """Whether this is the first of the ranks that generate the same replies."""
+        return self.tensor_rank == 0 and self.stage == 0
+
+    @property
     def reports_scores(self) -> bool:
         """Whether this is the one rank of its replica that reports scores."""
         is_first = self.tensor_rank == 0 and not (self.context and self.context.rank)

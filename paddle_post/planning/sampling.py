@@ -7,7 +7,7 @@ import numpy as np
 
 from paddle_post.data.datasets import Split
 from paddle_post.data.example import common_length
-from paddle_post.inference.demand import PACK_TOKENS, pages_held, usual_prompts
+from paddle_post.inference.demand import PACK_TOKENS, held_rows, pages_held, usual_prompts
 from paddle_post.kernels.decoding_schedule import PAGE
 from paddle_post.models.spec import CacheSpec
 from paddle_post.parallel.stages import Stage
@@ -43,11 +43,14 @@ class Workload(NamedTuple):
     prompts: int
     group: int  # replies per prompt
     rows: int  # replies that are generated at once
+    held: int  # those and the ones that wait for tools, which keep their cache
 
     @classmethod
     def of(cls, job: PlannedJob, prompts: int, group: int) -> "Workload":
         replies = math.ceil(prompts * group / (job.layout.replicas * job.layout.context))
-        return cls(math.ceil(replies / group), group, min(replies, job.settings.sampling.sampling_batch_size))
+        options = job.settings.sampling
+        sizes = options.sampling_batch_size, held_rows(options.sampling_batch_size, options.has_tools)
+        return cls(math.ceil(replies / group), group, *(min(replies, size) for size in sizes))
 
 
 class SamplingMemory(NamedTuple):
@@ -113,9 +116,9 @@ class SamplingWork:
     def _pages(self, workload: Workload, length: float, window: int | None) -> float:
         """Counts pages as the sampler's `Demand.usual` does."""
         common, mean, longest = self._lengths
-        others = usual_prompts(workload.rows, workload.prompts * workload.group, workload.prompts) - 1
+        others = usual_prompts(workload.held, workload.prompts * workload.group, workload.prompts) - 1
         held = pages_held(common, window) + pages_held(longest - common, window)
-        return held + others * pages_held(max(mean - common, 0), window) + workload.rows * pages_held(length, window)
+        return held + others * pages_held(max(mean - common, 0), window) + workload.held * pages_held(length, window)
 
     def _logits(self, workload: Workload) -> float:
         """The bytes of the logits, which are in fp32 and whole on each tensor rank.

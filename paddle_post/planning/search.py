@@ -14,6 +14,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.quantization import NF4, Quantization
 from paddle_post.common.ranks import ONE_PROCESS
 from paddle_post.data import load_datasets
+from paddle_post.episodes.toolbox import offered_tools
 from paddle_post.packing import Batching
 from paddle_post.parallel.layout import Layout, choose_layout
 from paddle_post.planning.cluster import Cluster
@@ -70,7 +71,7 @@ class Planner:
         self.device = "cpu" if settings.training.device == "cpu" else "gpu"
         self.precision, self._save_options = precision_on(self.device, settings), save_options(settings)
         policy_spec(settings)  # so that a fault in the model is reported before the data is read
-        datasets = load_datasets(settings, datetime.date.today(), train=True, dev=False)
+        datasets = load_datasets(settings, datetime.date.today(), train=True, dev=False, tools=offered_tools(settings))
         assert datasets.train is not None
         self.data = datasets.train
         weightless = replace(settings, data=replace(settings.data, autotuner_benchmark=True))  # it reads no weights

@@ -29,6 +29,13 @@ def fingerprint(function: Any) -> str:
     return _Walk().digest(function)
 
 
+def reached_values(function: Any) -> list[Any]:
+    """The code and the objects that the function can reach through the user's own code."""
+    walk = _Walk()
+    walk.digest(function)
+    return [value for value, _ in walk.known.values()]
+
+
 class _Walk:
     """Follows the user's code into the values that it reads.
 
@@ -37,7 +44,7 @@ class _Walk:
     """
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Any, str]] = {}  # keeps each value alive, so that its id is not reused
+        self.known: dict[int, tuple[Any, str]] = {}  # keeps each value alive, so that its id is not reused
         self._depth = 0
 
     def digest(self, value: Any) -> str:
@@ -52,13 +59,13 @@ class _Walk:
     def _digest(self, value: Any) -> str:
         if isinstance(value, _PLAIN):
             return repr(value)
-        if id(value) not in self._known:
-            self._known[id(value)] = (value, type(value).__qualname__)  # a reference cycle stops at this placeholder
+        if id(value) not in self.known:
+            self.known[id(value)] = (value, type(value).__qualname__)  # a reference cycle stops at this placeholder
             if self._depth < _DEEPEST:
                 self._depth += 1
                 parts = [self.digest(part) for part in self._parts(value)]
-                self._known[id(value)] = (value, value_digest([type(value).__qualname__, parts]))
-        return self._known[id(value)][1]
+                self.known[id(value)] = (value, value_digest([type(value).__qualname__, parts]))
+        return self.known[id(value)][1]
 
     def _parts(self, value: Any) -> list[Any]:
         match value:

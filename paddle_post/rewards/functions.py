@@ -16,7 +16,7 @@ from typing import Any
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.data.example import PromptRow
 from paddle_post.rewards.correctness import purpose_of_function
-from paddle_post.rewards.scorer import Answered, RewardLog, Scorer, StepState
+from paddle_post.rewards.scorer import ENVIRONMENTS, Answered, RewardLog, Scorer, StepState
 from paddle_post.rewards.text_or_messages import Text, expects_messages
 from paddle_post.rewards.user_code import UserFunction, keeping_directory, unwrapped, what_was_raised
 
@@ -24,7 +24,7 @@ _ANSWER_COLUMNS = {"answer", "answers", "solution", "solutions", "ground_truth",
 
 
 @functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
+def event_loop() -> asyncio.AbstractEventLoop:
     """The event loop of all async functions.
 
     There is only one because a function's client is bound to its loop. It runs in a thread because the caller may
@@ -59,7 +59,7 @@ class RewardFunction(Scorer):
         self._function, self.name, inner = found, name, unwrapped(function)
         self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(inner.__call__)
         if self.is_async:
-            _event_loop()  # created now, before several threads race to do it
+            event_loop()  # created now, before several threads race to do it
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except ValueError:
@@ -132,7 +132,7 @@ class RewardFunction(Scorer):
         data["prompts"] = [
             self._turn(row, row.prompt, "user") if isinstance(row.prompt, str) else row.prompt for row in rows
         ]
-        data["completions"] = [self._turn(reply.prompt, reply.text, "assistant") for reply in replies]
+        data["completions"] = [reply.messages or self._turn(reply.prompt, reply.text, "assistant") for reply in replies]
         data["completion_ids"] = [reply.ids for reply in replies]
         data |= {"trainer_state": state, "log_extra": log.log_extra, "log_metric": log.log_metric}
         return data
@@ -140,14 +140,15 @@ class RewardFunction(Scorer):
     def _wanted(self, data: Mapping[str, Any]) -> dict[str, Any]:
         wanted = {name: value for name, value in data.items() if self._accepts_any or name in self._accepted}
         # Copies, so that a function that edits a prompt or the ids changes nothing that trains.
-        return {
+        environments = {ENVIRONMENTS: wanted.pop(ENVIRONMENTS)} if ENVIRONMENTS in wanted else {}
+        return environments | {
             name: list(map(copy.deepcopy, value)) if isinstance(value, list) else _copied_table(value)
             for name, value in (wanted | dict(self._keywords)).items()
         }
 
     def _finished(self, result: Any) -> Any:
         if inspect.isawaitable(result):
-            return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result()
+            return asyncio.run_coroutine_threadsafe(_awaited(result), event_loop()).result()
         return result
 
     def _listed(self, data: Mapping[str, Any]) -> list[Any]:

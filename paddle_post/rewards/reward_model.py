@@ -4,7 +4,7 @@ import copy
 import datetime
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from platformdirs import user_cache_path
@@ -17,9 +17,9 @@ from paddle_post.common.named_model import NamedModel
 from paddle_post.common.ranks import ONE_PROCESS
 from paddle_post.common.runtime import start_paddle
 from paddle_post.data import ChatTokenizer
-from paddle_post.data.conversation import RowError
+from paddle_post.data.conversation import RowError, with_turns
 from paddle_post.data.example import PromptRow
-from paddle_post.data.formats.prompts import conversation_of
+from paddle_post.data.formats.prompts import conversation_of, turns_of
 from paddle_post.data.tokens.rendering import Renderer
 from paddle_post.models.description import stored_description
 from paddle_post.models.families import context_length
@@ -67,9 +67,13 @@ class RewardModel(Scorer):
                 raise InputError(f"The reward model {self.name} cannot read row {row}: {error}.") from None
             self._tried_roles.add(roles)
 
-    def _ids(self, prompt: PromptRow, reply: str) -> Ints:
+    def _ids(self, prompt: PromptRow, reply: str, episode: Sequence[dict[str, Any]] = ()) -> Ints:
         turns, context = conversation_of(prompt)
-        path = self._renderer.paths(self._renderer.prerendered.answered(turns, reply, context), context, set())[-1]
+        if episode:
+            turns = with_turns(turns, turns_of(list(episode)))
+        else:
+            turns = self._renderer.prerendered.answered(turns, reply, context)
+        path = self._renderer.paths(turns, context, set())[-1]
         return self._tokenizer.vocabulary.encode([path.text], [path.quoted])[0].ids
 
     @cached_property
@@ -83,7 +87,7 @@ class RewardModel(Scorer):
         conversations = []
         for reply in replies:
             try:
-                conversations.append(self._ids(reply.prompt, reply.text))
+                conversations.append(self._ids(reply.prompt, reply.text, reply.messages))
             except RowError as error:
                 raise RunError(f"The reward model {self.name} cannot read row {reply.row}: {error}.") from None
         too_long = [len(ids) > self._max_length for ids in conversations]

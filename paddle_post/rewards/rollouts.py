@@ -8,7 +8,7 @@ from paddle_post.common.errors import RunError, SamplingFailed
 from paddle_post.common.ranks import ONE_PROCESS, Ranks
 from paddle_post.data.rollout import ReplyGroup
 from paddle_post.inference.text import ReplyText
-from paddle_post.rewards.scorer import Answered
+from paddle_post.rewards.scorer import ENVIRONMENTS, Answered
 from paddle_post.rewards.weighted import Rewards
 
 
@@ -19,18 +19,25 @@ def reward_groups(
     ranks: Ranks = ONE_PROCESS,
     step: int = 0,
     total_steps: int = 0,
+    is_shared: bool = True,
 ) -> dict[str, float]:
-    """Sets every rollout's rewards and returns the metrics that the functions logged. Each rank scores a share."""
-    first, end = (len(groups) * rank // ranks.count for rank in (ranks.rank, ranks.rank + 1))
+    """Sets every rollout's rewards and returns the metrics that the functions logged.
+
+    A group is scored on the rank that holds its environments. The ranks share the others, or leave them to the first.
+    """
+    shares: list[list[ReplyGroup]] = [[] for _ in range(ranks.count)]
+    for number, group in enumerate(groups, 1):
+        rank = (number * ranks.count - 1) // len(groups) if is_shared else 0
+        shares[rank if group.host is None else group.host].append(group)
     try:
-        local = ranks.each(lambda: rewards.score(list(_answered(groups[first:end], codec)), step, total_steps))
+        local = ranks.each(lambda: rewards.score(list(_answered(shares[ranks.rank], codec)), step, total_steps))
     except RunError as error:
         raise SamplingFailed(str(error)) from None
     parts = ranks.gather(local)
-    places = [(part, place) for part in parts for place in range(len(part.total))]
-    for rollout, (part, place) in zip((one for group in groups for one in group.rollouts), places, strict=True):
-        rollout.reward, rollout.rewards = float(part.total[place]), part.by_function[place].tolist()
-        rollout.logged = {name: column[place] for name, column in part.extras.items()}
+    for share, part in zip(shares, parts, strict=True):
+        for place, rollout in enumerate(one for group in share for one in group.rollouts):
+            rollout.reward, rollout.rewards = float(part.total[place]), part.by_function[place].tolist()
+            rollout.logged = {name: column[place] for name, column in part.extras.items()}
     return mean_metrics([part.metrics for part in parts])
 
 
@@ -44,8 +51,10 @@ def _answered(groups: Sequence[ReplyGroup], codec: ReplyText) -> Iterator[Answer
     for row, rollouts, prompt in groups:
         assert prompt
         for rollout in rollouts:
-            with_columns = prompt._replace(columns=prompt.columns | rollout.columns)
+            columns = rollout.columns | ({} if rollout.host is None else {ENVIRONMENTS: rollout.environment})
+            seen = prompt._replace(columns=prompt.columns | columns).with_observation(rollout.observation)
             in_thought = codec.opens_in_thought(rollout.prompt_ids)
             opening, reply = map(codec.tokenizer.vocabulary.decode, (rollout.prompt_ids, rollout.ids))
             rendered = opening, opening + reply
-            yield Answered(row, with_columns, rollout.text, rollout.ids, in_thought, rollout.stopped, rendered)
+            messages = rollout.episode.messages if rollout.episode else ()
+            yield Answered(row, seen, rollout.text, rollout.ids, in_thought, rollout.stopped, rendered, messages)

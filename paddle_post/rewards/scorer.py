@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from paddle_post.data.example import PromptRow
 
+ENVIRONMENTS = "environments"  # a function gets each episode's environment as it would a column of this name
+
 
 class Answered(NamedTuple):
     row: int
@@ -17,6 +19,7 @@ class Answered(NamedTuple):
     opens_in_thought: bool = False  # the template wrote the opening marker
     stopped: bool = True  # false if the length limit cut it off
     rendered: tuple[str, str] = ("", "")  # the prompt, and the prompt with the reply, with their special tokens
+    messages: Sequence[dict[str, Any]] = ()  # of an episode, whose last turn is `text`
 
 
 class StepState(NamedTuple):

@@ -23,14 +23,14 @@ _directories: dict[str, str] = {}  # by module, where importing it changed the w
 _before_use: dict[tuple[int, str], str] = {}
 
 
-def register(function: Callable[..., Any]) -> str:
-    """The entry of `reward_funcs` that stands for `function` in this process."""
+def register(function: Callable[..., Any], key: str = "reward_funcs") -> str:
+    """The entry of the setting `key` that stands for `function` in this process."""
     if not callable(function):
-        raise InputError(f"reward_funcs: {reprlib.repr(function)} is neither a function nor a name. Give one of those.")
-    entry, number = f"{_IN_PYTHON}:{_name_of(function)}", 1
+        raise InputError(f"{key}: {reprlib.repr(function)} is neither a function nor a name. Give one of those.")
+    entry, number = f"{_IN_PYTHON}:{name_of(function)}", 1
     while _registered.setdefault(entry, function) != function:
         number += 1
-        entry = f"{_IN_PYTHON}:{_name_of(function)}_{number}"
+        entry = f"{_IN_PYTHON}:{name_of(function)}_{number}"
     return entry
 
 
@@ -38,7 +38,7 @@ def unwrapped(function: Callable[..., Any]) -> Any:
     return unwrapped(function.func) if isinstance(function, functools.partial) else function
 
 
-def _name_of(function: Callable[..., Any]) -> str:
+def name_of(function: Callable[..., Any]) -> str:
     inner = unwrapped(function)
     return getattr(inner, "__name__", type(inner).__name__)
 
@@ -88,7 +88,7 @@ class UserFunction:
 def find_function(entry: str, key: str) -> UserFunction:
     """`entry` is a value of the setting `key`."""
     if entry in _registered:
-        return UserFunction(_registered[entry], _name_of(_registered[entry]))
+        return UserFunction(_registered[entry], name_of(_registered[entry]))
     source, _, name = (f"{entry}:" if entry.endswith(".py") else entry).rpartition(":")
     if source == _IN_PYTHON:
         raise InputError(

@@ -4,6 +4,7 @@ import difflib
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from threading import Thread
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ from paddle_post.rewards.built_in import BUILT_IN
 from paddle_post.rewards.correctness import Correctness
 from paddle_post.rewards.functions import RewardFunction
 from paddle_post.rewards.reward_model import RewardModel
-from paddle_post.rewards.scorer import Answered, RewardLog, Scorer, StepState
-from paddle_post.rewards.user_code import find_function, keeping_directory, names_function
+from paddle_post.rewards.scorer import ENVIRONMENTS, Answered, RewardLog, Scorer, StepState
+from paddle_post.rewards.user_code import UserFunction, find_function, keeping_directory, names_function
 
 
 class Scored(NamedTuple):
@@ -86,17 +87,26 @@ def _in_background(scorer: Scorer, *arguments: Any) -> "Future[Sequence[float | 
 
 
 class Rewards:
-    def __init__(self, options: RewardOptions, device: str = "auto", is_optional: bool = False) -> None:
+    def __init__(
+        self,
+        options: RewardOptions,
+        device: str = "auto",
+        is_optional: bool = False,
+        of_environments: Sequence[UserFunction] | None = None,
+    ) -> None:
         """Finds and checks the rewards. A reward model's weights are loaded only when it first scores.
 
-        With `is_optional` there may be no reward, and then every reply's total is NaN.
+        With `is_optional` there may be no reward, and then every reply's total is NaN. `of_environments` is None
+        unless the replies act in environments, whose own rewards it then lists. Each has a weight of 1.
         """
-        _check_options(options, is_optional)
+        _check_options(options, is_optional or bool(of_environments))
         self._scorers = [_resolve(entry, options, device) for entry in options.reward_funcs or []]
-        self._weights = np.array(options.reward_weights or [1] * len(self._scorers), np.float64)
+        weights = (options.reward_weights or [1] * len(self._scorers)) + [1] * len(of_environments or ())
+        self._scorers += map(RewardFunction, of_environments or ())
+        self._weights, self._has_environments = np.array(weights, np.float64), of_environments is not None
         self._options = options
         self.names = _numbered(scorer.name for scorer in self._scorers)
-        self.correctness = Correctness(self._scorers, self.names, options)
+        self.correctness = Correctness(self._scorers, self.names, replace(options, reward_weights=weights))
 
     @property
     def digest(self) -> str:
@@ -114,6 +124,8 @@ class Rewards:
         """Raises an error if a reward needs something that the prompts lack. Each comes with its row number."""
         scorers = [scorer for scorer in self._scorers if not may_gain_columns or type(scorer) in BUILT_IN.values()]
         for row, prompt in prompts:
+            if self._has_environments:
+                prompt = prompt._replace(columns=prompt.columns | {ENVIRONMENTS: None})
             for scorer in scorers:
                 scorer.notice(row, prompt)
         for scorer in scorers:

@@ -15,7 +15,7 @@ _SCHEDULE_KEYS = """num_train_epochs max_steps learning_rate lr_scheduler_type m
     early_stopping_threshold layerwise_lr_decay_bound router_aux_loss_coef freeze_router"""
 _PRECISION_KEYS = ("bf16", "fp16", "emulate_precision", "fp32_embeddings_and_head")
 _USER_CODE = "user_code"
-CODE_CHANGE = "the code or the settings of a reward, of rollout_func or of a registered loss"
+CODE_CHANGE = "the code or the settings of a reward, of a tool, of rollout_func or of a registered loss"
 # These keys are in an identity only where they affect the run.
 _CONDITIONAL_KEYS = ("start", _USER_CODE, "seed", "max_seq_len", "buffer_size", "greedy_intokens", "correction_mode")
 # A stored run cannot tell an earlier default from a choice. So a key whose default has changed is recorded under a new
@@ -107,6 +107,8 @@ class RunIdentity:
 
 def _comparable(value: Any) -> Any:
     """Removes the numbers that tell functions of one name apart, which vary by process. Their code is compared."""
+    if isinstance(value, dict):
+        return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_comparable, value))
     return re.sub(r"^(<python>:.*?)(?:_\d+)+$", r"\1", value) if isinstance(value, str) else value

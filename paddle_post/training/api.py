@@ -20,7 +20,7 @@ from paddle_post.training.launch import train
 Model = TypeVar("Model", bound=ModelArgument)
 Data = TypeVar("Data", bound=DataArgument)
 Training = TypeVar("Training", bound=TrainingArguments)
-Reward = str | Path | Callable[..., Any]
+Code = str | Path | Callable[..., Any]  # a function or a class, or its name
 
 # The keys that name the same data as each split's rows.
 _RIVALS = {
@@ -117,6 +117,10 @@ class RMTrainer(_Trainer[tasks.RMModelArgument, tasks.RMDataArgument, tasks.RMTr
     _task = "rm"
 
 
+def _entry(code: Code, key: str) -> str:
+    return str(code) if isinstance(code, str | Path) else register(code, key)
+
+
 class _OnlineTrainer(_Trainer[Model, Data, Training]):
     def __init__(
         self,
@@ -124,19 +128,26 @@ class _OnlineTrainer(_Trainer[Model, Data, Training]):
         data_args: Data,
         training_args: Training,
         *,
-        reward_funcs: Reward | Iterable[Reward] | None = None,
+        reward_funcs: Code | Iterable[Code] | None = None,
         rollout_func: Callable[[list[Any], Run], Mapping[str, Any]] | None = None,
+        tools: Code | Iterable[Code] | None = None,
+        environment_factory: Code | Mapping[str, Code] | None = None,
         train_rows: Rows | None = None,
         dev_rows: Rows | None = None,
         callbacks: Iterable[Callback] | Callback | None = None,
     ) -> None:
-        """`reward_funcs` and `rollout_func` stand in for the settings of those names, and take functions too."""
+        """The first four keywords stand in for the settings of those names, and take Python objects too."""
         given: dict[str, Any] = {}
-        if reward_funcs is not None:
-            listed = [reward_funcs] if isinstance(reward_funcs, str | Path) or callable(reward_funcs) else reward_funcs
-            given["reward_funcs"] = [str(one) if isinstance(one, str | Path) else register(one) for one in listed]
+        for key, code in ("reward_funcs", reward_funcs), ("tools", tools):
+            if code is not None:
+                listed = [code] if isinstance(code, str | Path) or not isinstance(code, Iterable) else code
+                given[key] = [_entry(one, key) for one in listed]
         if rollout_func is not None:
-            given["rollout_func"] = register(rollout_func)
+            given["rollout_func"] = register(rollout_func, "rollout_func")
+        if isinstance(factory := environment_factory, Mapping):
+            given["environment_factory"] = {name: _entry(one, "environment_factory") for name, one in factory.items()}
+        elif factory is not None:
+            given["environment_factory"] = _entry(factory, "environment_factory")
         if twice := [key for key in given if getattr(training_args, key, None)]:
             raise InputError(f"{twice[0]} is given to the trainer and in its training arguments. Keep one.")
         if isinstance(training_args, OnlineOptions):

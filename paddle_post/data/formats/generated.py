@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from paddle_post.data.conversation import Message, Sample, UselessRow, as_context, single, with_reply
+from paddle_post.data.conversation import Message, Sample, UselessRow, as_context, single, with_reply, with_turns
 from paddle_post.data.formats.fields import Row, has, optional_text, text_field
 from paddle_post.data.formats.format import Format, Priority, Reading
 from paddle_post.data.formats.turns import as_messages
@@ -10,6 +10,7 @@ from paddle_post.data.formats.turns import as_messages
 GENERATED_KEYS = ("row", "sample", "model", "prompt", "reply", "finish", "token_ids")  # of every line
 # A line has these keys only if its prompt is more than a single user message.
 REQUEST_KEYS = ("turns", "tools", "chat_template_kwargs")
+EPISODE_KEY = "episode"  # the messages of a reply that was offered tools
 
 
 def _read(row: Row, reading: Reading) -> Sample:
@@ -17,6 +18,8 @@ def _read(row: Row, reading: Reading) -> Sample:
         turns = as_messages(row["turns"], "'turns'", reading)
     else:
         turns = (Message("user", text_field(row, "prompt")),)
+    if has(row, EPISODE_KEY):
+        return single(with_turns(as_context(turns), as_messages(row[EPISODE_KEY], repr(EPISODE_KEY), reading)))
     return single(with_reply(as_context(turns), optional_text(row, "reply")))
 
 
@@ -34,7 +37,7 @@ def _read_finished(row: Row, reading: Reading) -> Sample:
 GENERATED = Format(
     name="generated",
     fields=("prompt", "reply", "turns"),
-    fields_read=lambda row: (*GENERATED_KEYS, "turns"),
+    fields_read=lambda row: (*GENERATED_KEYS, "turns", EPISODE_KEY),
     marks=("finish",),
     priority=Priority.CONVERSATION,
     matches=lambda row: row.keys() >= {*GENERATED_KEYS},

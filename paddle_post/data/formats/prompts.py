@@ -65,6 +65,8 @@ class PromptReader(SampleReader):
         value = record_value(record)
         given, row = self._given_and_mapped({"prompt": value} if isinstance(value, str) else value, filtered)
         mapped = _MappedRow((key, item) for key, item in row.items() if item is not None)
+        if self._source.has_environments and all(is_blank(mapped.get(key)) for key in _PROMPT_KEYS):
+            mapped["prompt"] = [{"role": "user", "content": ""}]
         mapped.given = given
         return mapped
 
@@ -183,8 +185,12 @@ def conversation_of(row: PromptRow) -> tuple[Turns, TemplateInputs]:
     context = TemplateInputs(request.get("tools"), request.get("chat_template_kwargs"))
     if isinstance(request["prompt"], str):
         return (Message("user", request["prompt"]),), context
-    turns = as_messages(request["prompt"], "the prompt", Reading("single", DataArgument(), trains=False))
-    return as_context(turns), context
+    return as_context(turns_of(request["prompt"])), context
+
+
+def turns_of(messages: list[dict[str, Any]]) -> Turns:
+    """Read messages that `message_fields` wrote."""
+    return as_messages(messages, "the prompt", Reading("single", DataArgument(), trains=False))
 
 
 def _prompt_key(row: Row, read: Collection[str]) -> str:

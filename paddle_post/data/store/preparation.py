@@ -93,6 +93,7 @@ def _made_with(source: Source, tokenizer: ChatTokenizer) -> dict[str, Any]:
         "max_seq_len": options.max_seq_len,
         "max_prompt_len": options.max_prompt_len if options.long_samples == "truncate" else None,
         "long_samples": options.long_samples,
+        **({"tools": value_digest([*source.tools.schemas.items(), source.has_environments])} if source.tools else {}),
     } | limits
 
 
@@ -113,6 +114,8 @@ def _open_given_store(folder: Path, source: Source, wanted: dict[str, Any], dige
         faults.append(f"for {made['task']}")
     if made["tokenizer"] != wanted["tokenizer"]:
         faults.append("with another tokenizer, chat template or added tokens")
+    if made.get("tools") != wanted.get("tools"):
+        faults.append("with other tools")
     for name, value in wanted["options"].items():
         if name != "skip_invalid" and value not in (getattr(type(source.options), name), made["options"].get(name)):
             faults.append(f"with another {name}")

@@ -60,8 +60,10 @@ class ChunkProcessor:
     def __init__(self, source: Source, split_by_column: bool, tokenizer: ChatTokenizer, date: datetime.date) -> None:
         self._reader = reader_for(source, split_by_column)
         self._column_kinds = columns_of(source)
-        self._encoder = encoder = (PromptEncoder if source.has_prompts else SampleEncoder)(
-            tokenizer, source.options, date
+        self._encoder = encoder = (
+            PromptEncoder(tokenizer, source, date)
+            if source.has_prompts
+            else SampleEncoder(tokenizer, source.options, date)
         )
         self._fitter = PromptFitter(encoder, source) if source.has_prompts else LengthFitter(encoder, source.options)
 

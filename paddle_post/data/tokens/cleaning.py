@@ -68,11 +68,11 @@ class SampleCleaner:
             sample.notes.add("replies_repeat_prompt")
         sample.candidates = kept
 
-    def clean_prompt(self, sample: Sample) -> None:
+    def clean_prompt(self, sample: Sample, may_be_empty: bool) -> None:
         """Clean a sample whose one candidate is a prompt that awaits its reply."""
         (candidate,) = sample.candidates
         turns = self._clean_turns(candidate.turns, sample.notes).turns
-        if not any(turn.role == "user" and turn.content.strip() for turn in turns):
+        if not (may_be_empty or any(turn.role == "user" and turn.content.strip() for turn in turns)):
             raise InvalidRow("the prompt is empty. Give it text")
         sample.candidates = [candidate._replace(turns=as_context(turns))]
 

@@ -1,10 +1,11 @@
 """Encodes prompts as the ids that a reply continues, and fits them into the room that the reply leaves."""
 
+import datetime
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from paddle_post.data.conversation import NO_CONTEXT, Message, Sample, UselessRow
+from paddle_post.data.conversation import NO_CONTEXT, InvalidRow, Message, Sample, UselessRow
 from paddle_post.data.example import Example, PromptRow, Reply
 from paddle_post.data.sources import Source
 from paddle_post.data.tokens.encoding import Draft, SampleEncoder
@@ -12,17 +13,28 @@ from paddle_post.data.tokens.layout import Rendered, Span
 from paddle_post.data.tokens.length import Fitted, cut_prompt, example_length
 from paddle_post.data.tokens.shortening import Shortener
 from paddle_post.data.tokens.template import TemplateRefusal
+from paddle_post.data.tokens.tokenizer import ChatTokenizer
 
 
 class PromptEncoder(SampleEncoder):
     """Encodes samples whose one candidate is a prompt."""
 
+    def __init__(self, tokenizer: ChatTokenizer, source: Source, date: datetime.date) -> None:
+        super().__init__(tokenizer, source.options, date)
+        self._source = source
+
     def draft(self, sample: Sample) -> Draft:
-        self._cleaner.clean_prompt(sample)
+        self._cleaner.clean_prompt(sample, may_be_empty=self._source.has_environments)
+        if self._source.tools and sample.columns:
+            sample.context = self._source.tools.added_to(sample.context, sample.columns.others)
         sample.prompt = prompt_row(sample)
         (candidate,) = sample.candidates
         if (read := self.renderer.prerendered.prompt(candidate.turns, sample.context)) and read.turns:
             candidate, sample.prompt_ending = candidate._replace(turns=read.turns), read.ending
+        elif read and self._source.tools:
+            raise InvalidRow(
+                "the prompt is rendered already, so it cannot take tools. Give it as messages or plain text"
+            )
         elif read:
             sample.notes.add("rendered_otherwise")
         if self._truncates:

@@ -2,6 +2,7 @@
 
 import datetime
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from paddle_post.arguments import ModelArgument, load_settings
@@ -9,11 +10,12 @@ from paddle_post.common.errors import InputError
 from paddle_post.data import load_datasets
 from paddle_post.data.conversation import Message
 from paddle_post.data.sources import dev_sources, train_sources
+from paddle_post.episodes.toolbox import Toolbox
 from paddle_post.evaluation.prompt_files import Question, questions_of_rows
 from paddle_post.run.folder import RunFolder
 
 
-def held_out_questions(folder: Path) -> list[Question]:
+def held_out_questions(folder: Path, toolbox: Toolbox | None = None) -> list[Question]:
     identity = RunFolder(folder).identity
     if identity is None:
         raise InputError(f"--prompts: {folder} is a folder that holds no run. Give a file, or a run's output_dir.")
@@ -21,16 +23,18 @@ def held_out_questions(folder: Path) -> list[Question]:
     data = settings.data
     if not (settings.evaluates or data.dev_fraction):
         raise InputError(f"--prompts: the run in {folder} had no dev set. Give a file of prompts that it did not see.")
+    had_tools = settings.task_row.samples_replies and settings.sampling.has_tools
+    if had_tools and not toolbox:
+        raise InputError(f"--prompts: the run in {folder} had tools. Give the same --tools or --environment_factory.")
     try:
-        datasets = load_datasets(
-            settings, datetime.date.fromisoformat(identity.date), train=bool(data.dev_fraction), dev=True
-        )
+        date, tools = datetime.date.fromisoformat(identity.date), toolbox.offered if toolbox and had_tools else None
+        datasets = load_datasets(settings, date, train=bool(data.dev_fraction), dev=True, tools=tools)
     except InputError as error:
         raise InputError(f"--prompts: cannot read the dev set of the run in {folder}. {error}") from None
     if datasets.train and identity.steps.get("data") not in (None, datasets.train.fingerprint):
         raise InputError(
             f"--prompts: the data of the run in {folder} has changed, so the rows that it held out are not known. "
-            "Restore the data, or give a file of prompts."
+            f"Restore the data{' and the tools' * had_tools}, or give a file of prompts."
         )
 
     questions, dev_files = [], {source.name: source for source in dev_sources(data, settings.task)}
@@ -40,7 +44,8 @@ def held_out_questions(folder: Path) -> list[Question]:
         for example in map(examples.__getitem__, range(len(examples))):
             rows[example.source_name].add(example.row)
         for source_name, held_out in rows.items():
-            questions += questions_of_rows(dev_files.get(name) or train_files[source_name], held_out)
+            source = replace(dev_files.get(name) or train_files[source_name], tools=tools)
+            questions += questions_of_rows(source, held_out)
     return [_as_in_training(question, settings.model) for question in questions]
 
 

@@ -1,7 +1,7 @@
 """Runs a comparison: each model answers the prompts, and then the replies are scored."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from paddle_post.evaluation.compare.judges import Contest, Judge
 from paddle_post.evaluation.compare.results import ModelReplies, results
 from paddle_post.evaluation.prompt_files import Question
 from paddle_post.evaluation.replies import PromptTooLong, ReplyGenerator
-from paddle_post.inference.requests import Prompt
+from paddle_post.inference.requests import Completion, Prompt
 from paddle_post.rewards import Rewards
 from paddle_post.rewards.rollouts import reward_groups
 
 _PROMPTS_A_CALL = 256  # the rewards are called in chunks, so that there is progress to show
+_EPISODES_AT_ONCE = 256  # each has an environment until it is rewarded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +38,8 @@ class ComparisonJob:
         pin_date([one.model for one in self.generators], self.cache_dir, lambda cache: ["compare", model.digest(cache)])
         asked, prompts, left_out = self._prompts(questions)
         if rewards := self.rewards:
-            ranks.leader(lambda: rewards.check((one.row, one.prompt) for one in questions if one.prompt))
-        replies = [self._answer(*pair) for pair in zip(self.generators, prompts, strict=True)]
+            ranks.each(lambda: rewards.check((one.row, one.prompt) for one in questions if one.prompt))
+        replies = [self._answer(one, asked, own) for one, own in zip(self.generators, prompts, strict=True)]
         scores = ranks.leader(lambda: self._reward(asked, replies))
         names = [generator.model.name for generator in self.generators]
         models = list(map(ModelReplies, names, replies, scores))
@@ -88,22 +89,45 @@ class ComparisonJob:
             )
         return asked, prompts, [row for row, _ in too_long]
 
-    def _answer(self, generator: ReplyGenerator, prompts: Sequence[Prompt]) -> list[Rollout]:
+    @property
+    def _has_environments(self) -> bool:
+        toolbox = self.generators[0].toolbox
+        return bool(toolbox and toolbox.offered.has_environments)
+
+    def _answer(self, generator: ReplyGenerator, asked: Sequence[Question], prompts: Sequence[Prompt]) -> list[Rollout]:
         model = generator.model
-        kept = KeptAnswers(model.ranks, self.cache_dir, model.digest)
-        completions = kept.completions(model.name, list(map(generator.key, prompts)), prompts, model)
+        if self._has_environments:
+            rollouts = self._act(generator, asked, prompts)
+        else:
+            kept = KeptAnswers(model.ranks, self.cache_dir, model.digest)
+
+            def complete(started: Sequence[Prompt]) -> Iterator[dict[int, Completion]]:
+                yield dict(enumerate(kept.completions(model.name, list(map(generator.key, started)), started, model)))
+
+            rollouts = replace(generator.sampler, complete=complete).sample(prompts)
         model.unload()
-        return list(map(generator.sampler.rollout, (prompt.ids.tolist() for prompt in prompts), completions))
+        return rollouts
+
+    def _act(self, generator: ReplyGenerator, asked: Sequence[Question], prompts: Sequence[Prompt]) -> list[Rollout]:
+        """The rewards read the state of an environment, so its episodes are rewarded at once, and never cached."""
+        model, size, rollouts = generator.model, _group_size(asked), list[Rollout]()
+        block = max(_EPISODES_AT_ONCE // size, 1) * size
+        with Progress(model.name, len(prompts), "reply") as progress:
+            for first in range(0, len(prompts), block):
+                rollouts += generator.sampler.sample(prompts[first : first + block], progress.advance)
+                if self.rewards:
+                    groups = _groups(asked[first : first + block], rollouts[first:])
+                    reward_groups(self.rewards, groups, model.codec, model.ranks)
+        return rollouts
 
     def _reward(self, asked: Sequence[Question], replies: Sequence[list[Rollout]]) -> list[dict[str, np.ndarray]]:
         """Returns each reward's scores for each model."""
         if self.rewards is None:
             return [{} for _ in replies]
-        scores, size = [], sum(question is asked[0] for question in asked)
+        scores, size = [], _group_size(asked)
         with Progress("Rewarding", len(asked) * len(replies), "reply") as progress:
             for generator, rollouts in zip(self.generators, replies, strict=True):
-                starts = range(0, len(asked), size)
-                groups = [ReplyGroup(asked[i].row, rollouts[i : i + size], asked[i].prompt) for i in starts]
+                groups = [] if self._has_environments else _groups(asked, rollouts)
                 for first in range(0, len(groups), _PROMPTS_A_CALL):
                     reward_groups(self.rewards, some := groups[first : first + _PROMPTS_A_CALL], generator.model.codec)
                     progress.advance(len(some) * size)
@@ -112,3 +136,12 @@ class ComparisonJob:
                 scores.append(dict(zip(self.rewards.names, columns, strict=True)) | total)
         self.rewards.close()  # the judge needs a reward model's memory next
         return scores
+
+
+def _group_size(asked: Sequence[Question]) -> int:
+    return sum(question is asked[0] for question in asked)
+
+
+def _groups(asked: Sequence[Question], rollouts: list[Rollout]) -> list[ReplyGroup]:
+    size = _group_size(asked)
+    return [ReplyGroup(asked[i].row, rollouts[i : i + size], asked[i].prompt) for i in range(0, len(asked), size)]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paddle_post.common.statistics import FEWEST_PROMPTS, TOO_FEW, paired_difference
-from paddle_post.data.rollout import Rollout
+from paddle_post.data.rollout import Rollout, tool_metrics
 from paddle_post.evaluation.compare.judges import Judged, transcript
 from paddle_post.evaluation.prompt_files import Question
 
@@ -43,8 +43,9 @@ def results(
 
 
 def _summary(model: ModelReplies, first: ModelReplies, prompts: np.ndarray, judge: str) -> dict[str, Any]:
-    rewards, lengths = {}, [len(reply.ids_before_stop) for reply in model.replies]
-    differs = np.array([ours.text != theirs.text for ours, theirs in zip(model.replies, first.replies, strict=True)])
+    rewards, lengths = {}, list(map(_tokens, model.replies))
+    pairs = zip(model.replies, first.replies, strict=True)
+    differs = np.array([(ours.text, ours.episode) != (theirs.text, theirs.episode) for ours, theirs in pairs])
     for name, scores in model.scores.items():
         known = scores[~np.isnan(scores)]
         figures: dict[str, Any] = {"mean": float(known.mean()) if len(known) else None} | dict.fromkeys(_PAIRED_KEYS)
@@ -66,7 +67,17 @@ def _summary(model: ModelReplies, first: ModelReplies, prompts: np.ndarray, judg
         "mean_tokens": float(np.mean(lengths)),
         "median_tokens": float(np.median(lengths)),
         "never_stopped": float(np.mean([reply.finish != "stop" for reply in model.replies])),
-    }
+    } | tool_metrics(model.replies)
+
+
+def _tokens(reply: Rollout) -> int:
+    """The tokens that the model wrote in all its turns, without the last stop token."""
+    return reply.length - (reply.stop_id is not None)
+
+
+def _episode(reply: Rollout) -> dict[str, Any]:
+    observation = {"observation": reply.observation} if reply.observation else {}
+    return {"messages": reply.episode.messages, **observation} if reply.episode else {}
 
 
 def _entry(question: Question, place: int, models: Sequence[ModelReplies]) -> dict[str, Any]:
@@ -78,9 +89,10 @@ def _entry(question: Question, place: int, models: Sequence[ModelReplies]) -> di
         "models": [
             {
                 "reply": model.replies[place].text,
-                "tokens": len(model.replies[place].ids_before_stop),
+                "tokens": _tokens(model.replies[place]),
                 "finish": model.replies[place].finish,
                 "rewards": {name: None if np.isnan(x[place]) else x[place] for name, x in model.scores.items()},
+                **_episode(model.replies[place]),
             }
             for model in models
         ],

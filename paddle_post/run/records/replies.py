@@ -21,6 +21,7 @@ class DevReply:
     target: str | None = None  # the row's reply, where it has a good one
     target_ids: list[int] | None = None
     reward: float | None = None
+    messages: list[dict[str, Any]] | None = None  # of an episode, whose last turn is the completion
 
     @classmethod
     def from_line(cls, line: dict[str, Any]) -> "DevReply":
@@ -36,6 +37,7 @@ class DevReply:
             target=line.get("target"),
             target_ids=None if target_ids is None else list(map(int, target_ids)),
             reward=None if reward is None else float(reward),
+            messages=line.get("messages"),
         )
 
 

@@ -16,6 +16,7 @@ from paddle_post.data import Example, Examples
 from paddle_post.data.example import common_length, permutation
 from paddle_post.data.sources import Source, dev_sources, train_sources
 from paddle_post.data.store.preparation import prepare
+from paddle_post.episodes.toolbox import rewards_with
 from paddle_post.packing import StepPlan
 from paddle_post.packing.trie import Ints
 from paddle_post.rewards import Rewards
@@ -54,13 +55,18 @@ class DevPrompts:
         if not isinstance(options, RewardOptions) or options.eval_replies == 0 or not job.dev:
             return None
         name, data = next(iter(job.datasets.dev.items()))
-        has_dev_rewards = bool(options.reward_funcs) and not settings.task_row.trains_on_rewards
+        toolbox, task = job.toolbox, settings.task_row
+        has_dev_rewards = bool(options.reward_funcs or (toolbox and toolbox.rewards)) and not task.trains_on_rewards
         is_asked_for = bool(options.eval_replies or options.eval_reply_length) or has_dev_rewards
-        is_asked_for |= "replies/" in (options.metric_for_best_model or "")
+        is_asked_for |= "replies/" in (options.metric_for_best_model or "") or bool(
+            toolbox and not task.samples_replies
+        )
         prompts = _choose(data, options.eval_replies or (_TO_REWARD if has_dev_rewards else _TO_READ), settings)
-        rewards = job.rewards if settings.task_row.trains_on_rewards and not job.rollout_function else None
+        rewards = job.rewards if task.trains_on_rewards and not job.rollout_function else None
+        if (has_dev_rewards or toolbox) and not task.samples_replies:
+            prompts = _with_columns(prompts, job, name, date)
         if has_dev_rewards:
-            rewards, prompts = Rewards(options, options.device), _with_columns(prompts, job, name, date)
+            rewards = rewards_with(toolbox, options, options.device)
             rewards.check((one.example.row, one.example.prompt) for one in prompts if one.example.prompt)
         if not prompts and is_asked_for:
             raise InputError(
@@ -146,7 +152,8 @@ def _with_columns(prompts: list[DevPrompt], job: Job, name: str, date: datetime.
                 sources[key],
                 task="grpo",
                 options=replace(sources[key].options, skip_invalid=True),
-                purpose="read again as prompts, for reward_funcs",
+                tools=job.toolbox.offered if job.toolbox else None,
+                purpose="read again as prompts, for " + ("the tools" if job.toolbox else "reward_funcs"),
             ),
             job.datasets.tokenizer,
             settings.cache_dir,

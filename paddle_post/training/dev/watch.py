@@ -8,7 +8,7 @@ import numpy as np
 
 from paddle_post.common.errors import Diverged, InputError
 from paddle_post.common.log import logger
-from paddle_post.data.rollout import Rollout
+from paddle_post.data.rollout import Rollout, tool_metrics
 from paddle_post.inference.sampler import Sampler, in_groups
 from paddle_post.inference.sampling import Sampling
 from paddle_post.packing import StepPlan
@@ -43,10 +43,14 @@ class Watch:
             return {}
         sampler = policy_sampler(self._job, engine, _GREEDY, asked.length)
         try:
-            rollouts = sampler.sample([sampler.prompt(prompt.ids) for prompt in asked.prompts])
+            rollouts = sampler.sample([sampler.prompt(ids, (one.row,), one.prompt) for one, ids, _ in asked.prompts])
         except Diverged:  # the training steps decide whether the run stops
             logger.warning("Step %d generated no replies, as the model's logits are not finite.", step)
             return {}
+        if asked.rewards:
+            groups = in_groups([prompt.example for prompt in asked.prompts], rollouts)
+            ranks = self._job.ranks
+            reward_groups(asked.rewards, groups, sampler.codec, ranks, step, self._total_steps, is_shared=False)
         return self._job.ranks.leader(lambda: self._record(step, asked, sampler, rollouts))
 
     def warn(self, step: int, is_evaluated: bool) -> None:
@@ -65,8 +69,6 @@ class Watch:
     def _record(self, step: int, asked: DevPrompts, sampler: Sampler, rollouts: list[Rollout]) -> dict[str, float]:
         of_rewards = {}
         if asked.rewards:
-            groups = in_groups([prompt.example for prompt in asked.prompts], rollouts)
-            reward_groups(asked.rewards, groups, sampler.codec, step=step, total_steps=self._total_steps)
             columns = zip(
                 asked.reward_metrics, np.array([[one.reward, *one.rewards] for one in rollouts]).T, strict=True
             )
@@ -83,10 +85,12 @@ class Watch:
                 target=prompt.answer if prompt.target_ids is None else sampler.text(prompt.target_ids),
                 target_ids=prompt.target_ids,
                 reward=None if math.isnan(rollout.reward) else rollout.reward,
+                messages=rollout.episode.messages if rollout.episode else None,
             )
             for prompt, rollout in zip(asked.prompts, rollouts, strict=True)
         ]
         metrics = reply_metrics(replies) | of_rewards
+        metrics |= {f"replies/{name}": value for name, value in tool_metrics(rollouts).items() if "frequency" in name}
         self._log.rewind(step - 1)
         self._log.append(map(asdict, replies))
         self._trackers.write_replies(replies)

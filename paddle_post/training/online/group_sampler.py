@@ -8,7 +8,7 @@ import numpy as np
 
 from paddle_post.common.errors import RunError, SamplingFailed
 from paddle_post.data import Example
-from paddle_post.data.rollout import ReplyGroup
+from paddle_post.data.rollout import ReplyGroup, tool_metrics
 from paddle_post.inference.sampler import in_groups
 from paddle_post.inference.sampling import SAMPLING_KEYS, Sampling
 from paddle_post.parallel.engine import Engine
@@ -70,6 +70,7 @@ def sample_metrics(groups: Sequence[ReplyGroup], logged: dict[str, float], names
         "completions/max_length": int(lengths.max()),
         "completions/clipped_ratio": float(np.mean([not rollout.stopped for rollout in rollouts])),
     }
+    metrics |= tool_metrics(rollouts)
     if entropies := [rollout.entropy for rollout in rollouts if rollout.entropy is not None]:
         metrics["entropy"] = sum(entropies) / int(lengths.sum())
     return metrics | {name: logged[name] for name in sorted(logged.keys() - metrics.keys() - _RESERVED_METRICS)}

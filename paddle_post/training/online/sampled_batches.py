@@ -182,4 +182,10 @@ def _lines(groups: Sequence[ReplyGroup], step: int, reward_names: Sequence[str])
                 "reward": number(rollout.reward),
                 "rewards": dict(zip(reward_names, map(number, rollout.rewards), strict=True)),
             }
+            if rollout.episode or not all(rollout.scored):
+                line["tool_mask"] = list(map(int, rollout.scored))
+            if rollout.episode:
+                line["messages"] = rollout.episode.messages
+            if rollout.branches:
+                line["branches"] = [{"ids": ids, "tool_mask": list(map(int, mask))} for ids, mask in rollout.branches]
             yield line | {name: value for name, value in rollout.logged.items() if name not in line}

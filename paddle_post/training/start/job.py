@@ -15,6 +15,7 @@ from paddle_post.common.ranks import Ranks
 from paddle_post.common.runtime import start_paddle
 from paddle_post.data import Datasets, Example, Examples, load_datasets
 from paddle_post.data.example import Order
+from paddle_post.episodes.toolbox import Toolbox, rewards_with
 from paddle_post.models.spec import ModelSpec, Work
 from paddle_post.objectives import Objective
 from paddle_post.packing import Batch, Batching, Costs
@@ -44,6 +45,7 @@ class Job:
     reference_model: InitialModel | None  # only where ref_model_name_or_path names one
     device: str  # "cpu" or "gpu"
     teacher_model: TeacherModel | None = None
+    toolbox: Toolbox | None = None
 
     @classmethod
     def prepare(
@@ -52,7 +54,9 @@ class Job:
         """Read the data, describe the models and then start Paddle. Call `agree_on_commits` first."""
         layout = layout_for(settings, ranks)
         settings = ranks.each(lambda: at_commits(settings))
-        datasets = ranks.each(lambda: load_datasets(settings, date, train=train, dev=dev, as_task=as_task))
+        toolbox = ranks.each(lambda: Toolbox.of(settings.training))
+        tools = toolbox.offered if toolbox else None
+        datasets = ranks.each(lambda: load_datasets(settings, date, train=train, dev=dev, as_task=as_task, tools=tools))
         seen = ranks.gather([data.fingerprint for data in filter(None, (datasets.train, *datasets.dev.values()))])
         if others := [rank for rank, prints in enumerate(seen) if prints != seen[0]]:
             raise InputError(f"Rank {others[0]} read other examples than rank 0. Give every node the same files.")
@@ -66,7 +70,8 @@ class Job:
             check_split_like_policy(settings, teacher.spec, ranks.count, "teacher_model_name_or_path")
         for each in filter(None, (model, reference, teacher)):
             check_widths(each.spec, each.quantization, layout.tensor)
-        return cls(settings, ranks, layout, datasets, model, reference, start_paddle(settings.training.device), teacher)
+        device = start_paddle(settings.training.device)
+        return cls(settings, ranks, layout, datasets, model, reference, device, teacher, toolbox)
 
     @cached_property
     def precision(self) -> "Precision":
@@ -90,7 +95,7 @@ class Job:
         """The rewards that the task trains on, checked against its prompts. Distillation has none."""
         if not self.settings.task_row.trains_on_rewards:
             return Rewards(RewardOptions(), is_optional=True)
-        rewards = Rewards(self.settings.sampling, self.settings.training.device)
+        rewards = rewards_with(self.toolbox, self.settings.sampling, self.settings.training.device)
         for data in filter(None, (self.datasets.train, *self.datasets.dev.values())):
             examples = (data[index] for index in range(len(data)))
             prompts = ((example.row, example.prompt) for example in examples if example.prompt)

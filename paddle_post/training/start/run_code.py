@@ -1,4 +1,4 @@
-"""The code that a run's results depend on besides ours: its rewards, its rollout_func and any registered loss."""
+"""The code that a run's results depend on besides ours: its rewards, tools, rollout_func and registered losses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,6 +30,7 @@ class RunCode:
 
     def _digest(self) -> str | None:
         parts = [function.digest for function in self._functions]
+        parts += [self._job.toolbox.digest] if self._job.toolbox else []
         if self._rewards and (code := self._rewards.code_digest):
             # A run that trains on its rewards records which ones they are separately from their code.
             parts += [code, "" if self._trains_on_rewards else self._rewards.digest]
@@ -49,5 +50,5 @@ class RunCode:
         finally:
             for function in self._functions:
                 function.close()
-            if self._rewards:
-                self._rewards.close()
+            for owner in filter(None, (self._rewards, self._job.toolbox)):
+                owner.close()

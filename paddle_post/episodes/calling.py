@@ -1,0 +1,147 @@
+"""Runs the user's tools, concurrently where that is safe, and gives up on those that take too long."""
+
+import asyncio
+import copy
+import ctypes
+import dis
+import inspect
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from types import CodeType
+from typing import Any, NamedTuple
+
+from paddle_post.rewards.fingerprint import reached_values
+from paddle_post.rewards.functions import event_loop
+from paddle_post.rewards.user_code import keeping_directory
+
+# Code with one of these names works only in the main thread, changes what all threads share, or may compute without
+# ever releasing Python's lock, so that only a signal can stop it.
+_MAIN_THREAD_NAMES = frozenset(
+    """alarm setitimer sqlite3 sync_playwright run_until_complete chdir redirect_stdout redirect_stderr
+    eval exec pow Pow factorial sympify parse_expr""".split()  # noqa: SIM905
+)
+_LOOP_SECONDS = 1.0  # an event loop that takes longer to answer is blocked
+
+
+class OutOfTime(BaseException):
+    """Is raised inside the user's code, where `except Exception` must not catch it."""
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    error: BaseException | None = None
+
+
+def main_thread_reason(code: Any) -> str | None:
+    """Names what a function or an object uses that ties it to the main thread."""
+    names = set()
+    for value in reached_values(code):
+        names.add(type(value).__module__.lstrip("_"))  # as of a connection that was opened earlier
+        if isinstance(value, CodeType):
+            names.update(value.co_names)
+            if any((step.opname, step.argval) == ("STORE_ATTR", "stdout") for step in dis.get_instructions(value)):
+                return "sys.stdout"
+    return min(names & _MAIN_THREAD_NAMES, default=None)
+
+
+class Caller:
+    def __init__(self, seconds: float, concurrency: int) -> None:
+        self.seconds, self._is_serial, self._slots = seconds, concurrency == 1, threading.Semaphore(concurrency)
+
+    def start(self, calls: Sequence[Callable[[], Any]], needs_main_thread: bool) -> "Future[list[Outcome]]":
+        """Runs one turn's calls in their order, except that the async ones run together."""
+        future: Future[list[Outcome]] = Future()
+
+        def in_background() -> None:
+            with self._slots:
+                future.set_result(self._run(calls, self._in_thread))
+
+        if needs_main_thread or self._is_serial:
+            future.set_result(self._run(calls, self._in_this_thread))
+        else:
+            event_loop()  # made now, before several threads race to do it
+            threading.Thread(target=in_background, daemon=True).start()
+        return future
+
+    def call_now(self, call: Callable[[], Any]) -> Outcome:
+        return self._run([call], self._in_this_thread)[0]
+
+    def _run(self, calls: Sequence[Callable[[], Any]], run: Callable[[Callable[[], Any]], Outcome]) -> list[Outcome]:
+        outcomes, waiting = [], {}
+        for number, call in enumerate(calls):
+            outcomes.append(run(call))
+            if inspect.isawaitable(value := outcomes[-1].value):
+                future = asyncio.run_coroutine_threadsafe(_awaited(value), loop := event_loop())
+                waiting[number] = partial(_collect, future, loop, time.monotonic() + self.seconds)
+        return [waiting[number]() if number in waiting else outcome for number, outcome in enumerate(outcomes)]
+
+    def _in_thread(self, call: Callable[[], Any]) -> Outcome:
+        """A daemon thread, so that one which never returns does not keep the process alive."""
+        outcomes: list[Outcome] = []
+        thread = threading.Thread(target=lambda: outcomes.append(_caught(call, BaseException)), daemon=True)
+        thread.start()
+        thread.join(self.seconds)
+        if outcomes:
+            return outcomes[0]
+        # An endless loop would slow down the rest of the run. This ends it as soon as it runs Python code.
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(OutOfTime))
+        return Outcome(error=OutOfTime())
+
+    def _in_this_thread(self, call: Callable[[], Any]) -> Outcome:
+        is_main = threading.current_thread() is threading.main_thread()  # no other can have a signal
+
+        def limited() -> Any:
+            with _alarm(self.seconds) if is_main else nullcontext():
+                return call()
+
+        with keeping_directory():
+            return _caught(limited, Exception, SystemExit, OutOfTime)
+
+
+def with_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> Callable[[], Any]:
+    """The function gets copies, so that editing them changes neither the conversation nor the row."""
+    return partial(function, **copy.deepcopy(arguments))
+
+
+def _caught(call: Callable[[], Any], *kinds: type[BaseException]) -> Outcome:
+    try:
+        return Outcome(call())
+    except kinds as error:
+        return Outcome(error=error)
+
+
+@contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    def interrupt(*_: Any) -> None:
+        raise OutOfTime
+
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    earlier = signal.setitimer(signal.ITIMER_REAL, seconds, seconds)  # it repeats, for code that swallows anything
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *earlier)
+        signal.signal(signal.SIGALRM, handler)
+
+
+async def _awaited(result: Any) -> Outcome:
+    try:
+        return Outcome(await result)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:  # SystemExit would stop the loop
+        return Outcome(error=error)
+
+
+def _collect(future: "Future[Outcome]", loop: asyncio.AbstractEventLoop, deadline: float) -> Outcome:
+    if wait([future], max(deadline - time.monotonic(), 0)).done:
+        return future.result()
+    future.cancel()
+    answered = threading.Event()
+    loop.call_soon_threadsafe(answered.set)
+    if not answered.wait(_LOOP_SECONDS) and loop is event_loop():
+        event_loop.cache_clear()  # a tool blocks it, so later tools and rewards get a new one
+    return Outcome(error=OutOfTime())
