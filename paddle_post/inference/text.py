@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ from paddle_post.arguments import ModelArgument
 from paddle_post.common.errors import InputError
 from paddle_post.data import ChatTokenizer
 from paddle_post.data.conversation import NO_CONTEXT, TemplateInputs, Turns
+from paddle_post.data.replies.parser import ReplyParser
 from paddle_post.data.tokens.layout import Span
 from paddle_post.data.tokens.rendering import Renderer
+from paddle_post.data.tokens.template import TemplateRefusal
 from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
 from paddle_post.inference.thinking import Thinking
 from paddle_post.packing.trie import Ints
@@ -44,14 +47,27 @@ class ReplyText:
         return [] if self.tokenizer.has_end_token else [self.tokenizer.turn_end.text.strip()]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Decodes without special tokens, except for thinking markers."""
-        return self._vocabulary.decode([token for token in ids if token not in self._hidden_ids])
+        """Decodes without special tokens, except for thinking markers. A model's own markers become <think> tags."""
+        if self._own_markers is None:
+            return self._vocabulary.decode([token for token in ids if token not in self._hidden_ids])
+        text = self._own_markers.with_think_tags(self._vocabulary.decode(ids))
+        return self._vocabulary.control_text.sub(lambda found: found[0] * (found[0] not in self.hidden_tokens), text)
+
+    @cached_property
+    def _own_markers(self) -> ReplyParser | None:
+        """The parser, for a model with thinking markers of its own, such as gpt-oss, unless the user has named them."""
+        with suppress(TemplateRefusal):
+            parser = ReplyParser(self.tokenizer)
+            return None if parser.has_think_tags or self._thinking != Thinking() else parser
+        return None
 
     def opens_in_thought(self, prompt_ids: Sequence[int] | Ints) -> bool:
         """Whether the reply to this prompt starts inside a thought that the template or a prefill opened."""
         text, header = self._vocabulary.decode(np.asarray(prompt_ids).tolist()), self._reply_header
         if header and header in text:
-            return self._thinking.answer(text.rpartition(header)[2], begun=False)[1]
+            begun = text.rpartition(header)[2]
+            begun = self._own_markers.with_think_tags(begun) if self._own_markers else begun
+            return self._thinking.answer(begun, begun=False)[1]
         return self._thinking.is_begun_by(text)
 
     @cached_property

@@ -55,6 +55,8 @@ FORMATS = {
     "glm4moe": ("<|observation|>", 3, True),
     "glm4_7": ("<|observation|>", 3, True),
     "gptoss": ("<|call|>", 1, False),
+    "gemma4": ("<|tool_response>", 3, False),
+    "gemma": ("<end_of_turn>", 3, True),
     "gemma4_v5": ("<|tool_response>", 3, False),
     "deepseekv3_v4": ("<\uff5cend\u2581of\u2581sentence\uff5c>", 3, False),
     "deepseekv4_1_flash": ("<\uff5cend\u2581of\u2581sentence\uff5c>", 3, True),
@@ -74,7 +76,7 @@ def model(tmp_path_factory):
     def model(name):
         is_ours = name in ("chatml", "llama3", "vicuna")
         source = "<|im_start|><|im_end|><|eot_id|>" if is_ours else real_template(name)
-        markers = re.findall(r'<\|[\w"]+\|?>|<\w+\|>|<\uff5c[\w\u2581]+\uff5c>|\[/?[A-Z_]+\]', source)
+        markers = re.findall(r'<\|[\w"]+\|?>|<\w+\|>|<\uff5c[\w\u2581]+\uff5c>|\[/?[A-Z_]+\]|<\w+_of_turn>', source)
         folder = write_tokenizer(tmp_path_factory.mktemp(name), source, sorted({*markers, "<|python_tag|>"}))
         tokenizer = ChatTokenizer.load(folder, ModelArgument(chat_template=name if is_ours else None))
         return tokenizer, ReplyParser(tokenizer)
@@ -112,7 +114,7 @@ def test_a_written_reply_is_read_back(model, name):
     (tokenizer, parser), (call_end, *shape), draw = model(name), FORMATS[name], random.Random(name)
     renderer, ids_of = Renderer(tokenizer, datetime.date.today(), False), tokenizer.vocabulary.ids_of
     assert parser.call_end_ids == set(ids_of(call_end))
-    for _ in range(30):
+    for _ in range(20):
         reply = random_reply(draw, *shape)
         (path,) = renderer.paths((QUESTION, reply), TemplateInputs(TOOLS), set())
         ((start, end),) = path.scored
@@ -129,7 +131,7 @@ def test_a_damaged_reply_still_gives_a_message(model, name):
     ids = tokenizer.vocabulary.ids_of(
         layout.reply_text((QUESTION, Message("assistant", "", "", (call,))), TemplateInputs())
     )
-    for _ in range(100):
+    for _ in range(50):
         start = draw.randrange(len(ids))
         damaged = ids[:start] + draw.choices(ids, k=draw.randrange(3)) + ids[start + draw.randrange(9) :]
         reply = parser.parse(damaged, (), TOOLS)

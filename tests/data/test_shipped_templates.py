@@ -11,9 +11,11 @@ from tests.data.helpers import chat, oracle, real_template, scored_replies, text
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-# These refuse reasoning until their thinking is turned on (row 2), or a row with tools (row 3).
-REFUSED_ROWS = {name: {2} for name in ("deepseekv3_v5", "deepseekv3_v6")}
-REFUSED_ROWS |= {name: {3} for name in ("gemma", "gemma_training", "mistral_v3", "mistral_v3_training")}
+# These refuse reasoning until their thinking is turned on (row 2).
+REFUSED_ROWS = {name: {2} for name in ("deepseekv3_v5", "deepseekv3_v6", "gemma4_v6")}
+REFUSED_ROWS |= {f"gemma4_v{number}{kind}": {2} for number in (7, 8, 9) for kind in ("", "_training")}
+# What these models write between their prompt and a plain reply.
+OPENINGS = {"gptoss": "<|channel|>final<|message|>", "inkling": "<|content_text|>", "muse": " to=user<|message|>"}
 
 REPLIES = ["First réply.", "Second,\n\nin two parts.", "Third."]
 PLAIN = chat("One?", REPLIES[0], "Two?", REPLIES[1], "Three?", REPLIES[2])
@@ -53,7 +55,8 @@ def test_ids_equal_transformers_and_each_reply_is_scored_once(sft, tmp_path, nam
     prepared = sft(rows, tokenizer, datetime.date.today(), skip_invalid=True, max_seq_len=30_000)
     examples, end = {example.row: example for example in prepared}, tokenizer.turn_end
 
-    assert "".join(scored_replies(tokenizer, examples[1])) == "".join(reply + end.text for reply in REPLIES)
+    opening = next((text for start, text in OPENINGS.items() if name.startswith(start)), "")
+    assert "".join(scored_replies(tokenizer, examples[1])) == "".join(opening + reply + end.text for reply in REPLIES)
     expected = [reference_ids(reference, PLAIN[:count]) for count in (2, 4, 6)]
     if end.opens_next_role:  # which is added, so that the model learns to stop
         texts = [reference.decode(ids).rstrip() + end.text for ids in expected]

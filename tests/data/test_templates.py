@@ -48,7 +48,8 @@ def test_real_templates_match_transformers(run, tmp_path, name, end):
     sides = [chat(" Hello\n", "Hi.", "Name a colour.", reply) for reply in ("Blue,\n\nor grün.", "Seven.")]
     (example,) = run([{"chosen": sides[0], "rejected": sides[1]}], tokenizer, datetime.date.today())
     assert [path.input_ids.tolist() for (path,) in example.replies] == [oracle_ids(reference, side) for side in sides]
-    assert scored_replies(tokenizer, example) == ["Blue,\n\nor grün." + end, "Seven." + end]
+    opening = "<|channel|>final<|message|>" * (name == "gptoss")
+    assert scored_replies(tokenizer, example) == [f"{opening}Blue,\n\nor grün.{end}", f"{opening}Seven.{end}"]
 
 
 def test_trimmed_replies_keep_their_spans_and_can_be_identical(run, make_tokenizer):

@@ -1,8 +1,8 @@
 """Parses a reply in the format of the model's own template. Nothing in a reply is ever evaluated."""
 
-import datetime
 import itertools
 import re
+import string
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -11,6 +11,7 @@ from typing import Any
 from paddle_post.data.conversation import NO_CONTEXT, Message, ToolCall
 from paddle_post.data.replies import channels
 from paddle_post.data.replies.calls import CallFormat, Tools
+from paddle_post.data.tokens import thoughts
 from paddle_post.data.tokens.dialect import TOOL_EXCHANGE
 from paddle_post.data.tokens.fallbacks import with_calls_as_text
 from paddle_post.data.tokens.template import TemplateRefusal
@@ -24,17 +25,13 @@ class ReplyParser:
 
     def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._vocabulary = tokenizer.vocabulary
-        self._layout = tokenizer.layout(tokenizer.tool_template or tokenizer.template, datetime.date.today())
+        self._layout = tokenizer.tool_layout
         self._opening, self._closing = (marker.strip() for marker in self._layout.dialect.thought_markers)
         self._turn_end = self._layout.turn_end.text.strip()
         self._call_end = self._layout.call_end.strip()
-        self._has_channels = channels.FINAL in "".join(self._layout.frames(("user", "assistant")) or ())
-
-    @cached_property
-    def call_end_ids(self) -> frozenset[int]:
-        """The token that ends a turn which calls a tool. It is empty where several ordinary tokens do."""
-        ids = self._vocabulary.ids_of(self._call_end)
-        return frozenset(ids[-1:] if ids and self._vocabulary.is_control[ids[-1]] else ())
+        self._has_channels = self._layout.reply_opening == channels.FINAL
+        self.has_think_tags = self._opening == thoughts.OPEN and not self._has_channels
+        self.call_end_ids = frozenset(() if tokenizer.call_end_id is None else [tokenizer.call_end_id])
 
     def parse(self, ids: Sequence[int], prompt_ids: Sequence[int] = (), tools: Tools | None = ()) -> Message:
         """Parse one turn's sampled ids, with or without the token that stopped it.
@@ -60,6 +57,14 @@ class ReplyParser:
         content, reasoning = (self._without_specials(part).strip() for part in (reply.content, reply.reasoning))
         calls = tuple(ToolCall(*map(_unquoted, call)) for call in reply.tool_calls)
         return Message("assistant", _unquoted(content), _unquoted(reasoning), calls)
+
+    def with_think_tags(self, text: str) -> str:
+        """Write a reply's reasoning between <think> tags, whatever the model's markers. It may still be growing."""
+        if self._has_channels:
+            return channels.as_text(text)
+        marker = self._opening.rstrip(string.ascii_letters)  # Gemma 4 names the channel after it
+        text = re.sub(re.escape(marker) + r"\w*" * (marker != self._opening), thoughts.OPEN, text)
+        return text.replace(self._closing, thoughts.CLOSE)
 
     def _split_thought(self, text: str, prompt: str) -> tuple[str, str]:
         _, is_opened, since = prompt.rpartition(self._opening)

@@ -13,7 +13,7 @@ from paddle_post.data.sources import Source
 from paddle_post.data.tokens.length import Fitted
 
 STORE_VERSION = 2  # of the layout. A store of another version does not open
-READING_VERSION = 3  # only part of the cache key. Raise it when the same input would give other examples
+READING_VERSION = 4  # only part of the cache key. Raise it when the same input would give other examples
 STORE_KIND = "paddle-post prepared data"
 MANIFEST = "manifest.json"
 SKIPPED = "skipped"  # JSON Lines

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from paddle_post.data.conversation import NO_CONTEXT, Message, TemplateInputs, ToolCall, Turns, json_text
+from paddle_post.data.conversation import NO_CONTEXT, Message, Role, TemplateInputs, ToolCall, Turns, json_text
 from paddle_post.data.tokens import thoughts
 from paddle_post.data.tokens.fallbacks import Fallbacks, with_calls_as_text, with_tools_as_text
 from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
@@ -17,8 +17,10 @@ _ID_LENGTH = 9
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _THOUGHT = re.compile(r"([<\[][^<>\[\]\s]+[>\]]\w*\s*)Zq7Idea(\s*[<\[][^<>\[\]\s]+[>\]]\s*)")
 _QUESTION = Message("user", "Zq7Question")
+_ANSWER = Message("assistant", "Zq7Answer")
 _CALL = ToolCall("Zq7Function", {"Zq7Key": "Zq7Value"})
 TOOL_EXCHANGE = (_QUESTION, Message("assistant", "", tool_calls=(_CALL,)), Message("tool", "Zq7Result"))
+TWO_CALLS = (_QUESTION, Message("assistant", "", tool_calls=(_CALL, _CALL._replace(name="Zq7Later"))))
 _PARAMETERS = {"type": "object", "properties": {"Zq7Key": {"type": "string", "description": "A key."}}, "required": []}
 _SCHEMA = {"type": "function", "function": {"name": "Zq7Schema", "description": "A tool.", "parameters": _PARAMETERS}}
 
@@ -39,26 +41,31 @@ class Dialect:
     def __init__(self, template: ChatTemplate, date: datetime.date) -> None:
         self._template, self._date = template, date
         self._content_as_parts = False
-        exchange = (_QUESTION, Message("assistant", "Zq7Answer"))
+        exchange = (_QUESTION, _ANSWER)
         if not self._writes(self._as_dicts(exchange), "Zq7Question", "Zq7Answer"):  # vision templates need parts
             self._content_as_parts = True
             self._content_as_parts = self._writes(self._as_dicts(exchange), "Zq7Question", "Zq7Answer")
 
     def render(self, turns: Turns, context: TemplateInputs = NO_CONTEXT, prompt: bool = False) -> str:
-        if turns and turns[-1].reasoning and self.deletes_reasoning and not prompt:
+        if turns and self.is_written_as_generated(turns[-1]) and not prompt:
             return self._render_as_generated(turns, context)
         return self._template.render(self._as_dicts(turns), self._date, context, prompt)
 
+    def is_written_as_generated(self, last: Message) -> bool:
+        """Whether the last turn has reasoning that the template would lose."""
+        return bool(last.reasoning) and self._deletes_reasoning and not (last.tool_calls and self._key_beside_calls)
+
     def _render_as_generated(self, turns: Turns, context: TemplateInputs) -> str:
-        prompt = self.render(turns[:-1], context, prompt=True)
-        if prompt.rstrip().endswith(thoughts.CLOSE):
+        prompt, markers = self.render(turns[:-1], context, prompt=True), self.thought_markers
+        if markers.is_closed_by(prompt):
             remedy = "Turn its thinking on with chat_template_kwargs"
             raise TemplateRefusal("closes the thinking block before the reply, which has reasoning", remedy)
         plain = self.render((*turns[:-1], turns[-1]._replace(reasoning="")), context)
-        header = prompt.rstrip().removesuffix(thoughts.OPEN) if thoughts.opens_thought(prompt) else prompt
+        header = prompt.rstrip().removesuffix(markers.opening.strip()) if markers.is_opened_by(prompt) else prompt
         if not plain.startswith(header):
             raise TemplateRefusal(f"leaves out the reasoning of turn {len(turns)} (assistant)")
-        return thoughts.as_generated(prompt, turns[-1].reasoning, plain[len(header) :].removeprefix(thoughts.CLOSE))
+        reply = plain[len(header) :].removeprefix(markers.opening).removeprefix(markers.closing.strip())
+        return markers.as_generated(prompt, turns[-1].reasoning, reply)
 
     def adapt(self, turns: Turns, context: TemplateInputs, notes: set[str]) -> tuple[Turns, TemplateInputs]:
         if any(thoughts.CLOSE in turn.content for turn in turns):
@@ -69,11 +76,15 @@ class Dialect:
         if any(turn.tool_calls or turn.role == "tool" for turn in turns) and self._call_style is None:
             notes.add("tools_as_text")
             turns = with_calls_as_text(turns)
+        if any(len(turn.tool_calls) > 1 for turn in turns) and self._drops_later_calls:
+            raise TemplateRefusal("writes only the first tool call of a turn", "Give each call a turn of its own")
+        if any(turn.tool_calls and turn.content and turn.reasoning for turn in turns) and self._has_one_text_a_call:
+            turns = tuple(map(_with_text_as_reasoning, turns))
         if context.tools and not self._writes_tools:
             notes.add("tools_as_text")
             if self._template.system_prompt and turns and turns[0].role != "system":  # or the tools would replace it
                 turns = (Message("system", self._template.system_prompt), *turns)
-            turns, context = with_tools_as_text(turns, context.tools), context._replace(tools=None)
+            turns, context = with_tools_as_text(turns, context.tools, self._tools_role), context._replace(tools=None)
         if context.variables and not context.variables.keys() <= self._template.variable_names:
             notes.add("variables_not_read")
         return turns, context
@@ -84,6 +95,7 @@ class Dialect:
             reasoning=for_reasoning and self._inlines_reasoning,
             calls=for_tools and self._call_style is None,
             tools=for_tools and not self._writes_tools,
+            tools_role=self._tools_role,
             content_as_parts=self._content_as_parts,
             reasoning_key=self._reasoning_key,
             null_content=bool(self._call_style and self._call_style.null_content),
@@ -92,16 +104,16 @@ class Dialect:
 
     @property
     def _inlines_reasoning(self) -> bool:
-        return self._reasoning_key is None and not self.deletes_reasoning
+        return not (self._reasoning_key or self._reasoning_as_part or self._deletes_reasoning)
 
     def system_turn(self, text: str) -> dict[str, Any]:
         return self._as_dicts((Message("system", text),))[0]
 
     def _with_thought_apart(self, turn: Message) -> Message:
         """Separate inline reasoning from the content, but only if the template cannot take it inline."""
-        if self.deletes_reasoning:
+        if self._deletes_reasoning and not self.has_own_markers:
             return thoughts.set_apart(turn, empty="\n")
-        if self._reasoning_key and (turn.tool_calls or self._inline_thought.count(thoughts.CLOSE) > 1):
+        if self.has_own_markers or (self._reasoning_key and (turn.tool_calls or self._repeats_inline_thought)):
             return thoughts.set_apart(turn)
         return turn
 
@@ -113,8 +125,10 @@ class Dialect:
             message = {"role": turn.role, "content": self._result(turn.content, content) if turn.is_data else content}
             if turn.name:
                 message["name"] = turn.name
-            if turn.reasoning and self._reasoning_key:
-                message[self._reasoning_key] = turn.reasoning
+            if turn.reasoning and (key := self._reasoning_key or (turn.tool_calls and self._key_beside_calls)):
+                message[key] = turn.reasoning
+            elif turn.reasoning and self._reasoning_as_part:
+                message["content"] = _with_thinking_part(turn.reasoning, turn.content)
             if turn.tool_calls or turn.role == "tool":
                 style = style or self._call_style
                 assert style is not None  # otherwise `adapt` would have written them as text
@@ -124,7 +138,7 @@ class Dialect:
                         _call_dict(*call, style) for call in zip(turn.tool_calls, ids, strict=True)
                     ]
                     unanswered = [(call.id, written) for call, written in zip(turn.tool_calls, ids, strict=True)]
-                    if style.null_content and not turn.content:
+                    if style.null_content and not turn.content and message["content"] is content:
                         message["content"] = None
                 elif call_id := _answered_id(turn.call_id, unanswered, style):
                     message["tool_call_id"] = call_id
@@ -146,35 +160,95 @@ class Dialect:
             return all(part in text for part in texts) and "{'Zq7Key'" not in text and '\\"Zq7Key' not in text
         return False
 
+    def _with_idea(self, reply: Message, **fields: Any) -> str:
+        """The text of an exchange whose reply also has these fields, or "" unless the template writes their idea."""
+        question, answer = self._as_dicts((_QUESTION, reply))
+        with suppress(TemplateRefusal):
+            text = self._template.render([question, answer | fields], self._date)
+            return text if "Zq7Idea" in text and "'Zq7Idea'" not in text and '"Zq7Idea"' not in text else ""
+        return ""
+
+    def _key_for(self, reply: Message) -> str | None:
+        return next((key for key in _REASONING_KEYS if self._with_idea(reply, **{key: "Zq7Idea"})), None)
+
     @cached_property
     def _reasoning_key(self) -> str | None:
-        question, answer = self._as_dicts((_QUESTION, Message("assistant", "Zq7Answer")))
-        keys = (key for key in _REASONING_KEYS if self._writes([question, {**answer, key: "Zq7Idea"}], "Zq7Idea"))
-        return next(keys, None)
+        return self._key_for(_ANSWER)
 
     @cached_property
-    def thought_markers(self) -> tuple[str, str]:
-        """The text before and after a reply's reasoning. Gemma 4's first templates show it only beside a call."""
-        replies = [Message("assistant", "Zq7Answer"), *TOOL_EXCHANGE[1:2] * bool(self._call_style)]
-        for reply, key in itertools.product(replies, _REASONING_KEYS):
-            question, answer = self._as_dicts((_QUESTION, reply))
-            with suppress(TemplateRefusal):
-                if found := _THOUGHT.search(self._template.render([question, {**answer, key: "Zq7Idea"}], self._date)):
-                    return found.group(1), found.group(2)
-        return f"{thoughts.OPEN}\n", f"\n{thoughts.CLOSE}\n\n"
+    def _key_beside_calls(self) -> str | None:
+        """Gemma 4's earlier templates write reasoning only in a turn that calls a tool."""
+        return self._key_for(TOOL_EXCHANGE[1]) if self._deletes_reasoning and self._call_style else None
 
     @cached_property
-    def _inline_thought(self) -> str:
-        """The text of an exchange whose reply holds its reasoning inline."""
+    def _reasoning_as_part(self) -> bool:
+        """Ministral's template takes reasoning as a part of the content."""
+        parts = _with_thinking_part("Zq7Idea", _ANSWER.content)
+        return not self._reasoning_key and bool(_THOUGHT.search(self._with_idea(_ANSWER, content=parts)))
+
+    @cached_property
+    def _written_thought(self) -> str:
+        """What follows the question when the reply has reasoning. Of a template with no place for it, that is lost."""
         with suppress(TemplateRefusal):
-            return self.render((_QUESTION, thoughts.inlined(Message("assistant", "Zq7Answer", "Zq7Idea"))))
+            return self.render((_QUESTION, _ANSWER._replace(reasoning="Zq7Idea"))).partition(_QUESTION.content)[2]
         return ""
 
     @cached_property
-    def deletes_reasoning(self) -> bool:
-        """Whether the template drops even the last reply's reasoning. DeepSeek-R1's does, as it is for prompts only."""
-        is_deleted = "Zq7Answer" in self._inline_thought and "Zq7Idea" not in self._inline_thought
-        return is_deleted and self._reasoning_key is None
+    def has_own_markers(self) -> bool:
+        """Whether the model sets its reasoning apart in another way than with <think> tags."""
+        if self._deleted_markers:
+            return self._deleted_markers != thoughts.THINK_TAGS
+        return "Zq7Idea" in self._written_thought and thoughts.OPEN not in self._written_thought
+
+    @cached_property
+    def thought_markers(self) -> thoughts.Markers:
+        """These are <think> tags unless the template has two markers that serve for nothing else."""
+        if not self._deleted_markers and (found := _THOUGHT.search(self._written_thought)):
+            plain = self.render((_QUESTION, _ANSWER)).partition(_QUESTION.content)[2]
+            if not any(marker.strip() in plain for marker in found.groups()):
+                return thoughts.Markers(*found.groups())
+        return self._deleted_markers or thoughts.THINK_TAGS
+
+    def _inline_thought(self, markers: thoughts.Markers) -> str:
+        """The text of an exchange whose reply holds its reasoning inline."""
+        with suppress(TemplateRefusal):
+            return self.render((_QUESTION, _ANSWER._replace(content=markers.around("Zq7Idea") + _ANSWER.content)))
+        return ""
+
+    @cached_property
+    def _repeats_inline_thought(self) -> bool:
+        return self._inline_thought(thoughts.THINK_TAGS).count(thoughts.CLOSE) > 1
+
+    @cached_property
+    def _deleted_markers(self) -> thoughts.Markers | None:
+        """DeepSeek-R1's template drops even the last reply's reasoning, and Nemotron Nano 2's opens it twice."""
+        for markers in () if self._reasoning_key else thoughts.KNOWN_MARKERS:
+            text = self._inline_thought(markers)
+            if "Zq7Answer" in text and ("Zq7Idea" not in text or markers.opening * 2 in text):
+                return markers
+        return None
+
+    @property
+    def _deletes_reasoning(self) -> bool:
+        return self._deleted_markers is not None
+
+    @cached_property
+    def _drops_later_calls(self) -> bool:
+        messages = self._as_dicts(TWO_CALLS)
+        return self._writes(messages, _CALL.name) and not self._writes(messages, "Zq7Later")
+
+    @cached_property
+    def _has_one_text_a_call(self) -> bool:
+        """gpt-oss's template writes a call's text as its reasoning, and refuses a call that has both."""
+        reply = TOOL_EXCHANGE[1]._replace(content="Zq7Answer", reasoning="Zq7Idea")
+        return bool(self._reasoning_key) and not self._writes(self._as_dicts((_QUESTION, reply)))
+
+    @cached_property
+    def _tools_role(self) -> Role:
+        """The turn that lists the tools, where the template does not. Gemma 2's has no system turn."""
+        return (
+            "system" if self._writes(self._as_dicts((Message("system", "Zq7Rule"), _QUESTION)), "Zq7Rule") else "user"
+        )
 
     @cached_property
     def _call_style(self) -> _CallStyle | None:
@@ -199,6 +273,15 @@ class Dialect:
     @cached_property
     def _writes_tools(self) -> bool:
         return self._writes(self._as_dicts((_QUESTION,)), "Zq7Schema", context=TemplateInputs([_SCHEMA]))
+
+
+def _with_thinking_part(reasoning: str, text: str) -> list[dict[str, str]]:
+    return [{"type": "thinking", "thinking": reasoning}, *[{"type": "text", "text": text}] * bool(text)]
+
+
+def _with_text_as_reasoning(turn: Message) -> Message:
+    has_both = turn.tool_calls and turn.content and turn.reasoning
+    return turn._replace(content="", reasoning=f"{turn.reasoning}\n\n{turn.content}") if has_both else turn
 
 
 def _call_dict(call: ToolCall, call_id: str, style: _CallStyle) -> dict[str, Any]:

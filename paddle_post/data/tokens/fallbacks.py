@@ -7,7 +7,7 @@ shows the model what it trained on. That Jinja uses only features that llama.cpp
 import itertools
 from typing import Any, NamedTuple
 
-from paddle_post.data.conversation import Message, Turns, json_text
+from paddle_post.data.conversation import Message, Role, Turns, json_text
 
 # The same words as in templates/chatml.jinja, so that a model sees one convention.
 _TOOLS_INTRODUCTION = (
@@ -28,8 +28,10 @@ def with_calls_as_text(turns: Turns) -> Turns:
     return tuple(plain)
 
 
-def with_tools_as_text(turns: Turns, tools: list[dict[str, Any]]) -> Turns:
+def with_tools_as_text(turns: Turns, tools: list[dict[str, Any]], role: Role) -> Turns:
     text = "\n".join([_TOOLS_INTRODUCTION, "<tools>", *map(json_text, tools), "</tools>"])
+    if turns and role == turns[0].role == "user":
+        return (turns[0]._replace(content=f"{text}\n\n{turns[0].content}"), *turns[1:])
     if turns and turns[0].role == "system":
         return (turns[0]._replace(content=f"{turns[0].content}\n\n{text}"), *turns[1:])
     return (Message("system", text), *turns)
@@ -41,6 +43,7 @@ class Fallbacks(NamedTuple):
     reasoning: bool
     calls: bool
     tools: bool
+    tools_role: Role
     content_as_parts: bool
     reasoning_key: str | None
     null_content: bool  # this field and the next apply to a template that writes calls itself
@@ -118,6 +121,7 @@ class Fallbacks(NamedTuple):
         """)
 
     def _tools(self) -> str:
+        question = f" + '\\n\\n' + {_text_of('messages[0]')}\nset messages = messages[1:]"
         return rf"""
             if tools
                 set has_system = messages[0].role in ['system', 'developer']
@@ -126,10 +130,11 @@ class Fallbacks(NamedTuple):
                 for tool in tools
                     set as_text.text = as_text.text + (tool | tojson) + '\n'
                 endfor
-                set as_text.text = as_text.text + '</tools>'
+                set messages = messages[1:] if has_system else messages
+                set as_text.text = as_text.text + '</tools>'{question * (self.tools_role == "user")}
                 set as_text.messages = []
-                {self._append("system")}
-                set messages = as_text.messages + (messages[1:] if has_system else messages)
+                {self._append(self.tools_role)}
+                set messages = as_text.messages + messages
                 set tools = none
             endif
         """

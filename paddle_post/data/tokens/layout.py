@@ -15,7 +15,8 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from paddle_post.data.conversation import NO_CONTEXT, Message, Role, TemplateInputs, Turns, json_text
-from paddle_post.data.tokens.dialect import TOOL_EXCHANGE, Dialect
+from paddle_post.data.tokens import thoughts
+from paddle_post.data.tokens.dialect import TOOL_EXCHANGE, TWO_CALLS, Dialect
 from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
 
 Span = tuple[int, int]
@@ -54,6 +55,7 @@ class TemplateLayout:
         self._cached_frames = lru_cache(maxsize=1024)(self._frames)
         known = [re.escape(token) for token in sorted(added_tokens, key=len, reverse=True) if token.strip()]
         self._marker = re.compile(r"\s*(?:" + "|".join([*known, r"<[^<>\s]+>", r"\[[^\[\]\s]+\]", r"\w+", r"\S"]) + ")")
+        self._added_token = re.compile("|".join(known) or "(?!)")
         self.turn_end = self._find_turn_end(eos)
 
     def frames(self, roles: tuple[Role, ...], context: TemplateInputs = NO_CONTEXT) -> list[str] | None:
@@ -97,7 +99,25 @@ class TemplateLayout:
             text = text[:end] + closing.text  # or the model would never learn to stop
         if not text.startswith(closing.text, end):
             raise TemplateRefusal(f"does not close turn {count} with {closing.text!r}")
-        return text, (start, end + len(closing.text))
+        return text, (self.reply_start(text, start), end + len(closing.text))
+
+    def reply_start(self, text: str, content_start: int) -> int:
+        """Return where the model starts to write a plain reply."""
+        return content_start - len(self.reply_opening) * text.endswith(self.reply_opening, 0, content_start)
+
+    @cached_property
+    def reply_opening(self) -> str:
+        """What the model writes between its prompt and a plain reply's content, as gpt-oss names the final channel."""
+        with suppress(TemplateRefusal):
+            question = (Message("user", _PLACEHOLDER.format(0)),)
+            prompt, frames = self.dialect.render(question, prompt=True), self.frames(("user", "assistant"))
+            header = prompt.rpartition(question[0].content)[2]
+            if not frames or not frames[1].startswith(header) or prompt == self.dialect.render(question):
+                return ""
+            opening = frames[1].removeprefix(header)
+            is_thought = thoughts.OPEN in opening or thoughts.CLOSE in opening
+            return opening if self._added_token.search(opening) and not is_thought else ""
+        return ""
 
     def _around(self, rendered: Rendered, index: int) -> tuple[str, str]:
         """Return the text before and after a turn, rendered with a placeholder as the turn's only content."""
@@ -146,22 +166,23 @@ class TemplateLayout:
         turns, context, text, _ = rendered
         turn, closing = turns[-1], self.turn_end
         before, after = self._around(rendered, len(turns) - 1)
-        start = len(shared_start(text, before))
-        if len(before) - start > _LONGEST_HEADER:
-            raise TemplateRefusal(f"rewrites earlier turns because of turn {len(turns)}'s reasoning or tool calls")
-        if turn.reasoning:  # a plain reply's header may hold an empty thinking block, which the prompt does not
+        start = min(len(shared_start(text, before)), self.reply_start(before, len(before)))
+        is_moved = len(before) - start > _LONGEST_HEADER  # gpt-oss drops earlier reasoning before a plain reply
+        if turn.reasoning or is_moved:  # a plain reply's header may hold an empty thinking block, and the prompt none
             prompt = self.dialect.render(turns[:-1], context, prompt=True)
             header = len(shared_start(prompt, self.dialect.render(turns[:-1], context)))
             if header < (shared := len(shared_start(text, prompt))):
                 start = min(start, shared)
-            if self.dialect.deletes_reasoning:
+            if is_moved and not text.startswith(prompt):
+                raise TemplateRefusal(f"rewrites earlier turns because of turn {len(turns)}'s reasoning or tool calls")
+            if is_moved or self.dialect.is_written_as_generated(turn):
                 start = len(prompt)
         if closing.opens_next_role:
             text = text.rstrip() + (self._after_calls if turn.tool_calls else closing.text)
             end = len(text)
         else:
             rest = after.removeprefix(closing.text)
-            end = len(text) - len(rest) if rest and text.endswith(rest) else len(text.rstrip())
+            end = len(text.removesuffix(rest).rstrip())
         shown = "".join(text[start:end].split())
         parts = {"reasoning": turn.reasoning, "text": turn.content}
         for name, part in [*parts.items(), *(("tool call", call.name) for call in turn.tool_calls)]:
@@ -177,10 +198,12 @@ class TemplateLayout:
     @cached_property
     def call_end(self) -> str:
         """The text that ends a turn which calls a tool. gpt-oss, Gemma 4 and GLM have a token of its own for that."""
-        with suppress(TemplateRefusal):
-            text = self.reply_text(TOOL_EXCHANGE[:-1], NO_CONTEXT)
-            if not text.endswith(self.turn_end.text):
-                return str(self._marker.findall(text)[-1])
+        for turns in (TWO_CALLS, TOOL_EXCHANGE[:-1]):
+            with suppress(TemplateRefusal):
+                text = self.reply_text(turns, NO_CONTEXT)
+                last: str = self._marker.findall(text)[-1].strip()
+                is_own = self._added_token.fullmatch(last) and text.count(last) == 1
+                return last if is_own else self.turn_end.text
         return self.turn_end.text
 
     @cached_property

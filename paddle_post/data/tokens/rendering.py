@@ -69,7 +69,8 @@ class Renderer:
                 last.text, span = layout.last_reply(whole, notes)
                 last.scored.append(span)
             elif layout.is_same_when_last(whole, index):
-                last.scored.append((spans[index][0], spans[index][1] + len(layout.turn_end.text)))
+                start, end = spans[index]
+                last.scored.append((layout.reply_start(whole.text, start), end + len(layout.turn_end.text)))
             else:
                 as_last = layout.render(turns[: index + 1], context)
                 text, span = layout.last_reply(as_last, notes)
@@ -145,6 +146,7 @@ class Renderer:
         """Return the span of an assistant turn in the whole conversation, including its end marker."""
         if spans[index] != NO_SPAN:
             start, end = spans[index]
+            start = layout.reply_start(whole.text, start)
             return start, end + len(layout.turn_end.text) * whole.text.startswith(layout.turn_end.text, end)
         if not is_structured(whole.turns[index]):
             return NO_SPAN

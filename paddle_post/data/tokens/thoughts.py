@@ -1,17 +1,43 @@
 """Reasoning that a reply holds inline, in a <think> block."""
 
-import re
+from typing import NamedTuple
 
 from paddle_post.data.conversation import Message
 
 OPEN, CLOSE = "<think>", "</think>"
-_PREFILL = re.compile(rf"{OPEN}\s*\Z")
+
+
+class Markers(NamedTuple):
+    """The text before and after a reply's reasoning."""
+
+    opening: str
+    closing: str
+
+    def around(self, reasoning: str) -> str:
+        return self.opening + reasoning + self.closing
+
+    def is_opened_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.opening.strip())
+
+    def is_closed_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.closing.strip())
+
+    def as_generated(self, prompt: str, reasoning: str, reply: str) -> str:
+        """Return the prompt and what a model generates after it. A prompt that opens the block decides the spacing."""
+        opening = "" if self.is_opened_by(prompt) else self.opening
+        closing = self.closing.strip() if prompt.endswith(self.opening.strip()) else self.closing
+        return prompt + opening + reasoning.strip("\n") + closing + reply
+
+
+THINK_TAGS = Markers(f"{OPEN}\n", f"\n{CLOSE}\n\n")
+# Some templates never write their model's markers, and only delete what stands between them. The second are Gemma 4's.
+KNOWN_MARKERS = (THINK_TAGS, Markers("<|channel>thought\n", "\n<channel|>"))
 
 
 def inlined(turn: Message) -> Message:
     if not turn.reasoning:
         return turn
-    return turn._replace(content=f"{OPEN}\n{turn.reasoning}\n{CLOSE}\n\n{turn.content}", reasoning="")
+    return turn._replace(content=THINK_TAGS.around(turn.reasoning) + turn.content, reasoning="")
 
 
 def set_apart(turn: Message, empty: str = "") -> Message:
@@ -21,14 +47,3 @@ def set_apart(turn: Message, empty: str = "") -> Message:
     if turn.role != "assistant" or turn.reasoning or not closed or OPEN in thought:
         return turn
     return turn._replace(content=rest.lstrip("\n") if rest.strip() else "", reasoning=thought.strip("\n") or empty)
-
-
-def opens_thought(prompt: str) -> bool:
-    return bool(_PREFILL.search(prompt[-32:]))
-
-
-def as_generated(prompt: str, reasoning: str, reply: str) -> str:
-    """Return the prompt and what a model generates after it. A prompt that opens the block decides the spacing."""
-    opening = "" if opens_thought(prompt) else f"{OPEN}\n"
-    closing = CLOSE if prompt.endswith(OPEN) else f"\n{CLOSE}\n\n"
-    return prompt + opening + reasoning.strip("\n") + closing + reply

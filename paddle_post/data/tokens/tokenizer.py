@@ -4,6 +4,8 @@ import copy
 import datetime
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -59,12 +61,31 @@ class ChatTokenizer:
         self.vocabulary = Vocabulary(backend, set(control) - set(content_tokens), named.get("unk_token"))
         self.digest = value_digest([_digest_of(files), sorted(set(control) & set(content_tokens))])
 
-        marker = self.turn_end.text.strip()
-        endings = [token for token in self._added if token.strip() and marker.endswith(token)]
-        end_id = backend.token_to_id(max(endings, key=len) if endings else marker)
-        self.has_end_token = end_id is not None
-        eos_id = backend.token_to_id(self.eos_token) if self.eos_token else None
-        self.stop_token_ids: list[int] = [i for i in dict.fromkeys((end_id, eos_id)) if i is not None]
+        self._end_id, self._eos_id = (
+            self._token_that_ends(self.turn_end.text),
+            backend.token_to_id(self.eos_token or ""),
+        )
+        self.has_end_token = self._end_id is not None
+
+    def _token_that_ends(self, text: str) -> int | None:
+        endings = [token for token in self._added if token.strip() and text.strip().endswith(token)]
+        return self.vocabulary.id_of(max(endings, key=len) if endings else text.strip())
+
+    @cached_property
+    def tool_layout(self) -> TemplateLayout:
+        """For questions about the template's format, which no date changes."""
+        return self.layout(self.tool_template or self.template, datetime.date.today())
+
+    @cached_property
+    def call_end_id(self) -> int | None:
+        """The token that ends a turn which calls a tool, unless several ordinary tokens do."""
+        with suppress(TemplateRefusal):  # a template for tools that cannot be used refuses only the rows with tools
+            return self._token_that_ends(self.tool_layout.call_end)
+        return None
+
+    @cached_property
+    def stop_token_ids(self) -> list[int]:
+        return [i for i in dict.fromkeys((self._end_id, self._eos_id, self.call_end_id)) if i is not None]
 
     @classmethod
     def load(cls, folder: Path, model: ModelArgument | None = None) -> "ChatTokenizer":

@@ -86,6 +86,9 @@ class Vocabulary:
     def ids_by_token(self) -> dict[str, int]:
         return self._backend.get_vocab()
 
+    def id_of(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
     def ids_of(self, text: str) -> list[int]:
         if len(text) > WINDOW:
             return list(self._windows.encode(text)[0].tolist())
