@@ -55,7 +55,7 @@ class PagePool:
     def write(self, slots: Tensor, rows: Tensor, kept: Mapping[int, Sequence[Tensor]]) -> None:
         """Copies some `rows` of what a pass kept for each layer."""
         for layer, tensors in self.tensors.items():
-            values = [paddle.gather(x, rows) for x in kept[layer]]
+            values = [paddle.gather(x, rows) for x in kept.get(layer, ())]  # a layer without a mixer keeps nothing
             if self.spec.is_state:
                 for tensor, state in zip(tensors, values, strict=True):
                     paddle.scatter_(tensor, slots, state)

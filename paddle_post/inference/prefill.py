@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import paddle
@@ -11,6 +12,7 @@ from paddle_post import ops
 from paddle_post.common.errors import RunError
 from paddle_post.data import TokenPath
 from paddle_post.data.example import common_length
+from paddle_post.inference.carried_states import CarriedStates
 from paddle_post.inference.requests import Continuation, Likelihood
 from paddle_post.models.context import Context, forest_attention, segments_of, table_rows
 from paddle_post.packing.forest import Edges, Forest, marked_long
@@ -35,26 +37,28 @@ class Prefiller:
         self.model, self.decoder, self.pack_tokens = model, model.chunks[-1], pack_tokens
         self.computed_tokens = 0
         self._last: tuple[Ints, Ints, Prefilled] | None = None  # that path's ids and rows
-        # States are kept only where a sequence ends, so a recurrent model computes a shared prefix once per pack.
-        self._carries = not any(layer.mixer.cache(1).is_state for layer in model.config.spec.layers)
+        self._carried = CarriedStates()  # and its states
+        self._recurrent = {i for i, layer in enumerate(model.config.spec.layers) if layer.mixer.cache(1).is_state}
 
     def marked(self, ids: Ints) -> Ints:
         return marked_long(ids, len(ids), self.decoder.config.spec.long_from)
 
     def packs(self, sequences: Sequence[Ints], keeps_states: bool = True) -> Iterator[Prefilled]:
         """Computes `marked` sequences. Only a pack with `keeps_states` can be decoded from."""
+        order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i4").tobytes())
+        # For each sequence after the first, the depth at which it leaves the one before it.
+        forks = np.array([common_length(sequences[a], sequences[b]) for a, b in pairwise(order)], np.int32)
         members: dict[int, Ints] = {}
-        previous, load = np.zeros(0, np.int32), 0
-        for number in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i4").tobytes()):
-            ids = sequences[number]
-            shared = common_length(previous, ids)
+        load = 0
+        for place, number in enumerate(order):
+            ids, shared = sequences[number], int(forks[place - 1]) if place else 0
             # A carried path still goes through attention, so a long one is spread over more new tokens.
             if shared < len(ids) and load >= max(self.pack_tokens, 2 * shared):
-                yield self._run(members, keeps_states)
+                yield self._run(members, keeps_states, np.minimum.accumulate(forks[place - 1 :]))
                 members, load = {}, 0
-            members[number], previous, load = ids, ids, load + len(ids) - shared
-        if members:
-            yield self._run(members, keeps_states)
+            members[number], load = ids, load + len(ids) - shared
+        if members:  # a later call may well start with what all of these start with
+            yield self._run(members, keeps_states, np.sort(forks)[:1])
 
     def likelihoods(self, requests: Sequence[Continuation]) -> Iterator[dict[int, Likelihood]]:
         """Yields the likelihoods of each pack's requests, by number."""
@@ -70,24 +74,37 @@ class Prefiller:
             yield dict(zip(pack.nodes, map(Likelihood, sums.tolist(), (misses == 0).tolist()), strict=True))
 
     @paddle.no_grad()
-    def _run(self, members: dict[int, Ints], keeps_states: bool) -> Prefilled:
-        sequences, carried, config = list(members.values()), 0, self.decoder.config
-        past: dict[int, Sequence[Tensor]] = {}
+    def _run(self, members: dict[int, Ints], keeps_states: bool, later_forks: Ints) -> Prefilled:
+        """`later_forks` are the depths at which the sequences of later packs leave the last of `members`."""
+        sequences, config = list(members.values()), self.decoder.config
         forest = Forest.of(sequences)
-        if self._last:
-            last_ids, last_nodes, last = self._last
-            if carried := min(common_length(last_ids, sequences[0]), forest.real_tokens - 1):
-                carried_rows = ops.to_device(last_nodes[:carried])
-                past = {layer: [paddle.gather(x, carried_rows) for x in kept] for layer, kept in last.kept.items()}
-        ends = np.unique([nodes[-1] for nodes in forest.nodes[: None if keeps_states else 1]])
+        parents, ends = forest.parents(), np.unique([nodes[-1] for nodes in forest.nodes])
+        carried = min(common_length(self._last[0], sequences[0]), forest.real_tokens - 1) if self._last else 0
+        segments = segments_of(parents)
+        if self._recurrent:
+            carried = self._carried.longest_start(parents, min(carried, ends[0]))
+            depths = np.union1d(later_forks[later_forks > 0], [len(sequences[-1])])
+            stops = forest.nodes[-1][depths - 1]
+            ends = np.union1d(ends[: None if keeps_states else 0], stops[stops >= carried]).astype(np.int32)
+            segments = segments_of(self._carried.parents_after(parents, carried), ends - np.int32(carried))
+
+        past: dict[int, Sequence[Tensor]] = {}
+        if self._last and carried:
+            _, last_nodes, last = self._last
+            carried_rows, past = ops.to_device(last_nodes[:carried]), dict(self._carried.by_layer)
+            for layer in last.kept.keys() - self._recurrent:
+                past[layer] = [paddle.gather(x, carried_rows) for x in last.kept[layer]]
         kept: dict[int, Sequence[Tensor]] = {}
         positions = table_rows(config, forest.positions[carried:], forest.is_long[carried:])
-        attend = forest_attention(config, forest)
-        context = Context(positions, segments_of(forest.parents(), ends), attend, past=past, kept=kept)
+        context = Context(positions, segments, forest_attention(config, forest), past=past, kept=kept)
         states = self.model.forward(ops.to_device(forest.tokens[carried:]), context)
         if carried:
             states = paddle.concat([paddle.gather(last.states, carried_rows), states])
+
         pack = Prefilled(dict(zip(members, forest.nodes, strict=True)), states, kept, ends)
-        self._last = (sequences[-1], forest.nodes[-1], pack) if self._carries else None
+        self._last = (sequences[-1], forest.nodes[-1], pack)
+        if self._recurrent:
+            of_states = {layer: kept[layer] for layer in sorted(kept.keys() & self._recurrent)}
+            self._carried = self._carried.next(carried, stops, depths, ends, of_states)
         self.computed_tokens += forest.real_tokens - carried
         return pack
