@@ -79,6 +79,7 @@ _TRANSLATED: dict[str, tuple[Any, ...]] = {
     "shuffle_dataset": ("shuffle", bool),
     "num_processes": ("", int),
     "accelerate_config": ("sharding", str),
+    "deepspeed": ("sharding", str, _TABLE),
     "fsdp": ("sharding", bool, str, list[str]),
     "generation_batch_size": ("global_batch_size", int),
     "steps_per_generation": ("global_batch_size", int),
@@ -149,7 +150,7 @@ NO_EFFECT = {key: reason for reason, keys in _HINTS_BY_REASON.items() for key in
 
 _SWITCHES = "use_dora use_weighting use_adaptive_entropy push_to_hub_revision auto_insert_empty_system_msg"
 _UNSET = """
-    deepspeed parallelism_config optim_args optim_target_modules generation_kwargs vllm_structured_outputs_regex
+    parallelism_config optim_args optim_target_modules generation_kwargs vllm_structured_outputs_regex
     vllm_guided_decoding_regex off_policy_mask_threshold log_completions_hub_repo benchmarks callbacks"""
 # Features we lack, with the values that leave each one off. Any other value is refused.
 OFF_VALUES: dict[str, tuple[Any, ...]] = {
@@ -169,7 +170,6 @@ OFF_VALUES: dict[str, tuple[Any, ...]] = {
 REPLACEMENTS = {
     **SPELLINGS,
     **{name: ours for name, (ours, *_) in _TRANSLATED.items() if ours},
-    "deepspeed": "sharding",
     "parallelism_config": "tensor_parallel_degree and context_parallel_degree",
     "benchmarks": "`paddle-post evaluate`",
 }

@@ -12,22 +12,18 @@ from paddle_post.arguments.trl.datasets import translate_datasets
 from paddle_post.arguments.trl.keys import NO_EFFECT, OFF_VALUES, REPLACEMENTS, TRL_KEYS
 from paddle_post.arguments.trl.model import translate_model
 from paddle_post.arguments.trl.objectives import translate_objective
+from paddle_post.arguments.trl.sharding import translate_sharding
 from paddle_post.arguments.values import CONVERTERS, is_null, shown
 
 _ADAMW = ("adamw", "adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
 _QUANTIZED_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
-_SHARDING = {
-    **dict.fromkeys(("single_gpu", "multi_gpu"), ""),
-    **{f"zero{stage}": f"stage{stage}" for stage in (1, 2, 3)},
-    **dict.fromkeys(("fsdp1", "fsdp2"), "stage3"),
-}
 
 
 def translate_trl(config: ForeignConfig) -> None:
     """Rewrites `config.entries` so that it has only keys that any config may have."""
     _hints_and_missing_features(config)
     translate_model(config)
-    _sharding(config)
+    translate_sharding(config)
     translate_batches(config)
     translate_lengths(config)
     _order(config)
@@ -52,18 +48,6 @@ def _hints_and_missing_features(config: ForeignConfig) -> None:
             entry = config.entries.pop(key)
             if entry.value != {} and not is_off(key, entry.value, OFF_VALUES):
                 config.faults.append(f"{entry.source}: {refusal(key, entry.value, OFF_VALUES, REPLACEMENTS)}")
-
-
-def _sharding(config: ForeignConfig) -> None:
-    if (entry := config.take("use_cpu")) and entry.value:
-        config.decide(entry, "device", "cpu")
-    if (entry := config.take("accelerate_config")) and entry.value in _SHARDING:
-        config.decide(entry, "sharding", _SHARDING[entry.value])
-    elif entry:
-        config.refuse(entry, f"Give one of {', '.join(_SHARDING)}, or set sharding to the file's ZeRO stage.")
-    if (entry := config.take("fsdp")) and entry.value:
-        strategy = str(entry.value)
-        config.decide(entry, "sharding", "" if "no_shard" in strategy else f"stage{2 if 'grad_op' in strategy else 3}")
 
 
 def _order(config: ForeignConfig) -> None:

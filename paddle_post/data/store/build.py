@@ -113,5 +113,5 @@ def _raise_for(tally: Tally, source: Source, files: Sequence[Path], is_cut_short
     if not tally.totals["rows_used"]:
         parts = [f"{source.path} has no usable row.", *drop_messages(source, report)]
         if report["lengths"] and "too_long" not in report["dropped"]:
-            parts.append(f"{length_advice(report, key)}.")
+            parts.append(f"{length_advice(report, key)}.{prompt_advice(source)}")
         raise InputError(" ".join([*parts, f"{described(invalid)}." if invalid else ""]).strip())
