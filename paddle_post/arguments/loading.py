@@ -40,7 +40,8 @@ def load_settings(argv: Sequence[str], task: str = "dpo") -> Settings:
             f"Give the command {stage.value}, or change the stage."
         )
     program = program_of(layers) if task in THEIR_TASKS else None
-    aliases, foreign = ALIASES[task], THEIR_KEYS if program else ()
+    aliases = ALIASES[task]
+    foreign: Collection[str] = THEIR_KEYS if program else ()
     if not program and trl.is_trl_config(layers, task):
         program, aliases, foreign, layers = TRL, trl.aliases(task), TRL_KEYS, trl.without_nulls(layers)
     known = dict.fromkeys([*known_keys(task), "stage", *foreign])

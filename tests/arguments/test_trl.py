@@ -92,9 +92,10 @@ def test_the_ranks_count_as_its_devices(read, monkeypatch):
 
 
 def test_every_fault_comes_in_one_round(read):
-    keys = """use_dora: true, optim: adafactor, lr_scheduler_type: inverse_sqrt, loss_type: sapo, steps_per_generation: 9,
-        reward_funcs: [code], per_device_train_batch_size: 3, dataset_train_split: 'train[:5]', assistant_only_loss: true,
-        model_init_kwargs: {rope_theta: 1}, deepspeed: none.json, lora_r: x, lerning_rate: 1"""
+    keys = """use_dora: true, optim: adafactor, lr_scheduler_type: inverse_sqrt, loss_type: sapo,
+        steps_per_generation: 9, reward_funcs: [code], per_device_train_batch_size: 3, dataset_train_split: 'train[:5]',
+        assistant_only_loss: true, model_init_kwargs: {rope_theta: 1}, deepspeed: none.json, lora_r: x,
+        lerning_rate: 1"""
     with pytest.raises(InputError) as error:
         read("grpo", keys)
     faults = str(error.value).splitlines()[1:]
