@@ -15,7 +15,7 @@ from paddle_post.models.spec import (
     Work,
 )
 
-_CHUNK = 64  # the tokens that a scan multiplies at once
+CHUNK = 64  # the tokens that a scan multiplies at once
 _CPU_FORK_TOKENS = 3  # a CPU pads no chunk and stores no state, so a fork costs about as much as this much of the scan
 _GPU_FLOPS_A_BYTE = 150  # in the time that a GPU moves a byte
 
@@ -78,7 +78,7 @@ class LinearAttentionSpec(MixerSpec):
         """It keeps the convolution's input and the norm's gate. The delta rule reads its state twice."""
         heads = self.local_heads(tensor_ranks)
         channels, (count, key_dim, value_dim) = sum(heads.sections), heads.state_shape
-        within_chunk = _CHUNK * (key_dim + value_dim if heads.is_delta else value_dim / 2)
+        within_chunk = CHUNK * (key_dim + value_dim if heads.is_delta else value_dim / 2)
         products = count * ((2 + heads.is_delta) * key_dim * value_dim + within_chunk) + channels * self.conv.shape[2]
         return MixerCost(channels + count * value_dim, channels + count * value_dim, token_products=products)
 
@@ -113,5 +113,5 @@ def fork_cost(spec: ModelSpec, on_gpu: bool) -> float:
     mixers = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, LinearAttentionSpec)]
     scan = 6 * sum(mixer.cost(1, 1).token_products for mixer in mixers)
     moved = 4 * 4 * sum(mixer.cache(1).size for mixer in mixers)
-    flops = _CHUNK * scan + _GPU_FLOPS_A_BYTE * moved if on_gpu else _CPU_FORK_TOKENS * scan
+    flops = CHUNK * scan + _GPU_FLOPS_A_BYTE * moved if on_gpu else _CPU_FORK_TOKENS * scan
     return flops / spec.training_flops(Work(tokens=1), frozen=False)

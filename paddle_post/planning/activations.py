@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from paddle_post.kernels.device import itemsize
 from paddle_post.kernels.head_blocks import BLOCK_BYTES, CPU_KEPT_LOGITS, ROW_MULTIPLE
+from paddle_post.models.hybrid_specs import CHUNK, LinearAttentionSpec
 from paddle_post.models.spec import BlockSpec, ExpertsSpec, LayerSpec, LinearSpec, MixerSpec, MLPSpec, NormSpec
 from paddle_post.packing.forest import SQUARE_TOKENS
 from paddle_post.planning.stages import PlannedJob
@@ -33,7 +34,11 @@ def layer_activations(job: PlannedJob, layer: LayerSpec, pack_tokens: int) -> Ac
     heads = job.cost(layer.mixer).pair_heads / layout.context
     square = 0 if is_tiled else 4 * heads * min(pack_tokens, SQUARE_TOKENS) ** 2
     kept_square = square * (pack_tokens <= SQUARE_TOKENS)  # a longer pack never holds more than one block's weights
-    around = 2 * residual + output_norms + feed_forward.kept
+    around = (
+        residual * sum(bool(block.parts()) for block in (layer.mixer, layer.feed_forward))
+        + output_norms
+        + feed_forward.kept
+    )
     whole = around + mixer.kept + kept_square
     kept = {None: whole, "core_attn": whole - kept_square, "full_attn": around + residual, "full": residual}
 
@@ -45,6 +50,8 @@ def layer_activations(job: PlannedJob, layer: LayerSpec, pack_tokens: int) -> Ac
 
 def _mixer(job: PlannedJob, spec: MixerSpec, tokens: float) -> Activations:
     """A mixer's op keeps its inputs and its result. Under context parallelism the collectives copy them."""
+    if isinstance(spec, LinearAttentionSpec):
+        return _linear_attention(job, spec, tokens)
     low, mixed = job.activation_bytes, spec.output.inputs / job.layout.tensor
     is_copied = job.layout.context > 1
     inputs = sum(_inputs(job, linear, tokens, is_made_again=linear is not spec.output) for linear in spec.linears())
@@ -54,6 +61,17 @@ def _mixer(job: PlannedJob, spec: MixerSpec, tokens: float) -> Activations:
     adapters = sum(_adapter(job, linear, tokens) for linear in spec.linears())
     read = low * tokens * job.cost(spec).kept
     return Activations(read + tokens * (low * mixed + 4 * norms) + inputs + adapters, read * (1 + is_copied))
+
+
+def _linear_attention(job: PlannedJob, spec: LinearAttentionSpec, tokens: float) -> Activations:
+    """The convolution and the gated norm keep their inputs, and on a GPU the scan does too. None keeps a state."""
+    low, heads = job.activation_bytes, spec.local_heads(job.layout.tensor)
+    channels, values = sum(heads.sections), heads.heads * heads.value_dim
+    linears = sum(_inputs(job, linear, tokens) + _adapter(job, linear, tokens) for linear in spec.linears())
+    kept, at_work = channels + 2 * values, 2 * channels + 2 * values
+    if job.device == "gpu":  # its backward pass makes each chunk's state again, and that state's gradient
+        kept, at_work = kept + channels, at_work + 2 * values + 2 * math.prod(heads.state_shape) / CHUNK
+    return Activations(linears + (2 if job.precision == "bf16" else low) * tokens * kept, low * tokens * at_work)
 
 
 def _normed(job: PlannedJob, norm: NormSpec) -> float:

@@ -190,11 +190,20 @@ def test_planned_tensors_are_those_that_paddle_allocates(tiny, tmp_path, changes
     assert 0.9 < (planned.total - planned.overhead) / (allocated("peak") - before) < 1.15
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "olmo3", "phi3", "granitemoe", "qwen2_moe", "deepseek_v3"])
+HYBRID_SIZES = {
+    "qwen3_5_text": {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    "lfm2": {},
+    "nemotron_h": {"mamba_head_dim": 32, "layer_types": ["mamba", "mlp", "mamba", "attention", "moe", "mamba"]},
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma3_text", "olmo3", "phi3", "granitemoe", "qwen2_moe", "deepseek_v3", *HYBRID_SIZES]
+)
 @pytest.mark.parametrize("changes", [{}, {"lora": True, "lora_target_modules": ["all-linear"]}], ids=["full", "lora"])
 def test_planned_tensors_of_other_families(tiny, tmp_path, name, changes):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 6, "layer_types": None}
-    sizes |= {"rope_parameters": None} if name == "phi3" else {}
+    sizes |= {"rope_parameters": None} if name == "phi3" else HYBRID_SIZES.get(name, {})
     model = save(build(name, **sizes), tiny, tmp_path / "model")
     settings = {"model_name_or_path": model, "device": "cpu", "max_steps": 2, "global_batch_size": 3} | changes
     planned = estimate(str(tiny.config(tmp_path / "run", **settings)), 1).memory

@@ -16,6 +16,7 @@ from paddle_post.common.runtime import start_paddle
 from paddle_post.data import Datasets, Example, Examples, load_datasets
 from paddle_post.data.example import Order
 from paddle_post.episodes.toolbox import Toolbox, rewards_with
+from paddle_post.models.hybrid_specs import fork_cost
 from paddle_post.models.spec import ModelSpec, Work
 from paddle_post.objectives import Objective
 from paddle_post.packing import Batch, Batching, Costs
@@ -179,7 +180,7 @@ def batching_for(
         seed=training.seed if data.shuffle else None,
         preferred_pack_tokens=CPU_PACK_TOKENS * layout.context if device == "cpu" else None,
         pack_multiple=layout.replicas * layout.pipeline,
-        costs=costs_of(spec),
+        costs=costs_of(spec)._replace(fork=fork_cost(spec, device == "gpu")),
     )
 
 
