@@ -11,6 +11,7 @@ from unittest.mock import patch
 import paddle
 from paddle import Tensor, _C_ops
 
+from paddle_post.kernels.device import Pointer
 from tests.gpu import launches
 
 _EMPTY = _C_ops.empty
@@ -33,6 +34,17 @@ def _aliases(value):
     return alias
 
 
+def _arrays(value):
+    """The tensors among a call's arguments. A Triton launch has its own in a list of pointers."""
+    if type(value) in (list, tuple):
+        return [tensor for each in value for tensor in _arrays(each)]
+    return _aliases(_tensors(value.array if isinstance(value, Pointer) else value))
+
+
+def _bytes(tensor):
+    return ctypes.string_at(tensor.data_ptr(), int(tensor.size) * tensor.element_size())
+
+
 def _is_kernel(name, value):
     """Paddle's Python functions all end in one of these: a compiled function, or a stand-in for one."""
     is_stand_in = getattr(value, "__module__", None) == "tests.gpu.stand_ins"
@@ -42,6 +54,7 @@ def _is_kernel(name, value):
 class Graph:
     def __init__(self, gpu, _place=None):
         self.gpu, self.calls, self.is_inside_a_call, self.stack = gpu, [], False, ExitStack()
+        self.overwritten = None  # during a capture: the tensors that calls may change, and their bytes before that
 
     @contextmanager
     def recording(self):
@@ -57,6 +70,7 @@ class Graph:
 
     def capture_begin(self):
         self.host_work = (len(self.gpu.waits), self.gpu.calls["upload"])
+        self.overwritten = []
         self.stack.enter_context(self.recording())
 
     def capture_end(self):
@@ -64,7 +78,9 @@ class Graph:
         if self.host_work != (len(self.gpu.waits), self.gpu.calls["upload"]):
             raise RuntimeError(f"a capture may neither upload nor wait, and the last wait was in {self.gpu.waits[-1:]}")
         self.gpu.calls["capture"] += 1
-        for *_, written in self.calls:  # a capture computes nothing
+        for tensor, contents in reversed(self.overwritten):  # a capture computes nothing, and advances no state
+            ctypes.memmove(tensor.data_ptr(), contents, len(contents))
+        for *_, written in self.calls:
             for tensor, size in written.values():
                 ctypes.memset(tensor.data_ptr(), 255, size)
 
@@ -87,6 +103,10 @@ class Graph:
             self.is_inside_a_call = True
             try:
                 before = _aliases(args)
+                if works_in_place and self.overwritten is not None:
+                    self.overwritten += [
+                        (tensor, _bytes(tensor)) for tensor in _arrays(before) if tensor.is_contiguous()
+                    ]
                 result = function(*args, **kwargs)
                 inputs = [tensor for value in (*before, *kwargs.values()) for tensor in _tensors(value)]
                 written = {
