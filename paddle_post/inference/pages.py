@@ -75,7 +75,7 @@ def page_pools(model: Decoding, demand: Demand, prefilled_tokens: int) -> list[P
     """Makes pools whose limits fit the budget beside `prefilled_tokens`, but always let one reply finish."""
     config, dtype = model.config, ops.cache_dtype(model.config.precision)
     specs = [layer.mixer.cache(config.tensor_parallel.degree) for layer in config.spec.layers]
-    local = [layer.mixer.index for chunk in model.chunks for layer in chunk.layers]
+    local = [layer.mixer.index for chunk in model.chunks for layer in chunk.layers if layer.mixer.has_cache]
     kinds = dict.fromkeys(spec for spec in specs if spec.shapes)  # a layer may keep nothing
     pools = [PagePool(spec, dtype, [i for i in local if specs[i] == spec], demand) for spec in kinds]
     prefilled_prompts = min(len(demand.prompts), prefilled_tokens // max(min(demand.prompts), 1))

@@ -25,7 +25,8 @@ def replay_error(config: DecoderConfig, steps: int = 20) -> float:
 
     `config` is that of a model on one rank. One layer of each kind is kept, with its adapters and its quantization.
     """
-    kinds = {(layer.mixer.cache(1), type(layer.feed_forward)): layer for layer in config.spec.layers}
+    layers = config.spec.layers[: config.spec.last_with_keys + 1]
+    kinds = {(layer.mixer.cache(1), type(layer.feed_forward)): layer for layer in layers}
     spec = replace(config.spec, layers=tuple(kinds.values()), vocab_size=_VOCABULARY)
     engine = Engine(
         replace(config, spec=spec, max_positions=steps, frozen=True, _rope_tables={}), Layout(), ONE_PROCESS

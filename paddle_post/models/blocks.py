@@ -10,7 +10,7 @@ from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import Context
 from paddle_post.models.experts import Router
 from paddle_post.models.linear import Linear
-from paddle_post.models.spec import BlockSpec, ExpertsSpec, MLPSpec, NormSpec
+from paddle_post.models.spec import ExpertsSpec, MLPSpec, NormSpec
 
 
 class RMSNorm(nn.Layer):
@@ -92,7 +92,3 @@ class Experts(nn.Layer):
         assert mlp is not None
         y = mlp.down.product(mlp.activated(mlp.gate_up.product(x, positions)), positions)
         return y if gate is None else y * nn.functional.sigmoid(gate).astype(y.dtype)
-
-
-# The layer that computes each kind of feed-forward block. It is built from the config, its spec and its layer's index.
-BLOCKS: dict[type[BlockSpec], type[nn.Layer]] = {MLPSpec: MLP, ExpertsSpec: Experts}

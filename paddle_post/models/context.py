@@ -1,7 +1,8 @@
 """Where a pass's tokens stand, in a forest or after a cache, and what each layer keeps of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,15 @@ from paddle_post.ops.paged import Segments
 from paddle_post.packing.forest import SQUARE_TOKENS, Forest
 from paddle_post.packing.trie import Ints
 
-Attend = Callable[[int | None, Tensor, Tensor, Tensor], Tensor]  # from a window, queries, keys and values
+
+class AttentionOptions(NamedTuple):
+    window: int | None = None
+    sinks: Tensor | None = None
+    soft_cap: float | None = None
+    only_outputs: bool = False  # the result's other rows are arbitrary
+
+
+Attend = Callable[[AttentionOptions, Tensor, Tensor, Tensor], Tensor]  # from queries, keys and values
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,9 @@ class Context:
     segments: ops.ForestSegments  # the whole pack, as the mixers with state read it
     attend: Attend | None = None  # in a forest
     outputs: Tensor | None = None  # the tokens whose final states are wanted, where those are not all
+    output_rows: Ints | None = None  # the same on the host, in order and without padding
+    # In a pass over another context's outputs alone: that context, and for each of its tokens a row of this one.
+    all_tokens: "tuple[Context, Tensor] | None" = None
     routing: Routing | None = None
     # Calls a function on its inputs for all of the pack's tokens, which context ranks first gather.
     on_whole_pack: Callable[..., Tensor] = field(default=lambda function, inputs: function(*inputs))
@@ -54,10 +66,36 @@ class Context:
     def idle(cls, token: Tensor) -> "Context":
         """For a pass over one token whose result is not read."""
         root = segments_of(np.full(1, -1, np.int32))
-        return cls(token, root, lambda _window, q, _k, v: q[..., : v.shape[2]].contiguous())
+        return cls(token, root, lambda _options, q, _k, v: q[..., : v.shape[2]].contiguous())
 
     def of_outputs(self, x: Tensor) -> Tensor:
         return x if self.outputs is None else paddle.gather(x, self.outputs)
+
+    def only_outputs(self) -> "Context":
+        """For layers that compute nothing of the other tokens, but attend to their keys."""
+        assert self.output_rows is not None
+        all_tokens = self, _places(self.output_rows, self.positions.shape[0])
+        return replace(self, positions=self.of_outputs(self.positions), outputs=None, all_tokens=all_tokens)
+
+    def attention(self, options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The keys are those of the whole forest, whose first tokens an earlier pack may have computed."""
+        if self.all_tokens:
+            whole, places = self.all_tokens
+            return whole.of_outputs(
+                whole.attention(options._replace(only_outputs=True), ops.take_rows(q, places), k, v)
+            )
+        assert self.attend is not None
+        if not (past := k.shape[0] - q.shape[0]):
+            return self.attend(options, q, k, v)
+        q = paddle.concat([paddle.zeros([past, *q.shape[1:]], q.dtype), q])
+        return self.attend(options, q, k, v)[past:].contiguous()
+
+
+def _places(rows: Ints, tokens: int) -> Tensor:
+    """Each token's place among `rows`. The other tokens get any place, and spread evenly over them."""
+    places = np.arange(tokens, dtype=np.int32) % max(len(rows), 1)
+    places[rows] = np.arange(len(rows))
+    return ops.to_device(places)
 
 
 def segments_of(parents: Ints, ends: Ints | None = None) -> ops.ForestSegments:
@@ -74,14 +112,26 @@ def rope_rows(config: DecoderConfig, positions: np.ndarray, is_long: np.ndarray)
     return 2 * positions + is_long if config.spec.long_from else positions
 
 
-def forest_attention(config: DecoderConfig, forest: Forest) -> Attend:
-    """Each token sees its ancestors, or those within its layer's window."""
-    windows = {attention.window for attention in config.spec.attentions}
-    masks = {window: ops.ForestMask(forest.start_rows, window, ops.to_device) for window in windows}
+def forest_attention(config: DecoderConfig, forest: Forest, outputs: Ints | None = None) -> Attend:
+    """Each token sees its ancestors, or those within its layer's window. `outputs` are those of the whole forest."""
     is_square = not config.compact_mask and len(forest.tokens) <= SQUARE_TOKENS
+    # An empty pack has one idle query.
+    queries = outputs if outputs is None or len(outputs) else np.zeros(1, np.int32)
 
-    def attend(window: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        mask = masks[window]
-        return ops.attention(q, k, v, mask.square if is_square else mask, config.tiled_attention, config.precision)
+    @cache
+    def mask_of(window: int | None, only_outputs: bool) -> ops.ForestMask:
+        return ops.ForestMask(forest.start_rows, window, ops.to_device, queries if only_outputs else None)
+
+    @cache
+    def places() -> Tensor:
+        assert queries is not None
+        return _places(queries, len(forest.tokens))
+
+    def attend(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mask = mask_of(options.window, options.only_outputs)
+        settings = (config.tiled_attention, config.precision, options.sinks, options.soft_cap)
+        q = q if mask.queries is None else paddle.gather(q, mask.device_query_rows)
+        mixed = ops.attention(q, k, v, mask.square if is_square else mask, *settings)
+        return mixed if mask.queries is None else ops.take_rows(mixed, places())
 
     return attend

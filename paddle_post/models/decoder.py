@@ -1,37 +1,51 @@
 """The one forward pass, for training, scoring and generation, written as if for a single device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import paddle
 from paddle import Tensor, nn
 
 from paddle_post import ops
-from paddle_post.models.blocks import BLOCKS, MLP, RMSNorm, optional_norm
+from paddle_post.models.blocks import MLP, Experts, RMSNorm, optional_norm
+from paddle_post.models.carried import Carried
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import Context
+from paddle_post.models.gemma4_blocks import EmbeddingForEachLayer, Gemma4Attention, Gemma4Experts, LayerInput
+from paddle_post.models.gemma4_specs import Gemma4AttentionSpec, Gemma4ExpertsSpec, Gemma4LayerSpec
 from paddle_post.models.heads import Embedding, LanguageModelHead, RewardHead
 from paddle_post.models.hybrid_mixers import DeltaNet, GatedAttention, Mamba, ShortConvolution
 from paddle_post.models.hybrid_specs import DeltaNetSpec, GatedAttentionSpec, MambaSpec, ShortConvolutionSpec
 from paddle_post.models.mixers import Attention, LatentAttention, Mixer
-from paddle_post.models.spec import AttentionSpec, LatentAttentionSpec, MixerSpec, NoMixerSpec
+from paddle_post.models.spec import (
+    AttentionSpec,
+    BlockSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    MixerSpec,
+    MLPSpec,
+    NoMixerSpec,
+)
 
 # The layer that computes each kind of mixer. It is built from the config, its spec and its layer's index.
 MIXERS: dict[type[MixerSpec], Callable[..., Mixer]] = {
     AttentionSpec: Attention,
     LatentAttentionSpec: LatentAttention,
+    Gemma4AttentionSpec: Gemma4Attention,
     GatedAttentionSpec: GatedAttention,
     DeltaNetSpec: DeltaNet,
     MambaSpec: Mamba,
     ShortConvolutionSpec: ShortConvolution,
     NoMixerSpec: lambda config, _spec, index: Mixer(config, index),
 }
+# Likewise for each kind of feed-forward block.
+BLOCKS: dict[type[BlockSpec], type[nn.Layer]] = {MLPSpec: MLP, ExpertsSpec: Experts, Gemma4ExpertsSpec: Gemma4Experts}
 
 
 class DecoderLayer(nn.Layer):
     def __init__(self, config: DecoderConfig, index: int) -> None:
         super().__init__()
-        self.config, spec = config, config.spec.layers[index]
+        self.config, self.index, spec = config, index, config.spec.layers[index]
         self.branch_scale = spec.branch_scale
         self.mixer_norm = optional_norm(config, spec.mixer_norm, config.precision.dtype)
         self.mixer = MIXERS[type(spec.mixer)](config, spec.mixer, index)
@@ -43,7 +57,7 @@ class DecoderLayer(nn.Layer):
         self.feed_forward = BLOCKS[type(block)](config, block, index) if block.parts() else None
         self.feed_forward_output_norm = optional_norm(config, spec.feed_forward_output_norm, "float32")
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, context: Context, _carried: Carried) -> Tensor:
         return self.config.recomputed("full", self._branches, hidden, context)
 
     def _mixed(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor]:
@@ -52,6 +66,9 @@ class DecoderLayer(nn.Layer):
             hidden = context.of_outputs(hidden)
             return hidden, self.feed_forward_norm(hidden)
         mixed = self.config.recomputed("full_attn", self.mixer, self.mixer_norm(hidden), context)
+        return self._with_branch(hidden, mixed, context)
+
+    def _with_branch(self, hidden: Tensor, mixed: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         hidden, branch = context.of_outputs(hidden), self._scaled(self.mixer_output_norm(mixed))
         if isinstance(self.feed_forward_norm, RMSNorm):
             return self.feed_forward_norm.after_adding(hidden, branch)
@@ -59,7 +76,9 @@ class DecoderLayer(nn.Layer):
         return hidden, hidden
 
     def _branches(self, hidden: Tensor, context: Context) -> Tensor:
-        hidden, normed = self._mixed(hidden, context)
+        return self._fed_forward(*self._mixed(hidden, context), context)
+
+    def _fed_forward(self, hidden: Tensor, normed: Tensor, context: Context) -> Tensor:
         if self.feed_forward is None:
             return hidden
         if context.outputs is not None:
@@ -77,6 +96,42 @@ class DecoderLayer(nn.Layer):
         return branch if self.branch_scale == 1 else branch.astype("float32") * self.branch_scale
 
 
+class Gemma4Layer(DecoderLayer):
+    """Whatever it reads or gives beside the residual stream is an argument or a result, as recomputation needs."""
+
+    def __init__(self, config: DecoderConfig, index: int) -> None:
+        super().__init__(config, index)
+        spec = config.spec.layers[index]
+        assert isinstance(spec, Gemma4LayerSpec)
+        self.layer_input = LayerInput(config, spec.layer_input) if spec.layer_input else None
+        self.output_scale = config.tensor(spec.output_scale)
+
+    def forward(self, hidden: Tensor, context: Context, carried: Carried) -> Tensor:
+        layer_input, source = None, self.config.spec.sources.get(self.index)
+        if self.layer_input:
+            whole = context.all_tokens[0] if context.all_tokens else context
+            layer_input = whole.of_outputs(carried.layer_inputs[self.index])
+        reused = () if source is None else carried.keys_and_values[source]
+        hidden, *own = _tuple(self.config.recomputed("full", self._all_branches, hidden, context, layer_input, *reused))
+        if own:
+            carried.keys_and_values[self.index] = tuple(own)
+        return hidden
+
+    def _all_branches(
+        self, hidden: Tensor, context: Context, layer_input: Tensor | None, *reused: Tensor
+    ) -> tuple[Tensor, ...]:
+        mixed, *own = _tuple(self.config.recomputed("full_attn", self.mixer, self.mixer_norm(hidden), context, *reused))
+        hidden = self._fed_forward(*self._with_branch(hidden, mixed, context), context)
+        if self.layer_input:
+            hidden = self.layer_input(hidden, context.of_outputs(context.positions), layer_input)
+        return hidden * self.output_scale, *own
+
+
+def _tuple(results: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    """Paddle's `recompute` unwraps a single result."""
+    return (results,) if isinstance(results, Tensor) else results
+
+
 class Decoder(nn.Layer):
     """The whole model, or a pipeline's chunk of `layers`. The first chunk has the embedding, and the last the head."""
 
@@ -84,23 +139,34 @@ class Decoder(nn.Layer):
         super().__init__()
         self.config, spec = config, config.spec
         layers = layers or range(len(spec.layers))
-        self.embedding = Embedding(config) if layers.start == 0 else None
-        self.layers = nn.LayerList([DecoderLayer(config, index) for index in layers])
+        self.embedding: Embedding | None = None
+        if layers.start == 0:
+            by_layer = spec.layer_embeddings
+            self.embedding = EmbeddingForEachLayer(config, by_layer) if by_layer else Embedding(config)
+        kinds = (Gemma4Layer if isinstance(spec.layers[index], Gemma4LayerSpec) else DecoderLayer for index in layers)
+        self.layers = nn.LayerList([kind(config, index) for kind, index in zip(kinds, layers, strict=True)])
+        for layer in self.layers:
+            layer.mixer.cache_index = spec.cache_holder(layer.index, layers)
         self.is_last = layers.stop == len(spec.layers)
         if self.is_last:
             self.final_norm = RMSNorm(config, spec.final_norm)
             self.head = RewardHead(config) if spec.reward_head else LanguageModelHead(config, self.embedding)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """Takes tokens, or an earlier chunk's states. The last chunk returns the outputs' final states for `head`."""
-        hidden, ranks = x if self.embedding is None else self.embedding(x), self.config.tensor_parallel
-        # The last layer can skip what no output needs, unless ranks each carry an equal share of the tokens.
-        skips = self.is_last and self.config.spec.skips_unscored and not ranks.splits_tokens
-        every_token = replace(context, outputs=None)
+        """Takes tokens, or an earlier chunk's result. The last chunk returns the outputs' final states for `head`."""
+        spec, ranks, every_token = self.config.spec, self.config.tensor_parallel, replace(context, outputs=None)
+        carried = Carried(self.config, x if self.embedding is None else self.embedding(x, context.positions))
+        # The last layers can skip what no output needs, unless ranks each carry an equal share of the tokens.
+        hidden, skips = carried.hidden, context.outputs is not None and spec.skips_unscored and not ranks.splits_tokens
+        contexts = {spec.last_with_keys: context} if skips else {}
+        if skips and self.layers[-1].index in spec.sources:
+            contexts |= dict.fromkeys(spec.sources, only_outputs := context.only_outputs())
+            if self.layers[0].index in spec.sources:
+                hidden = hidden[: only_outputs.positions.shape[0]].contiguous()
         for layer in self.layers:
-            hidden = layer(hidden, context if skips and layer is self.layers[-1] else every_token)
+            hidden = layer(hidden, contexts.get(layer.index, every_token), carried)
         if not self.is_last:
-            return hidden
+            return carried.joined(hidden)
         states = ranks.all_tokens(self.final_norm(hidden))
         return states if skips else context.of_outputs(states)
 

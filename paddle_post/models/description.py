@@ -35,7 +35,9 @@ def stored_description(spec: ModelSpec, with_defaults: bool = False) -> Any:
         | {"layers": spec.layers, "final_norm": spec.final_norm},
         reward_head=(spec.reward_head, False),
         embedding_scale=(spec.embedding_scale, 1.0),
+        layer_embeddings=(spec.layer_embeddings, None),
         logit_scale=(spec.logit_scale, 1.0),
+        logit_soft_cap=(spec.logit_soft_cap, None),
         prefix=(spec.prefix, ""),
         unused=(spec.unused, ""),
     )
@@ -66,6 +68,10 @@ def _describe(part: Any) -> Any:
                 k_norm=(part.k_norm, None),
                 window=(part.window, None),
                 scale=(part.scale, None),
+                position_scale=(part.position_scale, None),
+                soft_cap=(part.soft_cap, None),
+                sinks=(part.sinks, None),
+                reuses=(part.reuses, None),
             )
         case RopeSpec():
             return _entry(
@@ -74,6 +80,7 @@ def _describe(part: Any) -> Any:
                 llama3=(part.llama3, None),
                 yarn=(part.yarn, None),
                 longrope=(part.longrope, None),
+                turning=(part.turning, None),
                 scale=(part.scale, 1.0),
                 interleaved=(part.interleaved, False),
             )
@@ -83,6 +90,7 @@ def _describe(part: Any) -> Any:
         case ExpertsSpec():
             return _entry(
                 {"router": part.router, "experts": part.experts, "chosen": part.chosen},
+                router_bias=(part.router_bias, None),
                 correction_bias=(part.correction_bias, None),
                 shared=(part.shared, None),
                 shared_gate=(part.shared_gate, None),

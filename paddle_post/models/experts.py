@@ -15,11 +15,14 @@ class Router(nn.Layer):
         super().__init__()
         self.spec, self.index, self.ranks = spec, index, config.tensor_parallel
         self.weight = config.tensor(spec.router)
+        self.bias = config.tensor(spec.router_bias) if spec.router_bias else None
         self.correction_bias = config.tensor(spec.correction_bias) if spec.correction_bias else None
 
     def forward(self, x: Tensor, routing: Routing | None) -> tuple[Tensor, Tensor]:
         """Each token's experts, and the weights of their outputs."""
         logits, balance = ops.linear(x, self.ranks.replicated(self.weight)), None
+        if self.bias is not None:
+            logits = logits + self.ranks.replicated(self.bias)
         if routing:
             dprobabilities = None if routing.gradients is None else routing.gradients[self.index]
             balance = ops.Balance(routing.paths, dprobabilities, self.ranks.degree)

@@ -27,6 +27,7 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
+    "proportional": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL_LENGTH),
     "yarn": ("factor", "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"),
     "longrope": ("factor", "short_factor", "long_factor", "attention_factor"),
@@ -37,10 +38,11 @@ _EARLIER_LAYER_TYPES = {"attention": FULL, "mamba": LINEAR}
 _ANY_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL_LENGTH, "finetuned")
 _HAS_TWO_ROPES = ("gemma3_text", "olmo3")  # one for each layer type
 # These divide the frequencies among an image's three axes. A token of text has the same position on all three.
-_MULTIMODAL_ROPE_KEYS = dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), ("mrope_section", "mrope_interleaved"))
+_FAMILY_ROPE_KEYS = dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), ("mrope_section", "mrope_interleaved"))
+_FAMILY_ROPE_KEYS["ministral3"] = ("llama_4_scaling_beta", "max_position_embeddings")
 _EPSILON_KEYS = ("norm_eps", "layer_norm_epsilon")  # a family with a default for one has it in place of rms_norm_eps
 # For these fields a null means absent. For others, such as sliding_window, null has a meaning.
-_NULL_IS_ABSENT = ("rope_theta", "rope_local_base_freq", "rms_norm_eps", "max_position_embeddings")
+_NULL_IS_ABSENT = ("rope_parameters", "rope_theta", "rope_local_base_freq", "rms_norm_eps", "max_position_embeddings")
 
 
 class HFConfig:
@@ -49,7 +51,9 @@ class HFConfig:
         self.values = {key: value for key, value in self._given.items() if value is not None}
         self._activation = {"hidden_act": defaults.get("hidden_act", "silu")}  # a family's blocks compute its default
         self._epsilon_key = next((key for key in _EPSILON_KEYS if key in defaults), "rms_norm_eps")
-        self.require(**_ONLY_VALUES | self._activation)
+        # A family reads the fields for which it has a default.
+        self.require(**{key: only for key, only in _ONLY_VALUES.items() if key not in defaults} | self._activation)
+        self._defaults = defaults
         if "quantization_config" in self.values and not (four_bit_type(raw) or scaled_float_type(raw)):
             raise unread_quantization(where, "quantization_config names another form")
 
@@ -81,7 +85,7 @@ class HFConfig:
         """`layer_type` is for a family with a rope for each type. At most `dim` numbers rotate, by default a head."""
         if (key := (layer_type, dim, interleaved)) not in self._ropes:
             fields = _rope_fields(self._given, layer_type, self.where)
-            rope_config = HFConfig(self._given | fields, self._activation, self.where)
+            rope_config = HFConfig(self._given | fields, self._defaults, self.where)
             self._ropes[key] = replace(_rope(rope_config, dim or self.heads[2]), interleaved=interleaved)
         return self._ropes[key]
 
@@ -90,6 +94,8 @@ class HFConfig:
 
     def rope_in_both_spellings(self) -> dict[str, Any]:
         """The fields with which transformers 4 and 5 both read the ropes as we do."""
+        if self.values["model_type"] == "gemma4_text":  # which has only the later spelling
+            return {}
         has_two = self.values["model_type"] in _HAS_TWO_ROPES
         rope = self._rope_parameters(FULL if has_two else None)
         fields: dict[str, Any] = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
@@ -164,6 +170,9 @@ class HFConfig:
             raise InputError(f"{self.where}: {key} must be a list of {f'{count} ' if count else ''}numbers.")
         return tuple(values)
 
+    def optional_number(self, key: str) -> float | None:
+        return float(self.number(key)) if key in self.values else None
+
     def first_given(self, *keys: str) -> str:
         """Returns the first of a field's spellings that the config uses, or else the last."""
         return next((key for key in keys if key in self.values), keys[-1])
@@ -229,7 +238,7 @@ def _rope_fields(raw: Mapping[str, Any], layer_type: str | None, where: str) -> 
         kind = "longrope"
     if not isinstance(kind, str) or kind not in _ROPE_KEYS:
         raise InputError(f"{where}: rope type {kind!r} is not supported; {', '.join(_ROPE_KEYS)} are.")
-    known = (*_ROPE_KEYS[kind], *_ANY_ROPE_KEYS, *_MULTIMODAL_ROPE_KEYS.get(raw["model_type"], ()))
+    known = (*_ROPE_KEYS[kind], *_ANY_ROPE_KEYS, *_FAMILY_ROPE_KEYS.get(raw["model_type"], ()))
     if unknown := [key for key in rope if key not in known]:
         raise InputError(f"{where}: {unknown[0]} is not supported as a setting of {kind} rope. Choose another model.")
     # In the order that transformers prefers them.
@@ -253,6 +262,9 @@ def _rope_of_layer_type(raw: Mapping[str, Any], rope: dict[str, Any], layer_type
 
 def _rope(config: HFConfig, most: int) -> RopeSpec:
     kind, dim = config.values["rope_type"], int(most * config.number("partial_rotary_factor", 1))
+    if kind == "proportional" and dim <= most:  # the whole head is paired, and the slowest pairs stand still
+        theta = config.number("rope_theta", _THETA)
+        return RopeSpec(dim=most, theta=theta, linear=config.number("factor", 1), turning=dim // 2)
     if dim % 2 or not 0 < dim <= most:
         raise config.unsupported("partial_rotary_factor" if "partial_rotary_factor" in config.values else "rope_type")
     rope = RopeSpec(

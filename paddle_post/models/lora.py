@@ -4,14 +4,14 @@ import math
 import re
 from dataclasses import dataclass
 
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LinearSpec, ModelSpec, Shapes
+from paddle_post.models.spec import SCORE, VOCABULARY_TABLES, LinearSpec, ModelSpec, Shapes
 
 LORA_A, LORA_B = "lora_A", "lora_B"
 
 
 def can_train_whole(name: str) -> bool:
     """Whether a tensor can train in full beside an adapter. A projection cannot, as it is fused with frozen ones."""
-    return name in (EMBEDDING, HEAD, SCORE) or name.endswith(("norm.weight", "norm_f.weight"))
+    return name in (*VOCABULARY_TABLES, SCORE) or name.endswith(("norm.weight", "norm_f.weight"))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 from paddle_post import ops
 from paddle_post.models.blocks import optional_norm
 from paddle_post.models.config import DecoderConfig
-from paddle_post.models.context import CachedLayer, Context
+from paddle_post.models.context import AttentionOptions, CachedLayer, Context
 from paddle_post.models.linear import Linear
 from paddle_post.models.spec import AttentionSpec, LatentAttentionSpec
 
@@ -20,10 +20,18 @@ class Mixer(nn.Layer):
     def __init__(self, config: DecoderConfig, index: int) -> None:
         super().__init__()
         self.config, self.index = config, index
+        self.cache_index = index  # the layer whose part of the cache it reads
+
+    @property
+    def has_cache(self) -> bool:
+        return self.cache_index == self.index
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         """The result is only for the context's outputs, but all tokens are mixed."""
-        return self.out(context.of_outputs(self.mix(hidden, context).flatten(1)), context.of_outputs(context.positions))
+        return self.projected_out(self.mix(hidden, context), context)
+
+    def projected_out(self, mixed: Tensor, context: Context) -> Tensor:
+        return self.out(context.of_outputs(mixed.flatten(1)), context.of_outputs(context.positions))
 
     def mix(self, hidden: Tensor, context: Context) -> Tensor:
         """Each token's input to `out`."""
@@ -65,6 +73,7 @@ class Attention(Mixer):
         self.q_norm, self.k_norm = optional_norm(config, spec.q_norm), optional_norm(config, spec.k_norm)
         self.heads, self.kv_heads = (count // config.tensor_parallel.degree for count in (spec.heads, spec.kv_heads))
         self.scale = spec.scale or spec.head_dim**-0.5
+        self.sinks = config.tensor(spec.sinks) if spec.sinks else None
 
     def mix(self, hidden: Tensor, context: Context) -> Tensor:
         spec, positions = self.spec, context.positions
@@ -72,16 +81,22 @@ class Attention(Mixer):
         if context.attend is None:
             return self.decode(hidden, positions, rotation, context.cache[self.index])
         q, k, v = self.project(hidden, positions, rotation)
+        return self.over_forest(context, q, *self.expand(*self.with_past(context, k, v), positions))
+
+    def with_past(self, context: Context, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """In prefill, it puts first the keys and values that an earlier pack computed, and keeps them all."""
         if past := context.past.pop(self.index, None):
             k, v = paddle.concat([past[0], k]), paddle.concat([past[1], v])
-            q = paddle.concat([paddle.zeros([past[0].shape[0], *q.shape[1:]], q.dtype), q])
         if context.kept is not None:
             context.kept[self.index] = k, v
-        k, v = self.expand(k, v, positions)
+        return k, v
+
+    def over_forest(self, context: Context, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        spec, q = self.spec, self._scaled_by_position(q, context.positions)
         if spec.scale:
             q = q * (spec.scale * spec.head_dim**0.5)
-        mixed = self.config.recomputed("core_attn", partial(context.attend, spec.window), q, k, v)
-        return mixed[past[0].shape[0] :].contiguous() if past else mixed
+        options = AttentionOptions(spec.window, self.sinks, spec.soft_cap)
+        return self.config.recomputed("core_attn", partial(context.attention, options), q, k, v)
 
     def project(self, hidden: Tensor, positions: Tensor, rotation: ops.Rotation | None) -> tuple[Tensor, ...]:
         """The queries, and the keys and values as a cache holds them. Each is [tokens, heads, dim]."""
@@ -114,7 +129,18 @@ class Attention(Mixer):
         else:
             q, k, v = self.project(hidden, positions, rotation)
             ops.cache_write(keys, values, cache.slots, k, v)
-        return ops.cache_attention(q, keys, values, cache.reads, self.scale)
+        return self.over_cache(q, positions, cache)
+
+    def over_cache(self, q: Tensor, positions: Tensor, cache: CachedLayer) -> Tensor:
+        (keys, values), q = cache.pools, self._scaled_by_position(q, positions)
+        return ops.cache_attention(q, keys, values, cache.reads, self.scale, self.sinks, self.spec.soft_cap)
+
+    def _scaled_by_position(self, q: Tensor, positions: Tensor) -> Tensor:
+        beta, length = self.spec.position_scale or (0, self.config.max_positions)
+        if self.config.max_positions <= length:
+            return q
+        factors = 1 + beta * (positions // length).astype("float32").log1p()
+        return q * factors.astype(q.dtype).reshape([-1, 1, 1])
 
 
 class LatentAttention(Attention):
@@ -152,7 +178,7 @@ class LatentAttention(Attention):
         ops.cache_write(keys, values, cache.slots, k, v)
         unrotated, rotated = q.split([self.unrotated, -1], axis=2)
         q = paddle.concat([_by_head(unrotated, to_keys, transposed=True), rotated], axis=2)
-        return _by_head(ops.cache_attention(q, keys, values, cache.reads, self.scale), to_values)
+        return _by_head(self.over_cache(q, positions, cache), to_values)
 
 
 def _by_head(x: Tensor, weights: Tensor, transposed: bool = False) -> Tensor:

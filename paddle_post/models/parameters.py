@@ -86,7 +86,7 @@ class ParameterTable:
         else:
             found = {"weight": self._matrix((outputs, inputs), self.dtype, *names)}
         if linear.bias:
-            found["bias"] = small((outputs,), self.trains(f"{linear.modules[0][0]}.bias"), "column", True)
+            found["bias"] = small((outputs,), self.trains(f"{linear.modules[0][0]}.bias"), "column", not linear.experts)
         if self.lora and (rank := self.adapter_rank(linear)):
             found[LORA_A] = small((rank * experts, inputs), not self.frozen, "row")
             found[LORA_B] = small((outputs, self.lora.rank), not self.frozen, "column")
@@ -101,8 +101,9 @@ class ParameterTable:
         return Parameter(part.shape, trains, is_summed=self.splits_tokens or not is_on_residual)
 
     def of_vocabulary(self, spec: ModelSpec, name: str) -> Parameter:
-        """The embedding or the head. It is padded, so that every tensor rank has equally many rows."""
-        return self._matrix((-(-spec.vocab_size // self.tensor_ranks), spec.width), self.embedding_dtype, name)
+        """An embedding or the head. It is padded, so that every tensor rank has equally many rows."""
+        rows, columns = spec.table_shape(name)
+        return self._matrix((-(-rows // self.tensor_ranks), columns), self.embedding_dtype, name)
 
     def _matrix(self, shape: tuple[int, int], dtype: str, *names: str) -> Parameter:
         trains = self.trains(names[0])

@@ -23,6 +23,7 @@ class RopeSpec:
     llama3: tuple[float, ...] | None = None  # the factor, its low and high frequency factors, and the original length
     yarn: tuple[float, float, float] | None = None  # the factor, and the frequencies where its ramp starts and ends
     longrope: LongRope | None = None
+    turning: int | None = None  # in proportional rope, how many of the frequencies are not zero
     scale: float = 1.0  # multiplies cos and sin
     interleaved: bool = False  # neighbours are paired, and not the two halves
 
@@ -32,6 +33,7 @@ class RopeSpec:
         With `longrope`, the short and the long angles of a position stand one after the other.
         """
         frequencies = self.theta ** -(np.arange(0, self.dim, 2) / self.dim)
+        frequencies[len(frequencies) if self.turning is None else self.turning :] = 0
         factor, unscaled_share = self.linear or 1, np.zeros_like(frequencies)
         if self.llama3:
             factor, low, high, original_length = self.llama3

@@ -12,7 +12,8 @@ from paddle_post.kernels.activation_spec import SILU, Activation
 from paddle_post.models.rope import RopeSpec
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
-SCORE = "score.weight"
+SCORE, LAYER_EMBEDDINGS = "score.weight", "model.embed_tokens_per_layer.weight"
+VOCABULARY_TABLES = (EMBEDDING, LAYER_EMBEDDINGS, HEAD)  # the tensors that have a row for each token id
 
 Shapes = dict[str, tuple[int, ...]]  # by Hugging Face's names
 
@@ -32,6 +33,8 @@ class LinearSpec:
     bias: bool = False
     experts: int = 0  # the number of experts, among which the projections divide evenly, in order
     fused_name: str = ""  # the name of all experts' weights as one tensor, which is what an adapter adapts
+    # Files may hold all experts under `fused_name`, as [experts, outputs, inputs] or with the last two transposed.
+    stored_as: Literal["modules", "stacked", "transposed"] = "modules"
     is_adaptable: bool = True  # false where peft would refuse to load an adapter of it
 
     @cached_property
@@ -92,6 +95,7 @@ class TensorSpec:
     # The lengths of the sections of its first axis. Tensor ranks divide each one, as they do a column linear's modules.
     # Without sections every rank holds all of it, and must read it through `TensorParallel.replicated`.
     split: tuple[int, ...] = ()
+    is_constant: bool = False  # it never trains
 
 
 Part = LinearSpec | NormSpec | TensorSpec
@@ -202,6 +206,11 @@ class AttentionSpec(MixerSpec):
     rope: RopeSpec | None
     window: int | None = None  # a token sees this many positions, itself included
     scale: float | None = None  # of the scores, where it is not 1 / sqrt(head_dim)
+    # (beta, length): a query is multiplied by 1 + beta * log(1 + its position // length)
+    position_scale: tuple[float, int] | None = None
+    soft_cap: float | None = None  # of the scores
+    sinks: TensorSpec | None = None  # one more score in each head's softmax, for a value of zero
+    reuses: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
 
     def split_sizes(self) -> dict[str, int]:
         return {"heads": self.heads, "key-value heads": self.kv_heads}
@@ -217,8 +226,9 @@ class AttentionSpec(MixerSpec):
         """It keeps its queries, keys and values. Context ranks repeat key-value heads where those are too few."""
         heads, both_dims = self.heads // tensor_ranks, self.head_dim + self.value_dim
         kv_heads = heads // math.gcd(self.heads // self.kv_heads, heads // context_ranks)
-        kept = heads * self.head_dim + kv_heads * both_dims
-        return MixerCost(kept, kept + heads * self.value_dim, pair_products=heads * both_dims, pair_heads=heads)
+        traded = heads * self.head_dim + kv_heads * both_dims
+        kept = traded if self.reuses is None or context_ranks > 1 else heads * self.head_dim
+        return MixerCost(kept, traded + heads * self.value_dim, pair_products=heads * both_dims, pair_heads=heads)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,6 +263,7 @@ class ExpertsSpec(BlockSpec):
     """A router sends each token to `chosen` MLPs, and their outputs are summed by its scores."""
 
     router: TensorSpec
+    router_bias: TensorSpec | None = None
     correction_bias: TensorSpec | None = None  # is added to the scores for the choice alone, and never trains
     experts: MLPSpec
     shared: MLPSpec | None = None
@@ -266,8 +277,11 @@ class ExpertsSpec(BlockSpec):
     chosen_groups: int = 1
 
     def __post_init__(self) -> None:
-        if any(linear.bias for linear in self.linears()):
-            raise NotImplementedError("The experts' ops do not add biases.")
+        if self.shared and any(linear.bias for linear in self.shared.linears()):
+            raise NotImplementedError("A shared expert adds no biases.")
+
+    def router_parts(self) -> list[NormSpec | TensorSpec]:
+        return list(filter(None, (self.router, self.router_bias)))
 
     @property
     def count(self) -> int:
@@ -289,6 +303,22 @@ class LayerSpec(BlockSpec):
     feed_forward_output_norm: NormSpec | None = None
     branch_scale: float = 1.0
 
+    def active_weights(self) -> float:
+        return self.mixer.active_weights() + self.feed_forward.active_weights()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerEmbeddingsSpec(BlockSpec):
+    """A token's input to each layer joins its row of a second table with a projection of its usual embedding."""
+
+    project: LinearSpec
+    norm: NormSpec  # of one layer's part of that projection
+    extra_rows: int = 0  # of the table, beyond the vocabulary
+
+    @property
+    def count(self) -> int:
+        return self.project.outputs // self.norm.size
+
 
 class Work(NamedTuple):
     """The amount of work in a pass."""
@@ -299,6 +329,8 @@ class Work(NamedTuple):
     edges: float = 0
     attended: float = 0  # pairs of a query and a key that it sees
     within_window: float = 0  # those of the pairs that a layer with the model's sliding window computes
+    predictors_attended: float = 0  # those two again, for the queries of the predictors
+    predictors_within_window: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -311,7 +343,9 @@ class ModelSpec:
     tied: bool  # never with a reward head
     reward_head: bool = False
     embedding_scale: float = 1.0
+    layer_embeddings: LayerEmbeddingsSpec | None = None
     logit_scale: float = 1.0
+    logit_soft_cap: float | None = None
     prefix: str = ""  # of the tensors' names in the files, where this is one tower of a larger model
     unused: str = ""  # a regular expression for the start of the names of stored tensors that are ignored
 
@@ -343,6 +377,27 @@ class ModelSpec:
         return next((rope.longrope.original_length + 1 for rope in ropes if rope.longrope), None)
 
     @cached_property
+    def sources(self) -> dict[int, int]:
+        """For each layer that reuses keys and values, the layer that computes them. Such layers come last."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {index: m.reuses for index, m in mixers if isinstance(m, AttentionSpec) and m.reuses is not None}
+
+    @cached_property
+    def reused(self) -> list[int]:
+        return sorted(set(self.sources.values()))
+
+    def cache_holder(self, index: int, chunk: range) -> int:
+        """The layer in whose cache layer `index` reads. A pipeline's chunk has a copy of the keys that it reuses."""
+        source = self.sources.get(index, index)
+        return next(layer for layer in chunk if self.sources.get(layer, layer) == source)
+
+    def carried_widths(self, tensor_ranks: int, splits_tokens: bool) -> list[int]:
+        """What a rank hands on for a token: its state, its layers' inputs, and reused keys and values."""
+        inputs = [self.layer_embeddings.norm.size] * self.layer_embeddings.count if self.layer_embeddings else []
+        caches = (self.layers[layer].mixer.cache(1 if splits_tokens else tensor_ranks) for layer in self.reused)
+        return [self.width, *inputs, *(math.prod(shape) for cache in caches for shape in cache.shapes)]
+
+    @cached_property
     def routed(self) -> dict[int, ExpertsSpec]:
         """The blocks with experts, by layer. All have the same number of experts."""
         blocks = enumerate(layer.feed_forward for layer in self.layers)
@@ -355,11 +410,14 @@ class ModelSpec:
     def untrained(self, freeze_router: bool) -> frozenset[str]:
         """The tensors that stay frozen even in full training."""
         blocks = self.routed.values()
-        parts = [block.correction_bias for block in blocks] + [block.router for block in blocks if freeze_router]
+        parts = [block.correction_bias for block in blocks] + [
+            part for block in blocks if freeze_router for part in block.router_parts()
+        ]
+        parts += [part for part in self.parts() if isinstance(part, TensorSpec) and part.is_constant]
         return frozenset(part.name for part in parts if part)
 
     def parts(self) -> Iterator[Part]:
-        return (part for layer in self.layers for part in layer.parts())
+        return (part for block in filter(None, (self.layer_embeddings, *self.layers)) for part in block.parts())
 
     def linears(self) -> Iterator[LinearSpec]:
         return (part for part in self.parts() if isinstance(part, LinearSpec))
@@ -377,9 +435,19 @@ class ModelSpec:
             for module, rows, _, adapter in linear.projections()
         }
 
+    def table_shape(self, name: str) -> tuple[int, int]:
+        """That of one of the `VOCABULARY_TABLES`."""
+        if name == LAYER_EMBEDDINGS and self.layer_embeddings:
+            return self.vocab_size + self.layer_embeddings.extra_rows, self.layer_embeddings.project.outputs
+        return self.vocab_size, self.width
+
+    @property
+    def input_tables(self) -> tuple[str, ...]:
+        return (EMBEDDING, LAYER_EMBEDDINGS) if self.layer_embeddings else (EMBEDDING,)
+
     def tensor_shapes(self) -> Shapes:
         """The shape of every tensor of the model. A tied head has no tensor."""
-        shapes: Shapes = {EMBEDDING: (self.vocab_size, self.width)}
+        shapes: Shapes = {name: self.table_shape(name) for name in self.input_tables}
         for part in (*self.parts(), self.final_norm):
             shapes |= part.tensor_shapes() if isinstance(part, LinearSpec) else {part.name: part.shape}
         if self.reward_head:
@@ -394,12 +462,17 @@ class ModelSpec:
         """A tensor's depth from 0 to 1. As in ERNIEKit, the first layer ties with the embedding, and the head is 1."""
         if layer := re.search(r"layers\.(\d+)\.", tensor):
             return int(layer[1]) / (len(self.layers) + 2)
-        return 0.0 if tensor == EMBEDDING else 1.0
+        return 1.0 if tensor in (self.final_norm.name, HEAD, SCORE) else 0.0
+
+    @property
+    def last_with_keys(self) -> int:
+        """The last layer whose mixer keeps anything of a token for later tokens."""
+        return len(self.layers) - len(self.sources) - 1
 
     @property
     def skips_unscored(self) -> bool:
-        """Whether the last layer goes past its mixer only for predictors. A router must see every token."""
-        return len(self.layers) - 1 not in self.routed
+        """Whether only predictors go past the mixer of `last_with_keys`. A router must see every token."""
+        return all(layer < self.last_with_keys for layer in self.routed)
 
     def training_flops(self, work: Work, frozen: bool) -> float:
         """The FLOPs of training on `work`, without recomputation, padding or adapters, which are too thin to count."""
@@ -409,19 +482,27 @@ class ModelSpec:
             + predictors_only * work.predictors
             + self.width * (1 if self.reward_head else self.vocab_size) * work.edges
         )
-        mixing = sum(
-            cost.token_products * work.tokens + cost.pair_products * (work.within_window if window else work.attended)
-            for cost, window in self._mixer_costs
-        )
+        mixing = 0.0
+        for cost, window, skips in self._mixer_costs:
+            pairs = (
+                (work.predictors_attended, work.predictors_within_window)
+                if skips
+                else (work.attended, work.within_window)
+            )
+            mixing += cost.token_products * work.tokens + cost.pair_products * pairs[bool(window)]
         return (4 if frozen else 6) * products + 6 * mixing
 
     @cached_property
-    def _mixer_costs(self) -> list[tuple[MixerCost, int | None]]:
-        return [(layer.mixer.cost(1, 1), layer.mixer.cache(1).window) for layer in self.layers]
+    def _mixer_costs(self) -> list[tuple[MixerCost, int | None, bool]]:
+        return [
+            (layer.mixer.cost(1, 1), layer.mixer.cache(1).window, self.skips_unscored and index in self.sources)
+            for index, layer in enumerate(self.layers)
+        ]
 
     @cached_property
     def _active_weights(self) -> tuple[float, float]:
-        last = self.layers[-1]
-        total = sum(layer.mixer.active_weights() + layer.feed_forward.active_weights() for layer in self.layers)
-        skipped = last.mixer.output.inputs * self.width + last.feed_forward.active_weights()
+        total = sum(block.active_weights() for block in filter(None, (self.layer_embeddings, *self.layers)))
+        mixer = self.layers[self.last_with_keys].mixer
+        skipped = sum(layer.active_weights() for layer in self.layers[self.last_with_keys :])
+        skipped -= mixer.active_weights() - mixer.output.inputs * self.width
         return (total - skipped, skipped) if self.skips_unscored else (total, 0)

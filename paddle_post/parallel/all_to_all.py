@@ -11,7 +11,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_post import ops
-from paddle_post.models.context import Attend
+from paddle_post.models.context import Attend, AttentionOptions
 from paddle_post.models.splits import ExpertParallel, SharedExpert
 from paddle_post.ops.tensors import alias
 
@@ -120,7 +120,7 @@ class ContextParallel:
     def attending(self, attend: Attend) -> Attend:
         """Wraps attention over the whole pack, so that it takes and returns only this rank's tokens."""
 
-        def over_ranks(window: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def over_ranks(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             (tokens, heads, _), runs = q.shape, [q.shape[0]] * self.degree
             local, group = heads // self.degree, heads // k.shape[1]
             if (copies := group // math.gcd(group, local)) > 1:  # so that a rank's queries have whole groups
@@ -128,7 +128,9 @@ class ContextParallel:
             parts = [x.reshape([tokens, self.degree, -1]) for x in (q, k, v)]  # values may be narrower than keys
             whole = AllToAll.apply(_swapped(paddle.concat(parts, axis=2)).flatten(0, 1), runs, runs, self.group)
             traded = zip(whole.split([part.shape[2] for part in parts], axis=1), (q, k, v), strict=True)
-            mixed = attend(window, *(part.contiguous().reshape([0, -1, x.shape[2]]) for part, x in traded))
+            if options.sinks is not None:
+                options = options._replace(sinks=options.sinks[self.share(heads)].contiguous())
+            mixed = attend(options, *(part.contiguous().reshape([0, -1, x.shape[2]]) for part, x in traded))
             returned = AllToAll.apply(mixed, runs, runs, self.group)
             return _swapped(returned.reshape([self.degree, tokens, -1])).reshape([tokens, heads, -1])
 

@@ -70,14 +70,15 @@ class PackPass:
 
         tokens, predictors, self._edges = LocalPart.of(micro_batch, ranks)
         self.tokens = ops.to_device(forest.tokens[tokens])
-        routing = None
+        outputs, routing = edges.predictors[predictors] - np.int32(tokens.start), None
         if config.spec.routed:
             routing = Routing(ops.to_device(forest.path_counts()[tokens], "float32"), router_gradients)
         self.context = Context(
             table_rows(config, forest.positions[tokens], forest.is_long[tokens]),
             segments_of(forest.parents()),
-            ranks.attending(forest_attention(config, forest)),
-            outputs=on_device(edges.predictors[predictors] - np.int32(tokens.start), multiple),
+            ranks.attending(forest_attention(config, forest, edges.predictors)),
+            outputs=on_device(outputs, multiple),
+            output_rows=outputs,
             routing=routing,
             on_whole_pack=ranks.on_whole_pack,
         )

@@ -66,4 +66,6 @@ def _units(spec: ModelSpec, table: ParameterTable) -> tuple[Unit, ...]:
     else:
         head = table.of_vocabulary(spec, EMBEDDING if spec.tied else HEAD)
     layers = (Unit(tuple(of_parts(*layer.parts())), layer) for layer in spec.layers)
-    return Unit((table.of_vocabulary(spec, EMBEDDING),)), *layers, Unit((*of_parts(spec.final_norm), head))
+    tables = (table.of_vocabulary(spec, name) for name in spec.input_tables)
+    embedding = Unit((*tables, *of_parts(*(spec.layer_embeddings.parts() if spec.layer_embeddings else ()))))
+    return embedding, *layers, Unit((*of_parts(spec.final_norm), head))

@@ -8,7 +8,7 @@ import numpy as np
 
 from paddle_post.models.lora import LORA_A, LORA_B, Lora
 from paddle_post.models.placement import Readable, Region, Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, ModelSpec
+from paddle_post.models.spec import EMBEDDING, SCORE, VOCABULARY_TABLES, ModelSpec
 from paddle_post.weights.paddlenlp.views import Constant
 
 _ROWS_AT_ONCE = 4096
@@ -35,9 +35,10 @@ class _Grown:
 
 
 def with_vocabulary(tensors: Tensors, size: int) -> Tensors:
+    added = size - tensors[EMBEDDING].shape[0]
     return {
-        name: _Grown(tensor, (size, tensor.shape[1]))
-        if name in (EMBEDDING, HEAD) and tensor.shape[0] < size
+        name: _Grown(tensor, (tensor.shape[0] + added, tensor.shape[1]))
+        if name in VOCABULARY_TABLES and added > 0
         else tensor
         for name, tensor in tensors.items()
     }

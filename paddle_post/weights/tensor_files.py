@@ -137,6 +137,7 @@ def write_index(folder: Path, stem: str, homes: Mapping[str, str], total_bytes: 
 class FileForm:
     entries: Mapping[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # stored names and shapes
     copied: Tensors = field(default_factory=dict)  # further tensors, each in the type that it is stored in
+    transposed: frozenset[str] = frozenset()  # stacked matrices, each of which is stored transposed
 
     def stored_name(self, name: str) -> str:
         return self.entries[name][0] if name in self.entries else name
@@ -181,7 +182,7 @@ class TensorWriter:
             header[name] = {"dtype": label, "shape": list(shape), "data_offsets": [begin, end]}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
-        self.path, self.digest, self._copied, self._bytes_left = path, "", form.copied, 8 + len(text) + end
+        self.path, self.digest, self._form, self._bytes_left = path, "", form, 8 + len(text) + end
         self._dtype, self._pending, self._hash = dtype, list(shapes.items())[::-1], hashlib.sha256()
         path.write_bytes(b"")
         self._append(len(text).to_bytes(8, "little") + text)
@@ -190,11 +191,15 @@ class TensorWriter:
     def write(self, name: str, values: np.ndarray) -> None:
         if self._pending.pop() != (name, values.shape):
             raise ValueError(f"{name} {values.shape} is not the tensor that {self.path} expects next")
-        self._append(row_major_bytes(values, self._dtype))
+        if name in self._form.transposed:
+            for matrix in np.split(values, self._form.entries[name][1][0]):
+                self._append(row_major_bytes(matrix.T, self._dtype))
+        else:
+            self._append(row_major_bytes(values, self._dtype))
         self._finish_if_whole()
 
     def _finish_if_whole(self) -> None:
-        for tensor in () if self._pending else self._copied.values():
+        for tensor in () if self._pending else self._form.copied.values():
             self._append(
                 tensor.read_bytes(range(tensor.byte_count)).data
                 if isinstance(tensor, StoredTensor)

@@ -27,6 +27,13 @@ _GRANITE_MAMBA = _GRANITE | _HYBRID | {"mamba_n_heads": 4, "mamba_d_state": 12, 
 _GRANITE_MAMBA |= {"shared_intermediate_size": 20, "intermediate_size": 24}
 _NEMOTRON = _GROUPED | {"moe_shared_expert_intermediate_size": 20, "routed_scaling_factor": 1.5, "head_dim": 16}
 _NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 6, "n_groups": 4, "ssm_state_size": 12, "chunk_size": 32}
+_GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 20, "final_logit_softcapping": 2.0}
+_GEMMA4 |= {"hidden_size_per_layer_input": 6, "rms_norm_eps": 0.05, "vocab_size_per_layer_input": 259}
+_REUSING = {"num_hidden_layers": 5, "num_kv_shared_layers": 3, "use_double_wide_mlp": True}
+_REUSING |= {"layer_types": [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")]}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12}
+_GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_key_value_heads": 4, "num_global_key_value_heads": 2}
+_MINISTRAL_ROPE = YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3, "factor": 16.0}
 # By name: the model_type, and its fields.
 FAMILIES = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "use_sliding_window": True, **_MIXED}),
@@ -38,6 +45,14 @@ FAMILIES = {
     "ernie4_5": ("ernie4_5", {"head_dim": 16, "use_bias": True}),
     "gemma3_text": ("gemma3_text", _GEMMA),
     "gemma3": ("gemma3", _GEMMA),
+    "gemma2": (
+        "gemma2",
+        {"head_dim": 16, "query_pre_attn_scalar": 9, "sliding_window": 20}
+        | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    ),
+    "gemma4_text": ("gemma4_text", _GEMMA4 | _REUSING),
+    "gemma4_moe": ("gemma4_text", _GEMMA4 | _GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": _MINISTRAL_ROPE}),
     "granite": ("granite", _GRANITE),
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo3", _MIXED | {"rope_scaling": YARN, "max_position_embeddings": 256}),
@@ -54,6 +69,17 @@ FAMILIES = {
     "ernie4_5_moe": ("ernie4_5_moe", {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 12}),
     "glm4_moe": ("glm4_moe", _GROUPED | {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.5}),
     "deepseek_v3": ("deepseek_v3", _DEEPSEEK | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        _DEEPSEEK | {"v_head_dim": 16, "mlp_layer_types": ["sparse", "dense", "sparse"]},
+    ),
+    "minimax_m2": ("minimax_m2", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "rotary_dim": 8}),
+    # The experts' matrices for down_proj are square, as in the real model.
+    "gpt_oss": (
+        "gpt_oss",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32, "head_dim": 16}
+        | {"sliding_window": 20, "swiglu_limit": 0.7},
+    ),
     "moonlight": (
         "deepseek_v3",
         _DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1},

@@ -10,7 +10,7 @@ import torch
 from paddle_post import ops
 from paddle_post.data.example import Example, TokenPath
 from paddle_post.models.config import DecoderConfig
-from paddle_post.models.context import forest_attention
+from paddle_post.models.context import AttentionOptions, forest_attention
 from paddle_post.models.spec import Work
 from paddle_post.packing.forest import Forest
 from paddle_post.packing.packer import Packer
@@ -92,7 +92,7 @@ def test_a_window_copies_no_token(tiny, monkeypatch):
     monkeypatch.setattr(ops, "attention", lambda q, k, *rest: sizes.append((len(q), len(k))) or op(q, k, *rest))
     spec = read_config(folder_of("mistral", tiny))[1]
     x = paddle.ones([len(forest.tokens), 2, 8])
-    forest_attention(DecoderConfig(spec=spec, max_positions=256), forest)(20, x, x, x)
+    forest_attention(DecoderConfig(spec=spec, max_positions=256), forest)(AttentionOptions(20), x, x, x)
     assert spec.attention.window == 20 and sizes == [(100 + 16 * 4,) * 2]
 
 

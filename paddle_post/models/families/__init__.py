@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from paddle_post.common.errors import InputError
-from paddle_post.models.families import dense, hybrid, mamba, routed
+from paddle_post.models.families import dense, gemma4, hybrid, mamba, routed
 from paddle_post.models.families.layers import norm
 from paddle_post.models.families.multimodal import MULTIMODAL, text_config
 from paddle_post.models.hf_config import CLASSIFIER, FULL, SLIDING, HFConfig
-from paddle_post.models.spec import FINAL_NORM, LayerSpec, ModelSpec
+from paddle_post.models.spec import FINAL_NORM, LAYER_EMBEDDINGS, LayerSpec, ModelSpec
 
 _MOST_LAYERS = 4096
 
@@ -29,10 +29,6 @@ def _granite_ends(config: HFConfig) -> dict[str, Any]:
         "embedding_scale": config.number("embedding_multiplier", 1.0),
         "logit_scale": 1 / config.number("logits_scaling", 1.0),
     }
-
-
-def _gemma_ends(config: HFConfig) -> dict[str, Any]:
-    return {"embedding_scale": config.count("hidden_size") ** 0.5}
 
 
 def _with_prediction_layers(config: HFConfig) -> dict[str, Any]:
@@ -79,15 +75,52 @@ _DEEPSEEK = _DEEPSEEK_ROUTER | {
     "rope_interleave": True,
 }
 _GLM4_MOE = _GLM | _EPSILON | _DEEPSEEK_ROUTER | {"first_k_dense_replace": 1, "routed_scaling_factor": 1.0}
+_GEMMA2 = {key: value for key, value in _GEMMA.items() if not key.startswith("rope")} | {
+    "vocab_size": 256000,
+    "max_position_embeddings": 8192,
+    "attn_logit_softcapping": 50.0,
+    "final_logit_softcapping": 30.0,
+}
+_MINISTRAL_ROPE = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16384}
+_MINISTRAL_ROPE |= {"rope_theta": 1e6, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+_MINISTRAL = _MISTRAL | {"head_dim": 128, "max_position_embeddings": 262144, "rope_parameters": _MINISTRAL_ROPE}
+_GPT_OSS = _EPSILON | {
+    **_128K,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "rope_theta": 1.5e5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "truncate": False,
+        "original_max_position_embeddings": 4096,
+    },
+    "num_experts_per_tok": 4,
+    "swiglu_alpha": 1.702,
+    "swiglu_limit": 7.0,
+}
+_GLM4_LITE = _DEEPSEEK_ROUTER | {
+    **_EPSILON,
+    "max_position_embeddings": 202752,
+    "routed_scaling_factor": 1.8,
+    "q_lora_rank": 768,
+    "rope_interleave": True,
+}
+_MINIMAX = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 196608, "rope_theta": 5e6}
 
 # By model_type.
 FAMILIES = {
     "llama": Family("Llama", dense.llama),
     "mistral": Family("Mistral", dense.mistral, _MISTRAL | {"sliding_window": 4096}),
+    "ministral3": Family("Ministral3", dense.ministral3, _EPSILON | _WINDOW | _MINISTRAL),
     "qwen2": Family("Qwen2", dense.qwen2, _QWEN),
     "qwen3": Family("Qwen3", dense.qwen3, _QWEN | {"head_dim": 128}),
     "ernie4_5": Family("Ernie4_5", dense.ernie, _ERNIE | {"num_key_value_heads": 2, "head_dim": 128}),
-    "gemma3_text": Family("Gemma3Text", dense.gemma3, _GEMMA, _gemma_ends),
+    "gemma2": Family("Gemma2", dense.gemma2, _GEMMA2, dense.gemma_ends),
+    "gemma3_text": Family("Gemma3Text", dense.gemma3, _GEMMA, dense.gemma_ends),
+    "gemma4_text": Family("Gemma4Text", gemma4.layer, gemma4.DEFAULTS, gemma4.ends),
     "granite": Family("Granite", dense.granite, ends=_granite_ends),
     "olmo2": Family("Olmo2", dense.olmo2, _EPSILON),
     "olmo3": Family("Olmo3", dense.olmo3, _EPSILON | {"sliding_window": 4096, "rope_theta": 5e5}),
@@ -109,6 +142,9 @@ FAMILIES = {
         _with_prediction_layers,
     ),
     "glm4_moe": Family("Glm4Moe", routed.glm4, _GLM4_MOE | {"num_key_value_heads": 8}, _with_prediction_layers),
+    "glm4_moe_lite": Family("Glm4MoeLite", routed.glm4_lite, _GLM4_LITE, _with_prediction_layers),
+    "minimax_m2": Family("MiniMaxM2", routed.minimax_m2, _MINIMAX, _with_prediction_layers),
+    "gpt_oss": Family("GptOss", routed.gpt_oss, _GPT_OSS),
     "deepseek_v3": Family("DeepseekV3", routed.deepseek_v3, _DEEPSEEK, _with_prediction_layers),
     "qwen3_5_text": Family("Qwen3_5Text", hybrid.qwen3_5, hybrid.QWEN3_5, _with_mtp, hybrid.LAYER_TYPES),
     "qwen3_5_moe_text": Family("Qwen3_5MoeText", hybrid.qwen3_5_moe, hybrid.QWEN3_NEXT, _with_mtp, hybrid.LAYER_TYPES),
@@ -171,9 +207,11 @@ def trained_config(spec: ModelSpec, raw: dict[str, Any]) -> dict[str, Any]:
     )
     if "tie_embedding" in raw and not spec.reward_head:  # LFM2's spelling, which overrides the other
         changes["tie_embedding"] = spec.tied
+    if spec.layer_embeddings:
+        changes["vocab_size_per_layer_input"] = spec.table_shape(LAYER_EMBEDDINGS)[0]
     if spec.prefix:
         changes["text_config"] = (raw.get("text_config") or {}) | changes
-        del changes["vocab_size"]
+        changes = {key: value for key, value in changes.items() if not key.startswith("vocab_size")}
     if not spec.reward_head:
         return raw | changes
     prefix = (MULTIMODAL[raw["model_type"]] if spec.prefix else FAMILIES[spec.model_type]).class_prefix

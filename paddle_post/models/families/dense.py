@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+from paddle_post.common.errors import InputError
 from paddle_post.kernels.activation_spec import GELU
-from paddle_post.models.families.layers import attention, fused, layer, mlp, norm, whole_rope
+from paddle_post.models.families.layers import attention, fused, layer, mlp, norm, normed_across_heads, whole_rope
 from paddle_post.models.hf_config import HFConfig
-from paddle_post.models.spec import LayerSpec
+from paddle_post.models.spec import AttentionSpec, LayerSpec
 
 
 def llama(config: HFConfig, _index: int, name: str, **changes: Any) -> LayerSpec:
@@ -18,6 +19,20 @@ def llama(config: HFConfig, _index: int, name: str, **changes: Any) -> LayerSpec
 
 def mistral(config: HFConfig, index: int, name: str) -> LayerSpec:
     return layer(config, name, whole_rope(config, attention(config, name), config.window(index, by_default=True)))
+
+
+def ministral3(config: HFConfig, _index: int, name: str) -> LayerSpec:
+    """Queries grow with the logarithm of their position, in steps of the original length."""
+    beta, length = map(config.rope_setting, ("llama_4_scaling_beta", "original_max_position_embeddings"))
+    if type(beta) not in (int, float) or type(length) is not int or length < 1 or config.rope().longrope:
+        raise InputError(
+            f"{config.where}: rope_parameters must give llama_4_scaling_beta and original_max_position_embeddings "
+            "as numbers, and a rope_type other than longrope. Restore the file."
+        )
+    window = config.count("sliding_window") if "sliding_window" in config.values else None
+    return layer(
+        config, name, replace(whole_rope(config, attention(config, name), window), position_scale=(beta, length))
+    )
 
 
 def qwen2(config: HFConfig, index: int, name: str) -> LayerSpec:
@@ -77,9 +92,28 @@ def gemma3(config: HFConfig, index: int, name: str) -> LayerSpec:
     bias, slides = config.flag("attention_bias"), (index + 1) % config.count("sliding_window_pattern", 6) > 0
     mixer = attention(config, name, qkv_bias=bias, out_bias=bias, head_norms=True)
     mixer = whole_rope(config, mixer, config.window(index, slides), layer_type=config.layer_type(index, slides))
+    return gemma_layer(config, name, replace(mixer, scale=config.number("query_pre_attn_scalar") ** -0.5))
+
+
+def gemma2(config: HFConfig, index: int, name: str) -> LayerSpec:
+    bias, scale = config.flag("attention_bias"), config.number("query_pre_attn_scalar") ** -0.5
+    mixer = whole_rope(
+        config, attention(config, name, qkv_bias=bias, out_bias=bias), config.window(index, index % 2 == 0)
+    )
+    return gemma_layer(
+        config, name, replace(mixer, scale=scale, soft_cap=config.optional_number("attn_logit_softcapping"))
+    )
+
+
+def gemma_ends(config: HFConfig) -> dict[str, Any]:
+    cap = config.optional_number("final_logit_softcapping")
+    return {"embedding_scale": config.count("hidden_size") ** 0.5, "logit_soft_cap": cap}
+
+
+def gemma_layer(config: HFConfig, name: str, mixer: AttentionSpec) -> LayerSpec:
     return LayerSpec(
         mixer_norm=norm(config, f"{name}.input_layernorm"),
-        mixer=replace(mixer, scale=config.number("query_pre_attn_scalar") ** -0.5),
+        mixer=mixer,
         mixer_output_norm=norm(config, f"{name}.post_attention_layernorm"),
         feed_forward_norm=norm(config, f"{name}.pre_feedforward_layernorm"),
         feed_forward=replace(mlp(config, f"{name}.mlp"), activation=GELU),
@@ -91,10 +125,9 @@ def olmo2(config: HFConfig, _index: int, name: str, window: int | None = None, k
     """OLMo 2 normalizes each branch's output, and the queries and keys of all heads together."""
     bias = config.flag("attention_bias")
     mixer = attention(config, name, qkv_bias=bias, out_bias=bias, head_norms=True)
-    norms = (replace(n, size=n.heads * n.size, across_heads=True) for n in (mixer.q_norm, mixer.k_norm) if n)
     return LayerSpec(
         mixer_norm=None,
-        mixer=whole_rope(config, replace(mixer, q_norm=next(norms), k_norm=next(norms)), window, layer_type=kind),
+        mixer=whole_rope(config, normed_across_heads(mixer), window, layer_type=kind),
         mixer_output_norm=norm(config, f"{name}.post_attention_layernorm"),
         feed_forward_norm=None,
         feed_forward=mlp(config, f"{name}.mlp"),

@@ -7,7 +7,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.models.hf_config import HFConfig
 from paddle_post.models.spec import AttentionSpec, BlockSpec, LayerSpec, LinearSpec, MixerSpec, MLPSpec, NormSpec
 
-_SCALE_BY_ONE_PLUS_WEIGHT = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_SCALE_BY_ONE_PLUS_WEIGHT = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 
 
 def modules(parent: str, **outputs: int) -> tuple[tuple[str, int], ...]:
@@ -52,6 +52,11 @@ def attention(
         head_dim=dim,
         rope=None,
     )
+
+
+def normed_across_heads(mixer: AttentionSpec) -> AttentionSpec:
+    norms = (replace(n, size=n.heads * n.size, across_heads=True) for n in (mixer.q_norm, mixer.k_norm) if n)
+    return replace(mixer, q_norm=next(norms), k_norm=next(norms))
 
 
 def mlp(config: HFConfig, name: str, units: int | None = None, bias: bool = False) -> MLPSpec:

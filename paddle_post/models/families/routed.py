@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from paddle_post.common.errors import InputError
+from paddle_post.kernels.activation_spec import Activation, clamped_glu
 from paddle_post.models.families import dense
-from paddle_post.models.families.layers import attention, layer, mlp, modules, whole_rope
+from paddle_post.models.families.layers import attention, layer, mlp, modules, normed_across_heads, whole_rope
 from paddle_post.models.hf_config import HFConfig
 from paddle_post.models.spec import (
     ExpertsSpec,
@@ -28,7 +29,10 @@ def experts(
 ) -> ExpertsSpec:
     """`names` are an expert's modules, down last. `within` is the block's name in transformers, where that differs."""
     width, units, within = config.count("hidden_size"), config.count(units_key), within or name
-    count_key, chosen_key = config.first_given(*COUNT_KEYS), config.first_given("moe_k", "num_experts_per_tok")
+    count_key, chosen_key = (
+        config.first_given(*COUNT_KEYS),
+        config.first_given("moe_k", "top_k_experts", "num_experts_per_tok"),
+    )
     count, chosen = config.count(count_key), config.count(chosen_key)
     if not chosen <= count <= _MOST_EXPERTS:
         raise config.unsupported(chosen_key if chosen > count else count_key)
@@ -44,14 +48,64 @@ def experts(
     return ExpertsSpec(router=router, experts=mlps, chosen=chosen, **fields)
 
 
+def stacked_experts(
+    config: HFConfig, name: str, units_key: str, activation: Activation, stored_as: Literal["stacked", "transposed"]
+) -> ExpertsSpec:
+    """For a family whose files hold each projection of all experts as one tensor."""
+    block = experts(config, name, units_key, ("experts.gate_up", "experts.gate_up", "experts.down"))
+    gate_up, down = (replace(linear, stored_as=stored_as) for linear in block.experts.linears())
+    if activation.is_interleaved:  # so tensor ranks split an expert's rows as one projection
+        gate_up = replace(gate_up, modules=tuple((module, 2 * units) for module, units in gate_up.modules[::2]))
+    return replace(block, experts=MLPSpec(gate_up, down, activation))
+
+
 def _least_total(config: HFConfig) -> float | None:
     return ExpertsSpec.least_total if config.flag("norm_topk_prob") else None
 
 
 def mixtral(config: HFConfig, index: int, name: str) -> LayerSpec:
+    return replace(dense.mistral(config, index, name), feed_forward=_mixtral_experts(config, name))
+
+
+def _mixtral_experts(config: HFConfig, name: str) -> ExpertsSpec:
     names = ("experts.{}.w1", "experts.{}.w3", "experts.{}.w2")
-    block = experts(config, f"{name}.block_sparse_moe", "intermediate_size", names, f"{name}.mlp")
-    return replace(dense.mistral(config, index, name), feed_forward=block)
+    return experts(config, f"{name}.block_sparse_moe", "intermediate_size", names, f"{name}.mlp")
+
+
+def minimax_m2(config: HFConfig, _index: int, name: str) -> LayerSpec:
+    config.require(use_qk_norm=True, qk_norm_type="per_layer", use_routing_bias=True, scoring_func="sigmoid")
+    config.require(shared_intermediate_size=0, router_jitter_noise=0)
+    if set(config.numbers("attn_type_list")) - {1}:  # 0 is the linear attention of earlier models
+        raise config.unsupported("attn_type_list")
+    mixer, block = normed_across_heads(attention(config, name, head_norms=True)), _mixtral_experts(config, name)
+    rotated = (
+        mixer.head_dim if config.rope_setting("partial_rotary_factor") else config.count("rotary_dim", mixer.head_dim)
+    )
+    if rotated > mixer.head_dim or rotated % 2:
+        raise config.unsupported("rotary_dim")
+    bias = "e_score_correction_bias"
+    correction = TensorSpec(f"{name}.block_sparse_moe.{bias}", (block.count,), f"{name}.mlp.{bias}")
+    block = replace(block, scoring="sigmoid", correction_bias=correction)
+    return layer(config, name, replace(mixer, rope=config.rope(dim=rotated)), block)
+
+
+def gpt_oss(config: HFConfig, index: int, name: str) -> LayerSpec:
+    """Its softmax over the chosen experts equals a softmax over all, divided by the chosen ones' total."""
+    bias, heads = config.flag("attention_bias"), config.heads[0]
+    mixer = whole_rope(
+        config, attention(config, name, qkv_bias=bias, out_bias=bias), config.window(index, index % 2 == 0)
+    )
+    activation = clamped_glu(config.number("swiglu_alpha"), config.number("swiglu_limit"))
+    block = stacked_experts(config, f"{name}.mlp", "intermediate_size", activation, "transposed")
+    gate_up, down = (replace(linear, bias=True) for linear in block.experts.linears())
+    block = replace(
+        block,
+        router=TensorSpec(f"{name}.mlp.router.weight", block.router.shape),
+        router_bias=TensorSpec(f"{name}.mlp.router.bias", (block.count,)),
+        experts=MLPSpec(gate_up, down, activation),
+    )
+    sinks = TensorSpec(f"{name}.self_attn.sinks", (heads,), split=(heads,))
+    return layer(config, name, replace(mixer, sinks=sinks), block)
 
 
 def granite(config: HFConfig, index: int, name: str) -> LayerSpec:
@@ -115,8 +169,10 @@ def ernie(config: HFConfig, index: int, name: str) -> LayerSpec:
 
 
 def _deepseek_experts(config: HFConfig, index: int, name: str) -> ExpertsSpec | None:
-    if index < config.index("first_k_dense_replace"):
-        return None
+    return None if index < config.index("first_k_dense_replace") else _grouped_experts(config, name)
+
+
+def _grouped_experts(config: HFConfig, name: str) -> ExpertsSpec:
     config.require(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
     block = experts(config, f"{name}.mlp", "moe_intermediate_size", shared=_shared(config, name, "n_shared_experts"))
     return with_deepseek_router(config, block)
@@ -145,6 +201,13 @@ def glm4(config: HFConfig, index: int, name: str) -> LayerSpec:
 
 def deepseek_v3(config: HFConfig, index: int, name: str) -> LayerSpec:
     return layer(config, name, _latent_attention(config, f"{name}.self_attn"), _deepseek_experts(config, index, name))
+
+
+def glm4_lite(config: HFConfig, index: int, name: str) -> LayerSpec:
+    kinds = config.layer_types(("dense", "sparse"), "mlp_layer_types")
+    is_sparse = kinds[index] == "sparse" if index < len(kinds) else index > 0
+    block = _grouped_experts(config, name) if is_sparse else None
+    return layer(config, name, _latent_attention(config, f"{name}.self_attn"), block)
 
 
 def _latent_attention(config: HFConfig, name: str) -> LatentAttentionSpec:
