@@ -53,6 +53,10 @@ class _Random:
     shape: tuple[int, ...]
 
     def read(self, region: Region = ()) -> np.ndarray:
+        if self.name.endswith(".A_log"):  # so that states last, for from a few tokens to a hundred
+            return np.linspace(-5, -1, self.shape[0], dtype=np.float32)[region]
+        if len(self.shape) == 3:  # a convolution's taps
+            return self._generator(0).uniform(-0.5, 0.5, self.shape).astype(np.float32)[region]
         if len(self.shape) == 1:
             return np.ones(self.shape, np.float32)[region]
         if self.name.endswith(LORA_A):  # as peft draws it

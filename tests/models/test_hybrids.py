@@ -80,7 +80,7 @@ def test_the_default_adapter_covers_the_mixers_and_peft_loads_it(tiny, tmp_path,
     np.testing.assert_allclose(ours, peer_scores(tiny, PeftModel.from_pretrained(load(folder), output)), rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "nemotron_h"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_5_moe_text", "lfm2", "nemotron_h"])
 def test_transformers_gives_a_reward_models_scores(tiny, tmp_path, name):
     output = tiny.train(tmp_path / "out", "rm", model_name_or_path=folder_of(name, tiny), max_steps=1)
     kind = AutoConfig.from_pretrained(output).architectures[0]

@@ -147,7 +147,7 @@ FAMILIES = {
     "gpt_oss": Family("GptOss", routed.gpt_oss, _GPT_OSS),
     "deepseek_v3": Family("DeepseekV3", routed.deepseek_v3, _DEEPSEEK, _with_prediction_layers),
     "qwen3_5_text": Family("Qwen3_5Text", hybrid.qwen3_5, hybrid.QWEN3_5, _with_mtp, hybrid.LAYER_TYPES),
-    "qwen3_5_moe_text": Family("Qwen3_5MoeText", hybrid.qwen3_5_moe, hybrid.QWEN3_NEXT, _with_mtp, hybrid.LAYER_TYPES),
+    "qwen3_5_moe_text": Family("Qwen3_5Moe", hybrid.qwen3_5_moe, hybrid.QWEN3_NEXT, _with_mtp, hybrid.LAYER_TYPES),
     "qwen3_next": Family("Qwen3Next", hybrid.qwen3_next, hybrid.QWEN3_NEXT, _with_mtp, hybrid.LAYER_TYPES),
     "lfm2": Family("Lfm2", hybrid.lfm2, hybrid.LFM2, hybrid.lfm2_ends, hybrid.LFM2_LAYER_TYPES),
     "granitemoehybrid": Family("GraniteMoeHybrid", mamba.granite, mamba.GRANITE, _granite_ends, hybrid.LAYER_TYPES),

@@ -41,7 +41,8 @@ def small_config(
     sizes = {
         "vocab_size": 259,
         "hidden_size": WIDTH,
-        **dict.fromkeys(("intermediate_size", "shared_intermediate_size"), 48 * tensor),
+        "intermediate_size": 48 * tensor,
+        **({"shared_intermediate_size": 48 * tensor} if raw.get("shared_intermediate_size") else {}),
         "num_hidden_layers": layers,
         "sliding_window": spec.sliding_window and _WINDOW,
         "layer_types": in_turn(layer_types),
