@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("rewards").add_argument
     add("--reward_funcs", nargs="+", action="extend", metavar="REWARD", help=keys["reward_funcs"].help)
     add("--reward_weights", nargs="+", metavar="WEIGHT", help="One for each reward. Adds their weighted total.")
+    add("--reward_kwargs", type=some_text, metavar="JSON", help=keys["reward_kwargs"].help)
     add("--reward_pattern", type=some_text, metavar="REGEX", help=keys["reward_pattern"].help)
     add("--reward_length", type=at_least(1), metavar="N", help=keys["reward_length"].help)
     add("--field_answer", type=some_text, metavar="FIELD", help=keys["field_answer"].help)
@@ -70,7 +71,11 @@ def run(args: argparse.Namespace) -> None:
     options = _reward_options(args, questions, bool(toolbox and toolbox.rewards))
     with ExitStack() as stack:
         rewards = (
-            stack.enter_context(closing(rewards_with(toolbox, options, args.device or "auto"))) if options else None
+            stack.enter_context(
+                closing(rewards_with(toolbox, options, args.device or "auto", field_answer=args.field_answer))
+            )
+            if options
+            else None
         )
         sampling = {key: getattr(args, key) for key in SAMPLING_KEYS} | {"temperature": args.temperature or 0.0}
         seed = (args.seed or 0) if args.temperature else args.seed
@@ -111,7 +116,10 @@ def _refuse_idle_flags(args: argparse.Namespace) -> None:
 
     needs = {
         **dict.fromkeys(_ENDPOINT_FLAGS, ("a URL as --judge", is_url(args.judge or ""))),
-        **dict.fromkeys(("reward_weights", "reward_pattern", "reward_length"), ("--reward_funcs", args.reward_funcs)),
+        **dict.fromkeys(
+            ("reward_weights", "reward_kwargs", "reward_pattern", "reward_length"),
+            ("--reward_funcs", args.reward_funcs),
+        ),
         "judge_criteria": ("--judge", args.judge),
         "judge": ("two models or more", len(args.models) > 1),
     }
@@ -146,7 +154,13 @@ def _reward_options(
 
     if args.reward_funcs:
         weights = listed("reward_weights") or None
-        return from_flags(RewardOptions, args, reward_funcs=listed("reward_funcs"), reward_weights=weights)
+        try:
+            keywords = KEYS["grpo"]["reward_kwargs"].convert(args.reward_kwargs)
+        except ValueError as error:
+            raise InputError(f"--reward_kwargs {error}") from None
+        return from_flags(
+            RewardOptions, args, reward_funcs=listed("reward_funcs"), reward_weights=weights, reward_kwargs=keywords
+        )
     if environments_reward:
         return RewardOptions()
     if args.judge:

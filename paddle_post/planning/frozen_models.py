@@ -1,7 +1,6 @@
 """The models that stay beside the policy while it samples its replies: a reference, and reward models."""
 
 import math
-import os
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from paddle_post.common.ranks import ONE_PROCESS
 from paddle_post.data import Datasets
 from paddle_post.parallel.stages import stages_of
 from paddle_post.planning.stages import PlannedJob
-from paddle_post.rewards.built_in import BUILT_IN
+from paddle_post.rewards.finding import names_reward_model
 from paddle_post.training.start.initial_model import InitialModel, describe_reference
 from paddle_post.weights.loading.find import find_model
 
@@ -30,11 +29,8 @@ class FrozenModels(NamedTuple):
             reference = describe_reference(settings, datasets, ONE_PROCESS)
         elif settings.has_reference and not policy.starts_as_its_base:
             reference = policy
-        entries = (entry for entry in settings.sampling.reward_funcs or () if entry not in BUILT_IN)
-        return cls(
-            reference,
-            sum(_reward_bytes(entry, device) for entry in entries if os.path.isdir(os.path.expanduser(entry))),
-        )
+        models = filter(names_reward_model, settings.sampling.reward_funcs or ())
+        return cls(reference, sum(_reward_bytes(name, device) for name in models))
 
     def reference_bytes(self, job: PlannedJob, stage: int) -> float:
         if self.reference is None:

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, ClassVar
+from typing import Any
 
 from paddle_post.common.errors import InputError
 from paddle_post.data.example import PromptRow
@@ -41,6 +41,11 @@ def _open_r1_verdict(attempt: Attempt) -> float | None:
     return _verified(attempt, "first_match", nits=False, malformed_operators=False, basic_latex=True, boxed="all")
 
 
+# Rewards that check alike share a process, which starts when it is first needed.
+_TRL_CHECKER = MathChecker("accuracy_reward", _trl_verdict)
+_R1_CHECKER = MathChecker("accuracy", _open_r1_verdict)
+
+
 def _require(holds: bool, reward: str, requirement: str) -> None:
     if not holds:
         raise InputError(f"reward_kwargs: {reward} needs {requirement}.")
@@ -60,11 +65,10 @@ class _OfOneReply(Scorer):
 @dataclass(kw_only=True, eq=False)
 class _Accuracy(NeedsAnswer, _OfOneReply):
     name, purpose = "accuracy_reward", Purpose.MATH
-    verdict: ClassVar[Any] = staticmethod(_trl_verdict)
+    _checker = _TRL_CHECKER
 
     def __post_init__(self) -> None:
         NeedsAnswer.__init__(self)
-        self._checker = MathChecker(self.name, self.verdict)
 
     def answer_of(self, prompt: PromptRow) -> str:
         solution = None if self.answer_is_named else prompt.columns.get("solution")
@@ -160,13 +164,13 @@ class _Overlong(_OfOneReply):
 @dataclass(kw_only=True, eq=False)
 class _R1Accuracy(_Accuracy):
     name = "accuracy"
-    verdict = staticmethod(_open_r1_verdict)
+    _checker = _R1_CHECKER
 
 
 @dataclass(kw_only=True, eq=False)
 class _R1Cosine(_CosineScaled):
     name = "cosine"
-    verdict = staticmethod(_open_r1_verdict)
+    _checker = _R1_CHECKER
     max_len: int = 1000
     min_value_wrong: float = 0.0
 

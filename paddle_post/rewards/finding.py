@@ -16,7 +16,7 @@ from paddle_post.rewards.built_in import BUILT_IN
 from paddle_post.rewards.reward_model import RewardModel
 from paddle_post.rewards.scorer import Scorer
 from paddle_post.rewards.signatures import scorer_for
-from paddle_post.rewards.user_code import find_function, import_function, names_function
+from paddle_post.rewards.user_code import find_function, function_name, import_function, names_function
 
 CHOICES = f"Give {', '.join(BUILT_IN)}, a reward of TRL or open-r1, a reward model, or file.py:function."
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
@@ -32,7 +32,7 @@ def names_reward_model(entry: str) -> bool:
 def find_rewards(options: RewardOptions, device: str, field_answer: str | None) -> list[Scorer]:
     entries, given = options.reward_funcs or [], options.reward_kwargs or {}
     # A function also goes by its name alone.
-    names = [{entry, re.split("[:.]", entry)[-1]} for entry in entries]
+    names = [{entry, function_name(entry)} for entry in entries]
     for name, keywords in given.items():
         if not any(name in each for each in names):
             raise InputError(f"reward_kwargs has {name}, which is not in reward_funcs. Add it there, or remove it.")

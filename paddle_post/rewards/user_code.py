@@ -4,6 +4,7 @@ import asyncio
 import functools
 import importlib
 import os
+import re
 import reprlib
 import traceback
 from collections.abc import Callable, Iterator
@@ -41,6 +42,11 @@ def unwrapped(function: Callable[..., Any]) -> Any:
 def name_of(function: Callable[..., Any]) -> str:
     inner = unwrapped(function)
     return getattr(inner, "__name__", type(inner).__name__)
+
+
+def function_name(entry: str) -> str:
+    """The name of the function that an entry stands for, without its file or module."""
+    return name_of(_registered[entry]) if entry in _registered else re.split("[:.]", entry)[-1]
 
 
 def names_function(entry: str) -> bool:

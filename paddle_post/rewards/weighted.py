@@ -1,7 +1,5 @@
 """Several rewards, and their weighted sum."""
 
-import difflib
-import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -14,12 +12,12 @@ from paddle_post.arguments.reward_options import RewardOptions
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import value_digest
 from paddle_post.data.example import PromptRow
-from paddle_post.rewards.built_in import BUILT_IN
+from paddle_post.rewards.built_in import NeedsAnswer
 from paddle_post.rewards.correctness import Correctness
+from paddle_post.rewards.finding import CHOICES, find_rewards
 from paddle_post.rewards.functions import RewardFunction
-from paddle_post.rewards.reward_model import RewardModel
 from paddle_post.rewards.scorer import ENVIRONMENTS, Answered, RewardLog, Scorer, StepState
-from paddle_post.rewards.user_code import UserFunction, find_function, keeping_directory, names_function
+from paddle_post.rewards.user_code import UserFunction, keeping_directory
 
 
 class Scored(NamedTuple):
@@ -29,26 +27,10 @@ class Scored(NamedTuple):
     extras: dict[str, list[Any]]  # from log_extra, with one value per reply
 
 
-def _resolve(entry: str, options: RewardOptions, device: str) -> Scorer:
-    if entry in BUILT_IN:
-        return BUILT_IN[entry](options)
-    if names_function(entry):
-        return RewardFunction(find_function(entry, "reward_funcs"))
-    if os.path.isdir(os.path.expanduser(entry)):
-        return RewardModel(entry, "reward_funcs", device)
-    near = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(entry.lower(), BUILT_IN, 1))
-    raise InputError(
-        f"reward_funcs: {entry!r} is not a reward.{near} "
-        f"Give {', '.join(BUILT_IN)}, a reward model's folder, or file.py:function."
-    )
-
-
 def _check_options(options: RewardOptions, is_optional: bool) -> None:
     entries, weights = options.reward_funcs or [], options.reward_weights
     if not entries and not is_optional:
-        raise InputError(
-            f"reward_funcs is not set. Give {', '.join(BUILT_IN)}, a reward model's folder, or file.py:function."
-        )
+        raise InputError(f"reward_funcs is not set. {CHOICES}")
     if twice := [entry for entry in entries if entries.count(entry) > 1]:
         raise InputError(f"reward_funcs has {twice[0]} twice. Give it once, with a larger weight in reward_weights.")
     if weights is not None and len(weights) != len(entries):
@@ -93,6 +75,7 @@ class Rewards:
         device: str = "auto",
         is_optional: bool = False,
         of_environments: Sequence[UserFunction] | None = None,
+        field_answer: str | None = None,
     ) -> None:
         """Finds and checks the rewards. A reward model's weights are loaded only when it first scores.
 
@@ -100,7 +83,7 @@ class Rewards:
         unless the replies act in environments, whose own rewards it then lists. Each has a weight of 1.
         """
         _check_options(options, is_optional or bool(of_environments))
-        self._scorers = [_resolve(entry, options, device) for entry in options.reward_funcs or []]
+        self._scorers = find_rewards(options, device, field_answer)
         weights = (options.reward_weights or [1] * len(self._scorers)) + [1] * len(of_environments or ())
         self._scorers += map(RewardFunction, of_environments or ())
         self._weights, self._has_environments = np.array(weights, np.float64), of_environments is not None
@@ -112,7 +95,9 @@ class Rewards:
     def digest(self) -> str:
         """Identifies the rewards. It leaves out their code, so that a function can be fixed after a failure."""
         each = [scorer.identity() for scorer in self._scorers]
-        return value_digest([each, self._weights.tolist(), self._options.reward_pattern, self._options.reward_length])
+        options = self._options
+        arguments = [options.reward_kwargs] if options.reward_kwargs else []
+        return value_digest([each, self._weights.tolist(), options.reward_pattern, options.reward_length, *arguments])
 
     @property
     def code_digest(self) -> str:
@@ -122,7 +107,7 @@ class Rewards:
 
     def check(self, prompts: Iterable[tuple[int, PromptRow]], may_gain_columns: bool = False) -> None:
         """Raises an error if a reward needs something that the prompts lack. Each comes with its row number."""
-        scorers = [scorer for scorer in self._scorers if not may_gain_columns or type(scorer) in BUILT_IN.values()]
+        scorers = [scorer for scorer in self._scorers if not may_gain_columns or isinstance(scorer, NeedsAnswer)]
         for row, prompt in prompts:
             if self._has_environments:
                 prompt = prompt._replace(columns=prompt.columns | {ENVIRONMENTS: None})

@@ -96,7 +96,10 @@ class Job:
         """The rewards that the task trains on, checked against its prompts. Distillation has none."""
         if not self.settings.task_row.trains_on_rewards:
             return Rewards(RewardOptions(), is_optional=True)
-        rewards = rewards_with(self.toolbox, self.settings.sampling, self.settings.training.device)
+        options = self.settings.sampling
+        rewards = rewards_with(
+            self.toolbox, options, self.settings.training.device, field_answer=self.settings.field_answer
+        )
         for data in filter(None, (self.datasets.train, *self.datasets.dev.values())):
             examples = (data[index] for index in range(len(data)))
             prompts = ((example.row, example.prompt) for example in examples if example.prompt)
