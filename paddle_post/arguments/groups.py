@@ -217,6 +217,7 @@ class TrainingArguments:
     )
     warmup_steps: int = setting(0, "Steps over which the rate rises from zero.")
     warmup_ratio: float = setting(0.0, "Warm-up as a share of all steps, when warmup_steps is 0.")
+    optim: Literal["adamw", "adamw_8bit"] = setting("adamw", "`adamw_8bit` holds AdamW's moments in 2 bytes, not 8.")
     weight_decay: float = setting(0.0, "AdamW's decay. Norm weights and biases get none.")
     adam_beta1: float = setting(0.9, "Decay of AdamW's first moment.")
     adam_beta2: float = setting(0.999, "Decay of AdamW's second moment.")
@@ -302,3 +303,8 @@ class TrainingArguments:
     whole_gradient_layers: int = setting(
         0, "At `stage2`, layers that keep their whole gradient and send it once a step. `plan` says how many fit."
     )
+
+    @property
+    def moment_bytes(self) -> int:
+        """What AdamW holds for each trained parameter."""
+        return 2 if self.optim == "adamw_8bit" else 8

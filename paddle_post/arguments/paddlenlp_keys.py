@@ -79,7 +79,6 @@ OFF_VALUES: dict[str, tuple[Any, ...]] = {
     "max_evaluate_steps": (-1,),
     "past_index": (-1,),
     "num_cycles": (0.5,),
-    "optim": ("adamw",),
     "logging_strategy": ("steps",),
     "hub_strategy": ("end",),
     "ckpt_quant_stage": ("O0",),

@@ -267,9 +267,21 @@ def _adamw(rng: np.random.Generator, precision: ops.Precision, offloads: bool = 
     for number in range(1, steps + 1):
         this_step = replace(step, number=number, grad_scale=(1, 0.3)[number % 2], weight_decay=0.5 * (number % 3 > 0))
         grad = random_tensor(rng, size).detach() + 2
-        ops.adamw_update(weight, master, grad, moments[0], moments[1], this_step)
-        reference.adamw_update(expected, grad.astype("float64"), wide[0], wide[1], this_step)
+        ops.adamw_update(weight, master, grad, moments, this_step)
+        reference.adamw_update(expected, grad.astype("float64"), wide, this_step)
     return max(relative_error(*pair) for pair in zip([weight, *moments], [expected, *wide], strict=True))
+
+
+def _adamw_8bit(rng: np.random.Generator, _precision: ops.Precision) -> float:
+    """Both sides start each step from the same codes, since rounding may tip a moment to the next one."""
+    weight, codes, errors = random_tensor(rng, 2145).detach(), paddle.zeros([2145], "int16"), []
+    for number in (1, 2, 3):
+        step = ops.AdamWStep(number=number, learning_rate=0.5, beta1=0.8, beta2=0.95, epsilon=0.1, weight_decay=0.5)
+        grad, expected, expected_codes = random_tensor(rng, 2145).detach(), weight.clone(), codes.clone()
+        ops.adamw_update(weight, None, grad, [codes], step)
+        reference.adamw_update(expected, grad, [expected_codes], step)
+        errors += [relative_error(weight, expected), float(np.mean(codes.numpy() != expected_codes.numpy()) > 0.01)]
+    return max(errors)
 
 
 def _sum_squares(rng: np.random.Generator, _precision: ops.Precision) -> float:
@@ -324,6 +336,7 @@ CASES: dict[str, Case] = {
     **recurrence_cases.CASES,
     "embedding": _embedding,
     "AdamW": _adamw,
+    "AdamW in 8 bits": _adamw_8bit,
     "linear": _linear,
     "linear, gradient in place": partial(_linear, in_place=True),
     "linear, an odd width": partial(_linear, outputs=3, in_place=True),

@@ -112,4 +112,4 @@ def _memory(sizes: Sizes, _precision: ops.Precision) -> float:
     """Measures bytes per second by the optimizer's update, which reads four numbers per weight and writes three."""
     weight, grad, first, second = (paddle.ones([16 * sizes.tokens * sizes.width // 4]) for _ in range(4))
     step = ops.AdamWStep(number=1, learning_rate=1e-3, beta1=0.9, beta2=0.99, epsilon=1e-8, weight_decay=0.0)
-    return 7 * 4 * weight.shape[0] / _seconds(lambda: ops.adamw_update(weight, None, grad, first, second, step))
+    return 7 * 4 * weight.shape[0] / _seconds(lambda: ops.adamw_update(weight, None, grad, (first, second), step))

@@ -79,7 +79,10 @@ class KernelCase(ABC):
         arrays = self.on(device)
         expected = self.expected({name: device.download(array) for name, array in arrays.items()})
         actual = self.run(device, arrays)
-        return {name: relative_error(device.download(actual[name]), values) for name, values in expected.items()}
+        return {name: self.error(name, device.download(actual[name]), values) for name, values in expected.items()}
+
+    def error(self, name: str, actual: np.ndarray, expected: np.ndarray) -> float:
+        return relative_error(actual, expected)
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:

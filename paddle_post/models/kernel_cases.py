@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from paddle_post.kernels.activation_spec import SILU
 from paddle_post.kernels.cases import (
     activation,
+    adamw,
     attention,
     convolution,
     decoding,
@@ -35,7 +37,7 @@ class ModelCases:
     samples: bool
 
     def all(self) -> list[KernelCase]:
-        cases = [*self._norms(), *self._head()]
+        cases = [*self._norms(), *self._head(), *self._adamw()]
         for layer in self.config.spec.layers:
             cases += self._attention(layer.mixer) if isinstance(layer.mixer, AttentionSpec) else []
             if isinstance(layer.mixer, ShortConvolutionSpec | LinearAttentionSpec):
@@ -57,6 +59,11 @@ class ModelCases:
                 case = norm.Norm(rows=_PACK_TOKENS // 8, width=part.size, offset=part.offset, dtype=self._dtype)
                 case = replace(case, frozen=not self.config.table.trains(part.name))
                 yield from [case, replace(case, adds_branch=True)] if part.size == spec.width else [case]
+
+    def _adamw(self) -> Iterator[KernelCase]:
+        if not self.config.frozen:
+            for dtype, is_8bit in product(("float32", self._dtype), (False, True)):
+                yield adamw.AdamWCase(dtype=dtype, is_8bit=is_8bit)
 
     def _head(self) -> Iterator[KernelCase]:
         config, spec = self.config, self.config.spec

@@ -31,4 +31,3 @@ def paddle_checks(config: DecoderConfig, tensor_ranks: int) -> Iterator[KernelCh
             yield fused_checks.swiglu(mlp.down.local_inputs(tensor_ranks), precision)
     if not config.frozen:
         yield fused_checks.weight_gradient(spec.width, precision)
-        yield fused_checks.adamw(precision)

@@ -12,7 +12,9 @@ from paddle import Tensor
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_post.common.quantization import NF4_LEVELS, WIDENED_AT_ONCE
+from paddle_post.kernels import moment_codes
 from paddle_post.kernels.activation_spec import SILU, Activation
+from paddle_post.kernels.adamw_step import AdamWStep as AdamWStep
 from paddle_post.ops.mask import ForestMask
 from paddle_post.ops.tensors import from_host, row_view
 from paddle_post.packing.forest import SQUARE_TOKENS
@@ -243,23 +245,33 @@ def sum_squares(x: Tensor) -> Tensor:
     return x.astype("float64").square().sum()
 
 
-@dataclass(frozen=True, kw_only=True)
-class AdamWStep:
-    number: int  # from 1
-    learning_rate: float
-    beta1: float
-    beta2: float
-    epsilon: float
-    weight_decay: float
-    grad_scale: float = 1.0  # clipping, applied as the gradient is read
-
-
 @paddle.no_grad()
-def adamw_update(weight: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor, step: AdamWStep) -> None:
-    """Update the weight and both moments, which are flat, in place."""
+def adamw_update(weight: Tensor, grad: Tensor, moments: Sequence[Tensor], step: AdamWStep) -> None:
+    """Update the weight and the flat `moments` in place. They are either both moments, or one tensor of their codes."""
+    first, second = moments if len(moments) == 2 else _decoded_moments(moments[0])
     grad = grad.flatten() * step.grad_scale
-    moment1.scale_(step.beta1).add_(grad * (1 - step.beta1))
-    moment2.scale_(step.beta2).add_(grad * grad * (1 - step.beta2))
-    mean, mean_square = moment1 / (1 - step.beta1**step.number), moment2 / (1 - step.beta2**step.number)
+    first.scale_(step.beta1).add_(grad * (1 - step.beta1))
+    second.scale_(step.beta2).add_(grad * grad * (1 - step.beta2))
+    mean, mean_square = first / (1 - step.beta1**step.number), second / (1 - step.beta2**step.number)
     weight.scale_(1 - step.learning_rate * step.weight_decay)
     weight.subtract_((step.learning_rate * mean / (mean_square.sqrt() + step.epsilon)).reshape(weight.shape))
+    if len(moments) == 1:
+        moments[0].copy_(_moment_codes(first, second, *moment_codes.dithers(step.number)), False)
+
+
+def _decoded_moments(codes: Tensor) -> list[Tensor]:
+    return [paddle.to_tensor(table).gather(codes.astype("int32") % 65536) for table in moment_codes.moments_by_code()]
+
+
+def _moment_codes(first: Tensor, second: Tensor, dither1: float, dither2: float) -> Tensor:
+    def rounded(x: Tensor, field: moment_codes.CodeField, dither: float) -> tuple[Tensor, Tensor]:
+        """The field and its value. It rounds up where the dither carries `x` across the gap between two values."""
+        values = paddle.to_tensor(field.values())
+        below = (paddle.searchsorted(values, x, out_int32=True, right=True) - 1).clip(0, field.highest - 1)
+        low, high = values.gather(below), values.gather(below + 1)
+        chosen = below + ((x - low) / (high - low) + dither >= 1).astype("int32")
+        return chosen, values.gather(chosen)
+
+    field, stored = rounded(second, moment_codes.SECOND, dither2)
+    ratio, _ = rounded(first.abs() / stored.sqrt() + moment_codes.RATIO_OFFSET, moment_codes.RATIO, dither1)
+    return (ratio * 512 + field - (first < 0).astype("int32") * 32768).astype("int16")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 from ml_dtypes import bfloat16
+from numpy.typing import DTypeLike
 from paddle import Tensor
 
 from paddle_post.models.placement import FlatRegion, Tensors
@@ -37,17 +38,21 @@ class Shard:
         """Reads only this shard's regions of the tensors."""
         is_exact = self.master is not None or self.splits_master
         numpy_type = _NUMPY_TYPES.get(self.tensor.dtype, np.float32)
-        flat = np.zeros(int(self.tensor.size), np.float32 if is_exact else numpy_type)
-        for region in self.regions:
-            region.view(flat)[...] = tensors[region.name + suffix].read(region.region)
+        flat = self.read(tensors, suffix, np.float32 if is_exact else numpy_type)
         if self.splits_master:
             bits = flat.view(np.uint32)
             held, master = ((bits + 0x8000) >> 16).astype(np.uint16), bits.astype(np.int16)
         else:
             held, master = flat.astype(numpy_type, copy=False), flat
-        self._fill(self.tensor, held.view(np.uint16) if numpy_type is bfloat16 else held)  # as Paddle takes bfloat16
+        self.fill(self.tensor, held.view(np.uint16) if numpy_type is bfloat16 else held)  # as Paddle takes bfloat16
         if self.master is not None:
-            self._fill(self.master, master)
+            self.fill(self.master, master)
 
-    def _fill(self, tensor: Tensor, values: np.ndarray) -> None:
+    def read(self, tensors: Tensors, suffix: str, numpy_type: DTypeLike) -> np.ndarray:
+        flat = np.zeros(int(self.tensor.size), numpy_type)
+        for region in self.regions:
+            region.view(flat)[...] = tensors[region.name + suffix].read(region.region)
+        return flat
+
+    def fill(self, tensor: Tensor, values: np.ndarray) -> None:
         tensor.copy_(paddle.to_tensor(values, place=paddle.CPUPlace() if self.offloaded else None), True)

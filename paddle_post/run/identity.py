@@ -10,7 +10,7 @@ from paddle_post.arguments.keys import KEYS
 from paddle_post.weights.checkpoint_format import RunState
 
 _SCHEDULE_KEYS = """num_train_epochs max_steps learning_rate lr_scheduler_type min_lr warmup_steps warmup_ratio
-    weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm lora_plus_scale rslora_plus lora_dropout
+    optim weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm lora_plus_scale rslora_plus lora_dropout
     do_train benchmark load_best_model_at_end metric_for_best_model greater_is_better early_stopping_patience
     early_stopping_threshold layerwise_lr_decay_bound router_aux_loss_coef freeze_router"""
 _PRECISION_KEYS = ("bf16", "fp16", "emulate_precision", "fp32_embeddings_and_head")

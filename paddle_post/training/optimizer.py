@@ -14,10 +14,11 @@ from paddle_post.arguments import Settings, TrainingArguments
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.models.lora import LORA_B
-from paddle_post.ops import devices, gpu
+from paddle_post.ops import devices
 from paddle_post.parallel.engine import Engine
 from paddle_post.parallel.shard import Shard
-from paddle_post.weights.checkpoint_format import MOMENTS, RunState, read_tensors
+from paddle_post.training.moments import Moments
+from paddle_post.weights.checkpoint_format import RunState, read_tensors
 from paddle_post.weights.paddlenlp.training_state import StepScalars
 
 _STEPS_TO_DOUBLE = 1000
@@ -53,9 +54,9 @@ class AdamW:
         norm, adamw = math.sqrt(self._ranks.sum(local)[0]) / scale, self._adamw(step)
         if is_finite := math.isfinite(norm):
             clipping = min(self._args.max_grad_norm / (norm + 1e-6), 1.0) if self._args.max_grad_norm else 1.0
-            for shard, gradient, first, second in zip(shards, gradients, *self._moments.values(), strict=True):
+            for shard, gradient, moments in zip(shards, gradients, self._moments.tensors, strict=True):
                 options = replace(self._for_shard(adamw, shard), grad_scale=clipping / scale)
-                ops.adamw_update(shard.tensor, shard.master, gradient, first.tensor, second.tensor, options)
+                ops.adamw_update(shard.tensor, shard.master, gradient, moments, options)
         self._parameters.after_update()
 
         metrics = {"grad_norm": norm if is_finite else None, "learning_rate": adamw.learning_rate}
@@ -69,18 +70,14 @@ class AdamW:
 
     def moments(self) -> dict[str, list[Shard]]:
         """Returns the moments, keyed by the suffix of their names in a checkpoint."""
-        if self._offloads:
-            paddle.device.synchronize()  # the last update may still be copying them back
-        return self._moments
+        return self._moments.by_suffix()
 
     def load(self, checkpoint: Path) -> None:
         if (tensors := read_tensors(checkpoint, "optimizer")) is None:
             raise InputError(
                 f"{checkpoint} has no optimizer state. Set ignore_load_lr_and_optim to start from its weights."
             )
-        for ending, shards in self._moments.items():
-            for shard in shards:
-                shard.load(tensors, ending)
+        self._moments.load(tensors)
 
     def state(self) -> dict[str, Any]:
         """Returns the optimizer's fields of `RunState`."""
@@ -92,23 +89,10 @@ class AdamW:
         powers = {"beta1_power": adamw.beta1**adamw.number, "beta2_power": adamw.beta2**adamw.number}
         return StepScalars(**powers, next_learning_rate=adamw.learning_rate)
 
-    @property
-    def _offloads(self) -> bool:
-        return self._args.offload_optim and devices.uses_gpu_forms()
-
     @cached_property
-    def _moments(self) -> dict[str, list[Shard]]:
-        shards, offloads = self._parameters.owned, self._offloads
-        sizes = [int(shard.tensor.size) for shard in shards]
-
-        def zeros() -> list[Shard]:
-            tensors = gpu.hardware.pinned_zeros(sizes) if offloads else [paddle.zeros([n], "float32") for n in sizes]
-            return [
-                Shard(shard.parameter, tensor, shard.regions, shard.primary, offloaded=offloads)
-                for shard, tensor in zip(shards, tensors, strict=True)
-            ]
-
-        return {f"/{moment}": zeros() for moment in MOMENTS}
+    def _moments(self) -> Moments:
+        offloads = self._args.offload_optim and devices.uses_gpu_forms()
+        return Moments(self._parameters.owned, self._args.optim == "adamw_8bit", offloads)
 
     def _adamw(self, step: int) -> ops.AdamWStep:
         return ops.AdamWStep(

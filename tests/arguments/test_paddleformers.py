@@ -112,7 +112,7 @@ def test_the_log_gives_the_defaults_and_every_key_that_is_passed_over(theirs, me
         ("fine_tuning: freeze", "fine_tuning must be lora or full"),
         ("hidden_dropout_prob: 0.1", "hidden_dropout_prob: "),
         (f"{KIT}, attention_probs_dropout_prob: 0.1, use_flash_attention: false", "attention_probs_dropout_prob: "),
-        ("optim: muon", "optim: "),
+        ("optim: muon", "optim must be adamw or adamw_8bit"),
         ("template: kimi_k25", "template: "),
         ("truncation_strategy: left", "truncation_strategy: "),
         ("loss_type: or", "loss_type: "),

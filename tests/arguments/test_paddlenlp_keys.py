@@ -57,7 +57,6 @@ def test_hints_are_reported_once_and_change_nothing(write, load, messages):
         ("sep_parallel_degree", 1, True),
         ("skip_data_intervals", [], [[1, 2]]),
         ("sep_parallel_degree", -1, 2),
-        ("optim", "adamw", "adamw_mini"),
     ],
 )
 def test_a_feature_we_lack_is_accepted_only_when_off(write, load, refused, key, off, on):

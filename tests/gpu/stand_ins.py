@@ -39,7 +39,6 @@ _real = {
     "scatter_": Tensor.scatter_,
     "concat": paddle.concat,
     "numpy": Tensor.numpy,
-    "adamw_": _C_ops.adamw_,
     "cumsum": _C_ops.cumsum,
     "swiglu": _C_ops.swiglu,
     "squared_l2_norm": _C_ops.squared_l2_norm,
@@ -94,7 +93,7 @@ class Gpu:
 
     @contextmanager
     def installed(self):
-        kernels = ["flashmask_attention", "flashmask_attention_v2", "swiglu", "adamw_"]
+        kernels = ["flashmask_attention", "flashmask_attention_v2", "swiglu"]
         kernels += ["fused_rotary_position_embedding", "fused_linear_param_grad_add", "squared_l2_norm"]
         reads = ["numpy", "item", "tolist", "cpu", "__bool__", "__float__", "__int__", "__index__", "__array__"]
         sized_by_their_values = ["nonzero", "masked_select", "unique", "repeat_interleave_with_tensor_index"]
@@ -339,11 +338,6 @@ class Gpu:
     def squared_l2_norm(self, x):
         need(x.dtype == paddle.float32, "float32, as it sums in its input's type")
         return _real["squared_l2_norm"](x)
-
-    def adamw_(self, param, grad, rate, moment1, moment2, *others):
-        need(all(x.dtype == paddle.float32 for x in (param, grad, rate, moment1, moment2)), "float32")
-        need(all(x.is_contiguous() for x in (param, moment1, moment2)), "contiguous outputs")
-        return _real["adamw_"](param, grad, rate, moment1, moment2, *others)
 
     # Kernels that only a GPU has.
 

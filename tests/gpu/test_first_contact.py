@@ -82,9 +82,6 @@ class Faulty(Gpu):
     def fused_rotary_position_embedding(self, q, k, v, sin, cos, *others):
         return super().fused_rotary_position_embedding(q, k, v, cos, sin, *others)
 
-    def adamw_(self, *_):
-        raise TypeError("takes 22 arguments")
-
     def fused_linear_param_grad_add(self, x, dout, dweight, *others):
         return super().fused_linear_param_grad_add(x, dout, dweight.zero_(), *others)
 

@@ -123,7 +123,7 @@ def test_a_run_in_float32_is_the_cpus(runs, tmp_path):
 def test_the_fused_kernels_run_on_few_shapes(runs):
     device = runs.devices["dpo"]
     fused = {"norm_forward", "fused_rotary_position_embedding", "fused_linear_param_grad_add", "swiglu"}
-    assert set(device.calls) >= fused | {"flashmask_attention", "adamw_", "squared_l2_norm", "upload"}
+    assert set(device.calls) >= fused | {"flashmask_attention", "adamw", "squared_l2_norm", "upload"}
     assert device.pack_lengths == {256}
 
 
@@ -155,7 +155,7 @@ def test_offloaded_moments_give_the_same_run_and_resume(runs, tmp_path):
     with on_gpu() as device:
         whole = runs.tiny.train(tmp_path / "whole", **settings)
         resumed = runs.tiny.train(tmp_path / "resumed", **settings, resume_from_checkpoint=whole / "checkpoint-1")
-    assert device.calls["download"] == 2 * device.calls["adamw_"] > 0
+    assert device.calls["download"] == 2 * device.calls["adamw"] > 0
     assert device.step_waits[0] == runs.devices["dpo"].step_waits[0]
     assert_identical_run(whole, runs.folder / "dpo")
     assert (resumed / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()

@@ -332,7 +332,7 @@ def test_adamw_is_torchs():
         grad = normal(301, 257, seed=number)
         settings = {"learning_rate": 0.1, "beta1": 0.8, "beta2": 0.9, "epsilon": 1e-3, "weight_decay": 0.2}
         ops.adamw_update(
-            weight, None, paddle.to_tensor(grad), *moments, ops.AdamWStep(number=number, grad_scale=0.5, **settings)
+            weight, None, paddle.to_tensor(grad), moments, ops.AdamWStep(number=number, grad_scale=0.5, **settings)
         )
         theirs.grad = torch.tensor(0.5 * grad, dtype=torch.float64)
         optimizer.step()

@@ -96,8 +96,8 @@ def refusals():
             control.should_epoch_stop = True
 
     return [
-        refusal(lambda: dpo("refused", optim="adamw_mini", dataloader_drop_last=True)),
-        refusal(lambda: dpo("refused", lr_scheduler_type="polynomial")),
+        refusal(lambda: dpo("refused", dataloader_drop_last=True)),
+        refusal(lambda: dpo("refused", lr_scheduler_type="polynomial", optim="adamw_mini")),
         refusal(lambda: dpo("refused", Scaler())),
         refusal(lambda: dpo("refused", Cutter())),
     ]

@@ -57,7 +57,7 @@ def test_its_sft_config_is_accepted(folder):
 
 def test_what_we_lack_is_refused_by_name(folder):
     keys, schedule, event, control = found(folder, "refusals")
-    assert 'optim: "adamw_mini"' in keys and "dataloader_drop_last: true" in keys and "lr_scheduler_type" in schedule
+    assert "dataloader_drop_last: true" in keys and "lr_scheduler_type" in schedule and "adamw_mini" in schedule
     assert "Scaler handles on_optimizer_begin" in event and "Cutter set should_epoch_stop" in control
 
 

@@ -143,7 +143,6 @@ OFF_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_ZEROS.split(), (0.0,)),
     **dict.fromkeys(_UNSET.split(), (None,)),
     **dict.fromkeys(("use_template", "in_tokens_batching", "gated_linear_unit"), (True,)),
-    "optim": ("adamw", "adamw_custom"),  # the same arithmetic
     "dataset_type": ("iterable", "iterator", "map"),
     "truncation_strategy": ("delete",),
     "download_hub": ("huggingface",),

@@ -65,6 +65,8 @@ def _other_spellings(config: ForeignConfig) -> None:
     for theirs, ours in _SPELLINGS.items():
         if entry := config.take(theirs):
             config.decide(entry, ours, entry.value)
+    if (entry := config.entries.get("optim")) and entry.value == "adamw_custom":  # the same arithmetic as adamw
+        del config.entries["optim"]
     config.drop("dpo_benchmark" if config.task == "sft" else "sft_benchmark", f"the stage is {config.task.upper()}")
     for theirs, ours in (("tensorwise_offload_optimizer", "offload_optim"), (f"{config.task}_benchmark", "benchmark")):
         if (entry := config.take(theirs)) and entry.value:

@@ -1,5 +1,7 @@
 """The optimizer's arithmetic, for one tensor."""
 
+from collections.abc import Sequence
+
 import paddle
 from paddle import Tensor
 
@@ -23,22 +25,16 @@ def master_dtype(weight_dtype: paddle.dtype) -> str:
 
 
 def adamw_update(
-    weight: Tensor, master: Tensor | None, grad: Tensor, moment1: Tensor, moment2: Tensor, step: AdamWStep
+    weight: Tensor, master: Tensor | None, grad: Tensor, moments: Sequence[Tensor], step: AdamWStep
 ) -> None:
-    """Updates flat tensors in place. A weight in 16 bits has a `master` of `master_dtype`."""
+    """Updates flat tensors in place. A weight in 16 bits has a `master` of `master_dtype`.
+
+    `moments` is two float32 tensors, or one int16 tensor of their codes.
+    """
     if master is not None and master.dtype == paddle.float32:
-        adamw_update(master, None, grad, moment1, moment2, step)
+        adamw_update(master, None, grad, moments, step)
         weight.copy_(master.astype(weight.dtype), True)
     elif native.serves(grad):
-        factors = (
-            step.grad_scale,
-            step.beta1,
-            step.beta2,
-            step.epsilon,
-            1 - step.learning_rate * step.weight_decay,
-            step.learning_rate / (1 - step.beta1**step.number),
-            1 / (1 - step.beta2**step.number),
-        )
-        native.call("adamw", weight, master, grad.contiguous(), moment1, moment2, int(grad.size), *map(float, factors))
+        native.call("adamw", weight, master, grad.contiguous(), *[*moments, None][:2], int(grad.size), *step.factors())
     else:
-        reference.adamw_update(weight, grad, moment1, moment2, step)
+        reference.adamw_update(weight, grad, moments, step)

@@ -9,7 +9,6 @@ import paddle
 from paddle_post.common.errors import RunError
 from paddle_post.ops import parity, reference
 from paddle_post.ops.devices import Precision
-from paddle_post.ops.gpu import adamw as fused_adamw
 from paddle_post.ops.gpu import pointwise, triton_device
 from paddle_post.ops.gpu.first_contact import KernelCheck
 
@@ -45,21 +44,6 @@ def weight_gradient(width: int, precision: Precision) -> KernelCheck:
         return parity.relative_error(total, 2 * product)
 
     return _check("weight gradient", f"a width of {width}", error, precision)
-
-
-def adamw(precision: Precision) -> KernelCheck:
-    def error(rng: np.random.Generator) -> float:
-        actual = [paddle.to_tensor(rng.uniform(0.5, 1, 2145), "float32") for _ in range(4)]
-        expected = [each.astype("float64") for each in actual]
-        step = reference.AdamWStep(
-            number=3, learning_rate=0.5, beta1=0.8, beta2=0.95, epsilon=0.1, weight_decay=0.5, grad_scale=0.3
-        )
-        master, grad, moment1, moment2 = actual
-        fused_adamw.adamw_update(weight := master.astype(precision.name).clone(), master, grad, moment1, moment2, step)
-        reference.adamw_update(expected[0], expected[1], expected[2], expected[3], step)
-        return max(map(parity.relative_error, [weight, *actual], [expected[0], *expected]))
-
-    return _check("adamw", "weights", error, precision)
 
 
 def _activations(rng: np.random.Generator, precision: Precision, *shape: int) -> paddle.Tensor:

@@ -50,10 +50,10 @@ def to_device(values: Any, dtype: str | None = None) -> Tensor:
     return tensors.from_host(values, dtype, paddle.CUDAPinnedPlace()).cuda(blocking=False)
 
 
-def pinned_zeros(sizes: list[int]) -> list[Tensor]:
+def pinned_zeros(sizes: list[int], dtype: str = "float32") -> list[Tensor]:
     """Returns parts of one pinned buffer. Separate allocations could leave up to half of each chunk unused."""
     place = paddle.CUDAPinnedPlace()
-    whole = paddle.to_tensor(np.zeros(max(sum(sizes), 1), np.float32), place=place)
+    whole = paddle.to_tensor(np.zeros(max(sum(sizes), 1), dtype), place=place)
     # `whole._slice` would copy its part to the GPU.
     parts = (whole.get_tensor()._slice(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
     return [paddle.to_tensor(part, place=place) for part in parts]

@@ -52,6 +52,7 @@ def _remedies(settings: Settings, layout: Layout, on_gpu: bool) -> list[str]:
         f"recompute_granularity: full (now {model.recompute_granularity})": model.recompute_granularity != "full",
         "sequence_parallel: true": layout.tensor > 1 and not layout.sequence_parallel,
         f"sharding: stage{next_stage}": can_shard,
+        "optim: adamw_8bit": training.optim == "adamw" and not model.lora,
         "offload_optim: true": on_gpu and not training.offload_optim,
         "offload_optim: false": not on_gpu and training.offload_optim,
         "unified_checkpoint_config without async_save": not on_gpu

@@ -263,30 +263,3 @@ EXPORT void sum_squares(const void* input, i64 is_bfloat16, double* result, i64 
   *result = 0;
   for (double sum : block_sums) *result += sum;
 }
-
-// With a `remainder` the weights are bfloat16, and a master's bits are (weight << 16) + remainder.
-EXPORT void adamw(void* weights, std::int16_t* __restrict remainder, const float* __restrict grad,
-                  float* __restrict moment1, float* __restrict moment2, i64 size, double grad_scale, double beta1,
-                  double beta2, double epsilon, double kept, double step_size, double moment2_scale) {
-  const float scale = grad_scale, b1 = beta1, b2 = beta2, new1 = 1 - beta1, new2 = 1 - beta2;
-  const float eps = epsilon, keep = kept, step = step_size, root_scale = std::sqrt(moment2_scale);
-  parallel_blocks(size, kElementBlock, [=](i64 begin, i64 end) {
-    const auto updated = [=](float weight, i64 i) __attribute__((always_inline)) {
-      const float g = grad[i] * scale;
-      const float m = moment1[i] = b1 * moment1[i] + new1 * g;
-      const float v = moment2[i] = b2 * moment2[i] + new2 * g * g;
-      return weight * keep - step * m / (std::sqrt(v) * root_scale + eps);
-    };
-    if (float* __restrict whole = static_cast<float*>(weights); !remainder) {
-      for (i64 i = begin; i < end; ++i) whole[i] = updated(whole[i], i);
-      return;
-    }
-    std::uint16_t* __restrict upper = static_cast<std::uint16_t*>(weights);
-    for (i64 i = begin; i < end; ++i) {
-      std::uint32_t bits = (std::uint32_t(upper[i]) << 16) + remainder[i];
-      float master;
-      std::memcpy(&master, &bits, 4), master = updated(master, i), std::memcpy(&bits, &master, 4);
-      upper[i] = (bits + 0x8000) >> 16, remainder[i] = bits;
-    }
-  });
-}
