@@ -31,9 +31,9 @@ class Stage(NamedTuple):
     def total(self, size: Callable[[Parameter], float]) -> float:
         return sum(size(parameter) * count for parameter, count in self.parameters.items())
 
-    def moment_bytes(self, layout: Layout) -> float:
-        """The bytes of AdamW's two moments on one rank."""
-        return self.total(lambda parameter: 2 * parameter.gradient_bytes * layout.share_of(parameter, 1))
+    def moment_bytes(self, layout: Layout, each: int) -> float:
+        """The bytes of AdamW's two moments on one rank, where a parameter's take `each`."""
+        return self.total(lambda parameter: each * parameter.size * parameter.trains * layout.share_of(parameter, 1))
 
 
 def stages_of(spec: ModelSpec, table: ParameterTable, layout: Layout) -> list[Stage]:

@@ -42,16 +42,17 @@ def stage_memory(job: PlannedJob, stage: Stage, step: StepWork, sampling: Sampli
         lambda each: each.weight_bytes * layout.share_of(each, 3) + job.master_bytes(each) * layout.share_of(each, 1)
     )
     gradients = stage.total(lambda each: each.gradient_bytes * layout.share_of(each, 2))
-    moments = 0 if job.offloads else stage.moment_bytes(layout)
+    all_moments = stage.moment_bytes(layout, moment_bytes := job.settings.training.moment_bytes)
+    moments = 0 if job.offloads else all_moments
     while_sampling = sampling.cache + sampling.at_work, sampling.gathered
     activations, buffers = max(*_backward_pass(job, stage, step), while_sampling, key=sum)
 
     process = device.process + device.collectives * (layout.ranks > 1)
     if job.device == "cpu":
         process, after_pass = process + background_copy(job), writing_bytes(job)
-    else:  # a parameter's clipped gradient, and its offloaded moments
-        largest = max(each.gradient_bytes for each in stage.parameters)
-        after_pass = min(largest, stage.moment_bytes(layout) / 2) * (3 if job.offloads else 1)
+    else:  # the offloaded moments of one parameter
+        largest = max(each.size * each.trains for each in stage.parameters)
+        after_pass = min(largest * moment_bytes, all_moments) * job.offloads
     passing = max(activations + buffers, after_pass) * (1 + device.slack)
     return Memory(weights, gradients, moments, activations, buffers, process + passing - activations - buffers)
 

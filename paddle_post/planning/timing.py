@@ -37,7 +37,7 @@ def seconds_for(job: PlannedJob, cluster: Cluster, step: StepWork, forward: int,
     traffic = most_traffic(job, step, forward, backward)
     sending = sum(sent / speed for sent, speed in zip(traffic, speeds, strict=True))
     if job.offloads:  # both moments, there and back
-        moments = max(stage.moment_bytes(layout) for stage in job.stages)
+        moments = max(stage.moment_bytes(layout, job.settings.training.moment_bytes) for stage in job.stages)
         sending += backward * 2 * moments / rates.to_host
     return computing + sending
 

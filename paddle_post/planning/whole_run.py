@@ -34,7 +34,11 @@ class WholeRun:
         follows_policy = settings.reference_update_steps > 0  # or else a reply is scored once
         seconds = steps * training + (steps if follows_policy else min(steps, sample.steps_per_epoch)) * scoring
 
-        offloaded = offloaded_bytes(job.spec, job.model.lora, job.layout) if job.offloads else [0.0]
+        offloaded = (
+            offloaded_bytes(job.spec, job.model.lora, job.layout, job.settings.training.moment_bytes)
+            if job.offloads
+            else [0.0]
+        )
         if job.device == "cpu":
             node_memory = ranks * memory.total
         else:

@@ -16,7 +16,7 @@ from paddle_post.arguments.trl.sharding import translate_sharding
 from paddle_post.arguments.values import CONVERTERS, is_null, shown
 
 _ADAMW = ("adamw", "adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
-_QUANTIZED_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
+_QUANTIZED_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
 
 
 def translate_trl(config: ForeignConfig) -> None:
@@ -64,7 +64,7 @@ def _order(config: ForeignConfig) -> None:
 
 def _optimizer(config: ForeignConfig) -> None:
     if (entry := config.entries.pop("optim", None)) and entry.value in _QUANTIZED_ADAMW:
-        config.idle["optim"] = "AdamW's moments are float32 here; offload_optim and sharding save their memory"
+        config.entries["optim"] = replace(entry, value="adamw_8bit")
     elif entry and entry.value not in _ADAMW:
         config.refuse(entry, "The optimizer is always AdamW. Remove it.")
     if (entry := config.entries.get("max_grad_norm")) and is_null(entry.value):

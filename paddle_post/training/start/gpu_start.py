@@ -49,7 +49,8 @@ def _check_host_memory(job: Job) -> None:
     """Checks now, because the moments are not allocated until the first update, after the reference's pass."""
     flags = paddle.get_flags([PINNED_FLAG, _UNLIMITED_PINNING])
     share = 1.0 if flags[_UNLIMITED_PINNING] else flags[PINNED_FLAG]
-    check_offload(offloaded_bytes(job.model.spec, job.model.lora, job.layout), job.layout, share)
+    offloaded = offloaded_bytes(job.model.spec, job.model.lora, job.layout, job.settings.training.moment_bytes)
+    check_offload(offloaded, job.layout, share)
 
 
 def _warn_of_slow_path(is_mixed: bool, is_tiled: bool) -> None:

@@ -18,10 +18,10 @@ _FOR_THE_REST = 1.02  # packs reach the GPU through pinned memory too, which Pad
 _GIB = 2**30
 
 
-def offloaded_bytes(spec: ModelSpec, lora: Lora | None, layout: Layout) -> list[float]:
+def offloaded_bytes(spec: ModelSpec, lora: Lora | None, layout: Layout, each: int = 8) -> list[float]:
     """Returns the bytes of AdamW's moments on one rank of each pipeline stage."""
     table = ParameterTable(lora=lora, tensor_ranks=layout.tensor, expert_ranks=layout.expert)
-    return [stage.moment_bytes(layout) for stage in stages_of(spec, table, layout)]
+    return [stage.moment_bytes(layout, each) for stage in stages_of(spec, table, layout)]
 
 
 def least_node_bytes(offloaded: list[float], ranks_a_node: int, pinned_share: float = PINNED_SHARE) -> float:
@@ -33,7 +33,7 @@ def check_offload(offloaded: list[float], layout: Layout, pinned_share: float) -
     """Refuse moments that this node cannot pin."""
     ranks, ram = int(os.environ.get("PADDLE_LOCAL_SIZE", "1")), machine.node_bytes()
     pinned, together, usable = _pinned(offloaded), _on_a_node(offloaded, ranks), min(ram, machine.container_bytes())
-    remedies = ["offload_optim: false", "lora: true"]
+    remedies = ["offload_optim: false", "optim: adamw_8bit", "lora: true"]
     if together > usable:
         limit = f"That makes {together / _GIB:.1f} GiB on this node, where the job may use {usable / _GIB:.1f} GiB"
         remedies.append("more nodes, with sharding or a pipeline across them")
