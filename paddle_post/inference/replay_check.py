@@ -44,8 +44,10 @@ def replay_error(config: DecoderConfig, steps: int = 20) -> float:
 
 
 def _states(model: Decoding, tokens: np.ndarray, replays: bool) -> np.ndarray:
-    cache = KeyValueCache(page_pools(model, Demand(0, [0], [len(tokens)] * _ROWS, _ROWS), 0))
+    cache = KeyValueCache(page_pools(model, Demand(0, [1], [len(tokens)] * _ROWS, _ROWS), 0))
     prompt, stepper = cache.open(cache.open(None, 0), 0), Stepper(model, cache, replays)
+    for pool, pages in prompt.pages.items():  # a state of zeros, other than the one that a step's padding writes
+        pages.extend(pool.take(pool.spec.is_state))
     rows = [cache.open(prompt, len(tokens)) for _ in range(_ROWS)]
     states = [stepper.step(rows, each, [False] * _ROWS, ())[0].astype("float32").numpy() for each in tokens.tolist()]
     stepper.drop_graphs()

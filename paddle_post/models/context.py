@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import paddle
@@ -24,6 +24,19 @@ class AttentionOptions(NamedTuple):
 
 
 Attend = Callable[[AttentionOptions, Tensor, Tensor, Tensor], Tensor]  # from queries, keys and values
+
+
+class ContextRanks(Protocol):
+    """Each rank holds a slice of a pack's tokens. To mix them, it exchanges those for all tokens of a few heads."""
+
+    degree: int
+    rank: int
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        """From [this rank's tokens, ranks, width] to [all tokens, width], of this rank's place on the second axis."""
+
+    def to_tokens(self, y: Tensor) -> Tensor:
+        """The inverse of `to_heads`."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +68,7 @@ class Context:
     # In a pass over another context's outputs alone: that context, and for each of its tokens a row of this one.
     all_tokens: "tuple[Context, Tensor] | None" = None
     routing: Routing | None = None
-    # Calls a function on its inputs for all of the pack's tokens, which context ranks first gather.
-    on_whole_pack: Callable[..., Tensor] = field(default=lambda function, inputs: function(*inputs))
+    ranks: ContextRanks | None = None  # where the pass has only a slice of the pack's tokens
     # In prefill, by layer: what it kept of the pack's first tokens, which an earlier pack computed, and of this pack.
     past: dict[int, Sequence[Tensor]] = field(default_factory=dict)
     kept: dict[int, Sequence[Tensor]] | None = None

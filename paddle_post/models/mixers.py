@@ -1,6 +1,5 @@
 """The mixers, through which a token reads its ancestors. Each serves training, prefill and decoding."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 
 import paddle
@@ -31,38 +30,12 @@ class Mixer(nn.Layer):
         return self.projected_out(self.mix(hidden, context), context)
 
     def projected_out(self, mixed: Tensor, context: Context) -> Tensor:
-        return self.out(context.of_outputs(mixed.flatten(1)), context.of_outputs(context.positions))
+        mixed = mixed.flatten(1) if mixed.ndim > 2 else mixed  # a new tensor would lose its `Recipe`
+        return self.out(context.of_outputs(mixed), context.of_outputs(context.positions))
 
     def mix(self, hidden: Tensor, context: Context) -> Tensor:
         """Each token's input to `out`."""
         raise NotImplementedError
-
-    def recur(self, context: Context, scan: Callable[..., tuple[Tensor, Sequence[Tensor]]], *inputs: Tensor) -> Tensor:
-        """Runs a recurrence over `inputs`, which have a row for each token, and loads and stores this layer's state.
-
-        `scan(parents, starts, ends, *inputs)` returns each token's output, and the states after the tokens at `ends`.
-        Token `i` continues from the state after token `parents[i]`, which comes before it. Where `parents[i]` is
-        negative, it continues from row `-1 - parents[i]` of `starts`. States are one tensor for each of the shapes
-        in the spec's `cache`, with a leading axis of rows.
-        """
-        if cached := context.cache.get(self.index):
-            starts = [paddle.gather(pool, cached.reads) for pool in cached.pools]
-        elif past := context.past.get(self.index):
-            starts = list(past)
-        else:
-            cache = self.config.spec.layers[self.index].mixer.cache(self.config.tensor_parallel.degree)
-            starts = [paddle.zeros([1, *shape], "float32") for shape in cache.shapes]
-
-        def run(*whole: Tensor) -> Tensor:
-            outputs, states = scan(context.segments.parents, starts, context.segments.ends.tolist() or [0], *whole)
-            if cached:
-                for pool, state in zip(cached.pools, states, strict=True):
-                    paddle.scatter_(pool, cached.slots, state)
-            elif context.kept is not None:
-                context.kept[self.index] = states
-            return outputs
-
-        return context.on_whole_pack(run, inputs)
 
 
 class Attention(Mixer):

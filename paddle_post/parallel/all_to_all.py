@@ -1,7 +1,6 @@
 """Expert and context parallelism. Both trade rows between all ranks of a group, compute, and trade them back."""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -109,7 +108,7 @@ class FleetExpertParallel(ExpertParallel):
 
 
 class ContextParallel:
-    """A rank holds a slice of a pack's tokens. For attention it gets all tokens of a few heads, so any mask works."""
+    """The `ContextRanks` of a group. A mixer gets all tokens of a few heads, so any forest works."""
 
     def __init__(self, group: Any) -> None:
         self.group, self.degree, self.rank = group, group.nranks if group else 1, group.rank if group else 0
@@ -117,32 +116,31 @@ class ContextParallel:
     def share(self, tokens: int) -> slice:
         return slice(self.rank * tokens // self.degree, (self.rank + 1) * tokens // self.degree)
 
+    def to_heads(self, x: Tensor) -> Tensor:
+        runs = [x.shape[0]] * self.degree
+        return AllToAll.apply(_swapped(x).flatten(0, 1), runs, runs, self.group)
+
+    def to_tokens(self, y: Tensor) -> Tensor:
+        runs = [y.shape[0] // self.degree] * self.degree
+        return _swapped(AllToAll.apply(y, runs, runs, self.group).reshape([self.degree, runs[0], -1]))
+
     def attending(self, attend: Attend) -> Attend:
         """Wraps attention over the whole pack, so that it takes and returns only this rank's tokens."""
 
         def over_ranks(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            (tokens, heads, _), runs = q.shape, [q.shape[0]] * self.degree
+            tokens, heads, _ = q.shape
             local, group = heads // self.degree, heads // k.shape[1]
             if (copies := group // math.gcd(group, local)) > 1:  # so that a rank's queries have whole groups
                 k, v = (paddle.concat([x.unsqueeze(2)] * copies, axis=2).flatten(1, 2) for x in (k, v))
             parts = [x.reshape([tokens, self.degree, -1]) for x in (q, k, v)]  # values may be narrower than keys
-            whole = AllToAll.apply(_swapped(paddle.concat(parts, axis=2)).flatten(0, 1), runs, runs, self.group)
+            whole = self.to_heads(paddle.concat(parts, axis=2))
             traded = zip(whole.split([part.shape[2] for part in parts], axis=1), (q, k, v), strict=True)
             if options.sinks is not None:
                 options = options._replace(sinks=options.sinks[self.share(heads)].contiguous())
             mixed = attend(options, *(part.contiguous().reshape([0, -1, x.shape[2]]) for part, x in traded))
-            returned = AllToAll.apply(mixed, runs, runs, self.group)
-            return _swapped(returned.reshape([self.degree, tokens, -1])).reshape([tokens, heads, -1])
+            return self.to_tokens(mixed).reshape([tokens, heads, -1])
 
         return over_ranks if self.group else attend
-
-    def on_whole_pack(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        """Every rank calls `function` on all ranks' tokens, and keeps its share of the result."""
-        if not self.group:
-            return function(*inputs)
-        runs = [inputs[0].shape[0]] * self.degree
-        whole = (AllToAll.apply(paddle.concat([x] * self.degree), runs, runs, self.group) for x in inputs)
-        return function(*whole)[self.share(sum(runs))].contiguous()
 
     def joined(self, values: Tensor, local: slice, total: int) -> Tensor:
         """Joins all ranks' values. This rank's fill the slice `local`, and only those get a gradient here."""

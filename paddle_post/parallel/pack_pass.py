@@ -80,7 +80,7 @@ class PackPass:
             outputs=on_device(outputs, multiple),
             output_rows=outputs,
             routing=routing,
-            on_whole_pack=ranks.on_whole_pack,
+            ranks=ranks if ranks.group else None,
         )
         self._parents = on_device(edges.parents[self._edges] - np.int32(predictors.start), multiple)
         self._targets = on_device(edges.targets[self._edges], multiple)

@@ -1,6 +1,7 @@
 """Recurrent states in prefill, in decoding and on context ranks."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -15,9 +16,10 @@ from paddle_post.inference.model import InferenceOptions, LanguageModel
 from paddle_post.inference.requests import Continuation
 from paddle_post.inference.steps import Stepper
 from paddle_post.models.config import DecoderConfig
-from paddle_post.models.context import Context
+from paddle_post.models.context import Context, segments_of
 from paddle_post.models.decoder import Decoder
 from paddle_post.models.families import parse_spec
+from paddle_post.models.recurrent import RecurrentMixer
 from paddle_post.models.splits import TensorParallel
 from paddle_post.parallel.engine import Engine
 from paddle_post.parallel.layout import Layout
@@ -26,6 +28,7 @@ from tests.evaluation.test_cache import assert_greedy, pools, prompts_of, replie
 from tests.evaluation.test_turns import Scripted
 from tests.models.families import build, folder_of, save
 from tests.models.published import PUBLISHED
+from tests.ops.test_recurrence import FORESTS, conv_inputs, scan_inputs
 from tests.oracles import sequence_logp
 from tests.weights.helpers import load
 
@@ -96,6 +99,37 @@ def test_a_reply_that_is_added_to_continues_from_its_state(tiny, pools, kept):  
         context, sampled = reply.turns[1]
         logits = load(folder)(torch.tensor([[*context, *sampled]])).logits[0, len(context) - 1 : -1]
         assert len(pools) == 1 and len(sampled) == 5 and sampled == logits.argmax(1).tolist()
+
+
+class OneRankAtATime:
+    """It is given all tokens, and returns zeros for the other ranks' heads. So the ranks' results add up."""
+
+    def __init__(self, degree, rank):
+        self.degree, self.rank = degree, rank
+
+    def to_heads(self, x):
+        return x[:, self.rank].contiguous()
+
+    def to_tokens(self, y):
+        return paddle.stack([y * float(rank == self.rank) for rank in range(self.degree)], axis=1)
+
+
+@pytest.mark.parametrize("degree", [2, 3, 4])
+@pytest.mark.parametrize("heads", [ops.ScanHeads(2, 6, 4, 3, True), ops.ScanHeads(1, 4, 4, 3, False), None])
+def test_context_ranks_divide_any_number_of_heads(heads, degree):
+    mixer, parents = RecurrentMixer(SimpleNamespace(precision=ops.FLOAT32), 0), FORESTS["within reach"]
+    arrays = conv_inputs(len(parents), sum(heads.sections) if heads else 6, 4)[:3]
+    arrays += [x for x in scan_inputs(len(parents), heads)[1:4] if x is not None] if heads else []
+
+    def on(ranks):
+        inputs = x, weight, bias, *rest = [paddle.to_tensor(x, "float32", stop_gradient=False) for x in arrays]
+        conv, contexts = ops.Convolution(weight, bias, True), [Context(x, segments_of(parents), ranks=r) for r in ranks]
+        y = sum(mixer.scan(c, x, conv, heads, *rest) if heads else mixer.convolve(c, x, conv) for c in contexts)
+        y.square().sum().backward()
+        return [y.numpy(), *(x.grad.numpy() for x in inputs)]
+
+    for ours, expected in zip(on([OneRankAtATime(degree, rank) for rank in range(degree)]), on([None]), strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
 
 def test_a_feed_forward_block_gives_its_true_result_to_any_reader_under_recompute():
