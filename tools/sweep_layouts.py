@@ -1,4 +1,4 @@
-"""Seeded draws of a task, a layout and a batch shape, each held to one process.
+"""Seeded draws of a family, a task, a layout and a batch shape, each held to one process.
 
     python tools/sweep_layouts.py --draws 200     # seeds 0 to 199
     python tools/sweep_layouts.py --seeds 17 42   # only these
@@ -19,6 +19,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paddle_post.models.families import parse_spec
+from paddle_post.models.spec import ModelSpec
+
 _SECONDS_A_DRAW = 400
 _IN_OWN_NETWORK = ["unshare", "-rn", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
 # Data, sharding, tensor, pipeline and virtual degrees.
@@ -30,6 +33,48 @@ _DEGREES = [
     *[(2, 1, 1, 3, 2), (1, 2, 1, 3, 2), (1, 1, 2, 3, 2)],
 ]
 _LOSSES = ["sigmoid", "sigmoid", "ipo", "orpo", "cpo", "simpo", "aot", "kto_pair", ["sigmoid", "sft"]]
+# These suit every degree above. `small_config` then shrinks the model for the layout that is drawn.
+_SIZES = {
+    **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"), 96),
+    "num_attention_heads": 12,
+    "num_key_value_heads": 6,
+    "head_dim": 8,
+}
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_DELTA_NET = {
+    "linear_num_key_heads": 6,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_ROUTED_DELTA_NET = _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 24}
+_GRANITE = _EXPERTS | {"num_local_experts": 12, "shared_intermediate_size": 24}
+_GRANITE |= {"mamba_n_heads": 12, "mamba_d_state": 12, "layer_types": ["mamba", "attention"] * 48}
+_NEMOTRON = _EXPERTS | {"moe_shared_expert_intermediate_size": 24, "hybrid_override_pattern": "ME*-" * 24}
+_NEMOTRON |= {"mamba_num_heads": 12, "mamba_head_dim": 16, "n_groups": 6, "ssm_state_size": 12}
+_GEMMA4 = {"global_head_dim": 16, "hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": 96}
+_GEMMA4 |= {"num_kv_shared_layers": 48, "final_logit_softcapping": 2.0}
+_LATENTS = {"kv_lora_rank": 12, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+# By model_type, what its config needs besides. Seeds take the families in turn.
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "gemma3_text": {},
+    "qwen3_moe": _EXPERTS,
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _ROUTED_DELTA_NET,
+    "qwen3_next": _ROUTED_DELTA_NET,
+    "lfm2": {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
+    "granitemoehybrid": _GRANITE,
+    "nemotron_h": _NEMOTRON | {"tie_word_embeddings": False},
+    "gemma2": {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    "gemma4_text": _GEMMA4,
+    "gpt_oss": {"num_local_experts": 12, "num_experts_per_tok": 2},
+    "ministral3": {},
+    "glm4_moe_lite": _EXPERTS | _LATENTS | {"n_routed_experts": 12, "num_key_value_heads": 12},
+    "minimax_m2": {"num_local_experts": 12, "num_experts_per_tok": 2, "rotary_dim": 4},
+}
 
 
 class Draw(NamedTuple):
@@ -45,10 +90,9 @@ def draw(seed: int) -> Draw:
     rng = random.Random(seed)
     data, sharding, tensor, pipeline, virtual = rng.choice(_DEGREES)
     task = rng.choice(["dpo", "dpo", "dpo", "sft", "sft", "kto", "rm", "grpo", "online_dpo"])
-    ranks, family = (
-        data * sharding * tensor * pipeline,
-        rng.choice(["llama", "qwen2", "qwen3", "gemma3_text", "qwen3_moe"]),
-    )
+    ranks, family = data * sharding * tensor * pipeline, list(_FAMILIES)[seed % len(_FAMILIES)]
+    model = {"model_type": family, "tie_word_embeddings": rng.random() < 0.5} | _SIZES | _FAMILIES[family]
+    spec = parse_spec(model, family)
     context = 2 if ranks == 2 and rng.random() < 0.3 else 1
     keys: dict[str, Any] = {
         "seed": seed,
@@ -67,21 +111,12 @@ def draw(seed: int) -> Draw:
         "context_parallel_degree": context,
         "eval_replies": 0 if task == "rm" else rng.choice([0, 3]),
     }
-    if family == "qwen3_moe":
+    if spec.routed:
         keys |= {
             "expert_parallel_degree": rng.choice([1, data * sharding]),
             "router_aux_loss_coef": rng.choice([0, 0.1]),
         }
-    keys |= _batch_keys(rng, data * sharding, task) | _lora_keys(rng, family) | _task_keys(rng, task)
-    model = {
-        "model_type": family,
-        "tie_word_embeddings": rng.random() < 0.5,
-        **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"), 96),
-        "num_attention_heads": 12,
-        "num_key_value_heads": 6,
-        "head_dim": 8,
-        **({"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 24} if family == "qwen3_moe" else {}),
-    }
+    keys |= _batch_keys(rng, data * sharding, task) | _lora_keys(rng, spec) | _task_keys(rng, task)
     shares = [rng.choice([0, 1, 1, rng.random()]) for _ in range(3)]
     resume = rng.choice(["on the layout", "in one process", "from one process"])
     return Draw(ranks * context, task, keys, model, shares, resume)
@@ -95,14 +130,20 @@ def _batch_keys(rng: random.Random, replicas: int, task: str) -> dict[str, Any]:
     return {"gradient_accumulation_steps": max(size // replicas, 1), "buffer_size": rng.choice([7, 500])}
 
 
-def _lora_keys(rng: random.Random, family: str) -> dict[str, Any]:
+def _lora_keys(rng: random.Random, spec: ModelSpec) -> dict[str, Any]:
     if rng.random() < 0.5:
         return {}
+    of_experts = {
+        module.rpartition(".")[2] for linear in spec.linears() if linear.experts for module, _ in linear.modules
+    }
+    names = sorted(
+        {module.rpartition(".")[2] for module, linear in spec.adaptable().items() if not linear.experts} - of_experts
+    )
     return {
         "lora": True,
         "lora_dropout": rng.choice([0, 0, 0.2]),
-        "lora_target_modules": rng.choice([None, ["q_proj", "v_proj"], ["o_proj" if "moe" in family else "down_proj"]]),
-        "lora_modules_to_save": rng.choice([None, None, ["embed_tokens"], ["norm"]]),
+        "lora_target_modules": rng.choice([None, rng.sample(names, 2), rng.sample(names, 1)]),
+        "lora_modules_to_save": rng.choice([None, None, ["embed_tokens"], [spec.final_norm.name.split(".")[1]]]),
         "weight_quantize_algo": rng.choice([None, None, "nf4", "weight_only_int8"]),
     }
 
@@ -194,7 +235,10 @@ def main() -> int:
             for seed, (agrees, text) in launch(ranks, waiting[:20]).items():
                 waiting.remove(seed)
                 failures += not agrees
-                print(f"ok    {seed}: {text}" if agrees else f"FAULT {seed}: {draw(seed)}\n{text}", flush=True)
+                family = draw(seed).model["model_type"]
+                print(
+                    f"ok    {seed}, {family}: {text}" if agrees else f"FAULT {seed}: {draw(seed)}\n{text}", flush=True
+                )
     print(f"{len(seeds) - failures} of {len(seeds)} draws agree with one process.")
     return int(failures > 0)
 

@@ -116,6 +116,7 @@ def test_the_qlora_configs_fit_their_cards_with_full_packs(tiny, tmp_path, name,
     [
         ("dpo_ernie_21b_a3b", PUBLISHED["ERNIE-4.5-21B-A3B-PT"], 8192, 57),
         ("dpo_qwen3_30b_a3b", PUBLISHED["Qwen3-30B-A3B"], 8192, 48),
+        ("dpo_qwen3_5_35b_a3b", PUBLISHED["Qwen3.5-35B-A3B"], 8192, 55),
         ("sft_8b_128k", LLAMA_8B | {"max_position_embeddings": 131072}, 131072, 50),
     ],
 )
