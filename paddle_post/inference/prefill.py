@@ -1,7 +1,7 @@
 """Run many token sequences as one prefix tree, a pack at a time, so that no shared token is computed twice."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -43,8 +43,14 @@ class Prefiller:
     def marked(self, ids: Ints) -> Ints:
         return marked_long(ids, len(ids), self.decoder.config.spec.long_from)
 
-    def packs(self, sequences: Sequence[Ints], keeps_states: bool = True) -> Iterator[Prefilled]:
-        """Computes `marked` sequences. Only a pack with `keeps_states` can be decoded from."""
+    def packs(
+        self, sequences: Sequence[Ints], keeps_states: bool = True, read: Sequence[int] | None = None
+    ) -> Iterator[Prefilled]:
+        """Computes `marked` sequences. Only a pack with `keeps_states` can be decoded from.
+
+        `read` says of how many of each sequence's last tokens the final states are needed. The others' are arbitrary.
+        """
+        read = read or [len(ids) for ids in sequences]
         order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i4").tobytes())
         # For each sequence after the first, the depth at which it leaves the one before it.
         forks = np.array([common_length(sequences[a], sequences[b]) for a, b in pairwise(order)], np.int32)
@@ -54,15 +60,16 @@ class Prefiller:
             ids, shared = sequences[number], int(forks[place - 1]) if place else 0
             # A carried path still goes through attention, so a long one is spread over more new tokens.
             if shared < len(ids) and load >= max(self.pack_tokens, 2 * shared):
-                yield self._run(members, keeps_states, np.minimum.accumulate(forks[place - 1 :]))
+                yield self._run(members, read, keeps_states, np.minimum.accumulate(forks[place - 1 :]))
                 members, load = {}, 0
             members[number], load = ids, load + len(ids) - shared
         if members:  # a later call may well start with what all of these start with
-            yield self._run(members, keeps_states, np.sort(forks)[:1])
+            yield self._run(members, read, keeps_states, np.sort(forks)[:1])
 
     def likelihoods(self, requests: Sequence[Continuation]) -> Iterator[dict[int, Likelihood]]:
         """Yields the likelihoods of each pack's requests, by number."""
-        for pack in self.packs([self.marked(request.ids[:-1]) for request in requests], keeps_states=False):
+        sequences = [self.marked(request.ids[:-1]) for request in requests]
+        for pack in self.packs(sequences, keeps_states=False, read=[scored for _, scored in requests]):
             members = (requests[number] for number in pack.nodes)
             paths = [(TokenPath(ids, np.arange(len(ids)) >= len(ids) - scored),) for ids, scored in members]
             edges = Edges.of(paths, list(pack.nodes.values()))
@@ -74,13 +81,18 @@ class Prefiller:
             yield dict(zip(pack.nodes, map(Likelihood, sums.tolist(), (misses == 0).tolist()), strict=True))
 
     @paddle.no_grad()
-    def _run(self, members: dict[int, Ints], keeps_states: bool, later_forks: Ints) -> Prefilled:
+    def _run(self, members: dict[int, Ints], read: Sequence[int], keeps_states: bool, later_forks: Ints) -> Prefilled:
         """`later_forks` are the depths at which the sequences of later packs leave the last of `members`."""
         sequences, config = list(members.values()), self.decoder.config
         forest = Forest.of(sequences)
         parents, ends = forest.parents(), np.unique([nodes[-1] for nodes in forest.nodes])
         carried = min(common_length(self._last[0], sequences[0]), forest.real_tokens - 1) if self._last else 0
-        segments = segments_of(parents)
+        segments, outputs = segments_of(parents), None
+        if config.spec.sources:  # the layers that reuse keys compute only the tokens that are read
+            outputs = np.unique(
+                np.concatenate([nodes[-read[n] :] for n, nodes in zip(members, forest.nodes, strict=True)])
+            )
+            carried = min(carried, int(outputs[0]))
         if self._recurrent:
             carried = self._carried.longest_start(parents, min(carried, ends[0]))
             depths = np.union1d(later_forks[later_forks > 0], [len(sequences[-1])])
@@ -96,9 +108,16 @@ class Prefiller:
                 past[layer] = [paddle.gather(x, carried_rows) for x in last.kept[layer]]
         kept: dict[int, Sequence[Tensor]] = {}
         positions = table_rows(config, forest.positions[carried:], forest.is_long[carried:])
-        context = Context(positions, segments, forest_attention(config, forest), past=past, kept=kept)
+        context = Context(positions, segments, forest_attention(config, forest, outputs), past=past, kept=kept)
+        if outputs is not None:
+            rows = outputs - np.int32(carried)
+            context = replace(context, outputs=ops.to_device(rows), output_rows=rows)
         states = self.model.forward(ops.to_device(forest.tokens[carried:]), context)
-        if carried:
+        if outputs is not None:
+            states = paddle.gather(
+                states, ops.to_device(outputs[:-1].searchsorted(np.arange(len(forest.tokens))), "int32")
+            )
+        elif carried:
             states = paddle.concat([paddle.gather(last.states, carried_rows), states])
 
         pack = Prefilled(dict(zip(members, forest.nodes, strict=True)), states, kept, ends)

@@ -60,9 +60,13 @@ class Forest:
         """Count the sequences that pass through each token."""
         return np.bincount(np.concatenate([np.zeros(0, np.int32), *self.nodes]), minlength=len(self.tokens))
 
-    def attended_pairs(self, window: int | None = None) -> int:
-        """Count the pairs of a query and a key that it attends to, excluding padding."""
-        return int((self.positions[: self.real_tokens] + 1).clip(1, window).sum(dtype=np.int64))
+    def attended_pairs(self, window: int | None = None, queries: Ints | None = None) -> int:
+        """Count the pairs of a query and a key that it attends to. By default every real token has a query."""
+        return int(
+            (self.positions[slice(self.real_tokens) if queries is None else queries] + 1)
+            .clip(1, window)
+            .sum(dtype=np.int64)
+        )
 
 
 @dataclass(frozen=True)

@@ -84,8 +84,10 @@ class Decoding:
         return self._groups.expert is not None and bool(self._ranks.sum(np.array([float(has_work)]))[0])
 
     def _through_stages(self, x: Tensor, context: Context) -> Tensor:
-        layout, shape = self._groups.layout, [x.shape[0], self.config.spec.width]
-        for turn in range(layout.pipeline * layout.virtual):
+        layout, spec = self._groups.layout, self.config.spec
+        handed_on = [x.shape[0], sum(spec.carried_widths(layout.tensor, splits_tokens=False))]
+        final = [(x if context.outputs is None else context.outputs).shape[0], spec.width]
+        for turn, shape in enumerate([*[handed_on] * (layout.pipeline * layout.virtual - 1), final]):
             chunk = self.chunks[turn // layout.pipeline]
             work = partial(Decoder.forward, chunk, x, context)  # skips the override that a pipeline's chunk has
             x = self._from_stage(turn % layout.pipeline, work, shape, "float32")

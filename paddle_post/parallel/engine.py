@@ -219,5 +219,5 @@ class Engine:
 
 def _work(micro_batch: MicroBatch, window: int | None) -> Work:
     forest, edges = micro_batch.forest, micro_batch.edges
-    pairs = forest.attended_pairs(), forest.attended_pairs(window)
+    pairs = (forest.attended_pairs(size, queries) for queries in (None, edges.predictors) for size in (None, window))
     return Work(len(forest.tokens), forest.real_tokens, len(edges.predictors), len(edges.targets), *pairs)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from paddle_post.kernels.device import itemsize
 from paddle_post.kernels.head_blocks import BLOCK_BYTES, CPU_KEPT_LOGITS, ROW_MULTIPLE
+from paddle_post.models.gemma4_specs import Gemma4LayerSpec
 from paddle_post.models.hybrid_specs import CHUNK, LinearAttentionSpec
 from paddle_post.models.spec import BlockSpec, ExpertsSpec, LayerSpec, LinearSpec, MixerSpec, MLPSpec, NormSpec
 from paddle_post.packing.forest import SQUARE_TOKENS
@@ -25,11 +26,24 @@ def head_activations(job: PlannedJob, scored_tokens: float) -> Activations:
     return Activations(2 * states, 2 * states + logits)
 
 
-def layer_activations(job: PlannedJob, layer: LayerSpec, pack_tokens: int) -> Activations:
-    layout, tokens = job.layout, pack_tokens / job.layout.context
+def embedding_activations(job: PlannedJob, pack_tokens: int) -> Activations:
+    """Embeddings for each layer keep their projection's input and result, and get several gradients as wide."""
+    if not (by_layer := job.spec.layer_embeddings):
+        return Activations()
+    number = 4 * pack_tokens / job.layout.context / job.token_split
+    return Activations(number * (job.spec.width + by_layer.project.outputs), 3 * number * by_layer.project.outputs)
+
+
+def layer_activations(job: PlannedJob, layer: LayerSpec, pack_tokens: int, scored: float = 1.0) -> Activations:
+    """`scored` is the share of the pack's tokens that are scored. One context rank may have all of those."""
+    layout, all_tokens = job.layout, pack_tokens / job.layout.context
+    tokens = min(scored * pack_tokens, all_tokens) if job.computes_only_scored(layer) else all_tokens
     residual = 4 * tokens * job.spec.width / job.token_split
     output_norms = residual * (bool(layer.mixer_output_norm) + bool(layer.feed_forward_output_norm))
     mixer, feed_forward = _mixer(job, layer.mixer, tokens), _feed_forward(job, layer.feed_forward, tokens)
+    if tokens < all_tokens and (job.device == "gpu" or layout.context > 1):  # which keep a query for every token
+        unscored = job.activation_bytes * (all_tokens - tokens) * job.cost(layer.mixer).traded
+        mixer = Activations(mixer.kept + unscored * (job.device == "gpu"), mixer.at_work + unscored)
     is_tiled = job.settings.model.use_flash_attention
     heads = job.cost(layer.mixer).pair_heads / layout.context
     square = 0 if is_tiled else 4 * heads * min(pack_tokens, SQUARE_TOKENS) ** 2
@@ -38,6 +52,7 @@ def layer_activations(job: PlannedJob, layer: LayerSpec, pack_tokens: int) -> Ac
         residual * sum(bool(block.parts()) for block in (layer.mixer, layer.feed_forward))
         + output_norms
         + feed_forward.kept
+        + _other_branches(job, layer, residual)
     )
     whole = around + mixer.kept + kept_square
     kept = {None: whole, "core_attn": whole - kept_square, "full_attn": around + residual, "full": residual}
@@ -46,6 +61,14 @@ def layer_activations(job: PlannedJob, layer: LayerSpec, pack_tokens: int) -> Ac
     # By the time of the mixer's backward pass, the feed-forward block has freed what it kept.
     at_work = residual + max(feed_forward.at_work, mixer.at_work - feed_forward.kept) + 2 * square + widened
     return Activations(kept[job.recompute], whole - kept[job.recompute] + at_work)
+
+
+def _other_branches(job: PlannedJob, layer: LayerSpec, residual: float) -> float:
+    """What a layer of Gemma 4 keeps beyond the usual: for its scale, its own input, and its experts' norms."""
+    if not isinstance(layer, Gemma4LayerSpec):
+        return 0
+    gated = 2 + 3 * layer.layer_input.gate.outputs / job.spec.width if layer.layer_input else 0
+    return residual * (1 + gated + 3 * isinstance(layer.feed_forward, ExpertsSpec))
 
 
 def _mixer(job: PlannedJob, spec: MixerSpec, tokens: float) -> Activations:

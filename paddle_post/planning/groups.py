@@ -38,6 +38,7 @@ def steps_of_groups(prompts: Split, batching: Batching, settings: Settings) -> S
         max(pack.tokens for packs in steps for pack in packs),
         shared=1 - tokens / sum(apart[:-1]),
         scored=min(sum(scored[:-1]) / tokens, 1),
+        most_scored=1.0,
         steps_per_epoch=math.ceil(len(prompts.epoch_order(0, None)) / batching.examples_per_step) * batching.repeats,
     )
 

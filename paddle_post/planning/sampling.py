@@ -111,7 +111,10 @@ class SamplingWork:
         )
 
     def _caches(self, stage: Stage) -> list[CacheSpec]:
-        return [layer.mixer.cache(self._job.layout.tensor) for layer in stage.layers]
+        """The layers that reuse keys need one copy of them, unless the stage has the layer that computes them."""
+        spec = self._job.spec
+        holders = {spec.sources.get(index, index) for index, layer in enumerate(spec.layers) if layer in stage.layers}
+        return [spec.layers[index].mixer.cache(self._job.layout.tensor) for index in holders]
 
     def _pages(self, workload: Workload, length: float, window: int | None) -> float:
         """Counts pages as the sampler's `Demand.usual` does."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from paddle_post.arguments import Settings
 from paddle_post.common import machine
 from paddle_post.models.parameters import Parameter, ParameterTable
-from paddle_post.models.spec import MixerCost, MixerSpec, ModelSpec
+from paddle_post.models.spec import AttentionSpec, LayerSpec, MixerCost, MixerSpec, ModelSpec
 from paddle_post.parallel.layout import Layout
 from paddle_post.parallel.stages import Stage, stages_of
 from paddle_post.run.checkpoints.save_options import SaveOptions
@@ -49,6 +49,10 @@ class PlannedJob:
     def token_split(self) -> int:
         """The ranks among which the residual stream is divided."""
         return self.layout.tensor if self.layout.sequence_parallel else 1
+
+    def computes_only_scored(self, layer: LayerSpec) -> bool:
+        reuses = isinstance(layer.mixer, AttentionSpec) and layer.mixer.reuses is not None
+        return reuses and self.spec.skips_unscored and not self.layout.sequence_parallel
 
     def cost(self, mixer: MixerSpec) -> MixerCost:
         return mixer.cost(self.layout.tensor, self.layout.context)

@@ -26,6 +26,7 @@ class StepWork:
     work: float  # counted in tokens, as a pack's work is
     useful_work: float  # of all replicas
     scored: float  # the share of the packs' tokens that the head reads
+    most_scored: float  # the most tokens that it reads in one pack, as a share of the largest pack
     largest_pack: int  # of the whole run, before context ranks divide it
     most_turns: int
     idle_replicas: int  # replicas that get no example, even in the fullest step
@@ -37,6 +38,7 @@ class SampledSteps:
     largest_pack: int
     shared: float  # the share of tokens that separate sequences would compute, and packs don't
     scored: float
+    most_scored: float
     steps_per_epoch: int
 
     @classmethod
@@ -50,9 +52,11 @@ class SampledSteps:
             count, is_whole_run = plan.total_steps, False
         steps = [plan.packs(step) for step in range(1, count + 1)]
         packs = [pack for step in steps for pack in step]
-        examples = (data[index] for pack in packs for index in pack.examples)
-        paths = [path for example in examples for reply in example.replies for path in reply]
+        by_pack = [[path for at in pack.examples for reply in data[at].replies for path in reply] for pack in packs]
+        paths = [path for of_pack in by_pack for path in of_pack]
+        scored = [sum(int(path.scored.sum()) for path in of_pack) for of_pack in by_pack]
         tokens, largest = sum(pack.tokens for pack in packs), max(pack.tokens for pack in packs)
+        most_scored = min(max(scored) / largest, 1)
         if not is_whole_run:
             largest = min(max(int(largest * _UNSEEN_STEPS), int(data.column("lengths").max())), batching.max_seq_len)
         examples_per_step = batching.examples_per_step or sum(len(pack.examples) for pack in packs) / len(packs)
@@ -61,7 +65,8 @@ class SampledSteps:
             steps,
             largest,
             shared=1 - tokens / sum(len(computed_ids(path)) for path in paths),
-            scored=min(sum(int(path.scored.sum()) for path in paths) / tokens, 1),
+            scored=min(sum(scored) / tokens, 1),
+            most_scored=most_scored,
             steps_per_epoch=next(filter(plan.ends_epoch, range(1, count + 1)), estimated_end),
         )
 
@@ -87,6 +92,7 @@ class SampledSteps:
             work=work,
             useful_work=sum(pack.work for packs in self.steps for pack in packs) / len(self.steps),
             scored=self.scored,
+            most_scored=self.most_scored,
             largest_pack=_rounded_up(self.largest_pack, multiple),
             most_turns=max(row[0] for row in rows),
             idle_replicas=max(layout.replicas - max(map(len, self.steps)), 0),

@@ -22,7 +22,7 @@ class Traffic(NamedTuple):
 
 def stage_traffic(job: PlannedJob, stage: Stage, step: StepWork, forward: int, backward: int) -> Traffic:
     """The traffic of that many passes over the step's packs. A backward pass includes the update."""
-    layout, states = job.layout, 4 * step.tokens * job.spec.width / job.token_split
+    layout, states = job.layout, 4 * step.tokens * _carried(job) / job.token_split
     # The first stage sends only forward, and the last only back.
     sends = forward * (layout.virtual - stage.has_head) + backward * (layout.virtual - (stage.number == 0))
     tied = stage.tied.gradient_bytes if stage.tied and layout.pipeline > 1 else 0
@@ -38,6 +38,10 @@ def stage_traffic(job: PlannedJob, stage: Stage, step: StepWork, forward: int, b
         context=_ring(layout.context) * _traded_by_context_ranks(job, stage, step, forward, backward),
         expert=_ring(layout.expert) * _traded_by_expert_ranks(job, stage, step, forward, backward),
     )
+
+
+def _carried(job: PlannedJob) -> int:
+    return sum(job.spec.carried_widths(job.layout.tensor, job.layout.sequence_parallel))
 
 
 def _ring(ranks: int) -> float:
@@ -101,8 +105,10 @@ def _summed_by_tensor_ranks(job: PlannedJob, stage: Stage, step: StepWork, forwa
 
     total = backward * step.turns * stage.total(lambda each: each.gradient_bytes * each.is_summed)
     for layer in stage.layers:
-        tokens = scored if layer == job.spec.layers[-1] and job.spec.skips_unscored and not splits else step.tokens
-        total += of_block(layer.mixer, job.recompute in ("full", "full_attn"), step.tokens, tokens)
+        skips = job.spec.skips_unscored and not splits and layer in job.spec.layers[job.spec.last_with_keys :]
+        tokens = scored if skips else step.tokens
+        first_tokens = tokens if job.computes_only_scored(layer) else step.tokens
+        total += of_block(layer.mixer, job.recompute in ("full", "full_attn"), first_tokens, tokens)
         total += of_block(layer.feed_forward, job.recompute == "full", tokens, tokens)
     state = 4 * job.spec.width
     if stage.number == 0:

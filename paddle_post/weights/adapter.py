@@ -12,7 +12,7 @@ from paddle_post.common.named_model import BaseModel
 from paddle_post.common.quantization import INT8, NF4, UNQUANTIZED
 from paddle_post.models.lora import LORA_A, LORA_B, Lora, can_train_whole
 from paddle_post.models.placement import Readable, Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LinearSpec, ModelSpec
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, VOCABULARY_TABLES, LinearSpec, ModelSpec
 from paddle_post.weights.adapter_config import MERGE_ELSEWHERE, ONLY_MERGED, check_config, for_module
 from paddle_post.weights.comparing import has_separate_head
 from paddle_post.weights.merged_weights import MergedWeight, WithMagnitudes
@@ -124,7 +124,7 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
             f"and the whole of its embedding, head and norms. Check the base model. {MERGE_ELSEWHERE}"
         )
     if config.vocab_size != base.vocab_size:
-        trained |= {EMBEDDING, HEAD} & config.tensor_shapes().keys()
+        trained |= set(VOCABULARY_TABLES) & config.tensor_shapes().keys()
     if config.reward_head and not base.reward_head:
         trained.add(SCORE)
     lora = Lora(

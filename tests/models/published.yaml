@@ -1,7 +1,8 @@
 # Published config.json files, retyped without their token ids, class names and initialisers. `billions` is the count
-# of parameters that the publisher gives, to its own precision, and is no field of theirs. Those of Gemma 3 4B and
-# Qwen3.5 are without their vision towers and prediction layers.
-# Phi's rope factors are stand-ins of the right length. DeepSeek-V3 is as its conversions to bf16 have it.
+# of parameters that the publisher gives, to its own precision, and is no field of theirs. Those of multimodal
+# models are without their other towers, and none counts prediction layers. Gemma 4 E2B's is transformers' count.
+# Phi's rope factors are stand-ins of the right length. DeepSeek-V3, MiniMax-M2 and gpt-oss are as their conversions
+# to bf16 have them.
 ERNIE-4.5-0.3B-PT:
   {billions: 0.36, model_type: ernie4_5, vocab_size: 103424, hidden_size: 1024, intermediate_size: 3072,
    num_hidden_layers: 18, num_attention_heads: 16, num_key_value_heads: 2, head_dim: 128, hidden_act: silu,
@@ -187,3 +188,72 @@ NVIDIA-Nemotron-3-Nano-30B-A3B:
    use_conv_bias: true, n_routed_experts: 128, n_shared_experts: 1, num_experts_per_tok: 6, moe_intermediate_size: 1856,
    moe_shared_expert_intermediate_size: 3712, n_group: 1, topk_group: 1, norm_topk_prob: true,
    routed_scaling_factor: 2.5}
+gemma-2-2b:
+  {billions: 2.6, model_type: gemma2, vocab_size: 256000, hidden_size: 2304, intermediate_size: 9216,
+   num_hidden_layers: 26, num_attention_heads: 8, num_key_value_heads: 4, head_dim: 256, attention_bias: false,
+   attn_logit_softcapping: 50.0, final_logit_softcapping: 30.0, cache_implementation: hybrid,
+   hidden_act: gelu_pytorch_tanh, hidden_activation: gelu_pytorch_tanh, max_position_embeddings: 8192,
+   query_pre_attn_scalar: 256, rms_norm_eps: 1.0e-6, rope_theta: 10000.0, sliding_window: 4096, torch_dtype: float32}
+gemma-4-E2B:
+  billions: 4.6
+  model_type: gemma4
+  tie_word_embeddings: true
+  text_config: &gemma4
+    {model_type: gemma4_text, vocab_size: 262144, hidden_size: 1536, intermediate_size: 6144, num_hidden_layers: 35,
+     num_attention_heads: 8, num_key_value_heads: 1, head_dim: 256, global_head_dim: 512, attention_bias: false,
+     num_global_key_value_heads: null, attention_k_eq_v: false, num_kv_shared_layers: 20, use_double_wide_mlp: true,
+     hidden_size_per_layer_input: 256, vocab_size_per_layer_input: 262144, enable_moe_block: false, num_experts: null,
+     top_k_experts: null, final_logit_softcapping: 30.0, hidden_activation: gelu_pytorch_tanh, sliding_window: 512,
+     max_position_embeddings: 131072, rms_norm_eps: 1.0e-6, tie_word_embeddings: true, dtype: bfloat16,
+     use_bidirectional_attention: null,
+     rope_parameters: {full_attention: {partial_rotary_factor: 0.25, rope_theta: 1000000.0, rope_type: proportional},
+                       sliding_attention: {rope_theta: 10000.0, rope_type: default}},
+     layer_types: [&s sliding_attention, *s, *s, *s, &f full_attention, *s, *s, *s, *s, *f, *s, *s, *s, *s, *f,
+                   *s, *s, *s, *s, *f, *s, *s, *s, *s, *f, *s, *s, *s, *s, *f, *s, *s, *s, *s, *f]}
+gemma-4-26B-A4B:
+  billions: 25.2
+  model_type: gemma4
+  tie_word_embeddings: true
+  text_config:
+    {<<: *gemma4, hidden_size: 2816, intermediate_size: 2112, num_hidden_layers: 30, num_attention_heads: 16,
+     num_key_value_heads: 8, num_global_key_value_heads: 2, attention_k_eq_v: true, num_kv_shared_layers: 0,
+     use_double_wide_mlp: false, hidden_size_per_layer_input: 0, enable_moe_block: true, num_experts: 128,
+     top_k_experts: 8, moe_intermediate_size: 704, sliding_window: 1024, max_position_embeddings: 262144,
+     use_bidirectional_attention: vision,
+     layer_types: [*s, *s, *s, *s, *s, *f, *s, *s, *s, *s, *s, *f, *s, *s, *s, *s, *s, *f, *s, *s, *s, *s, *s, *f,
+                   *s, *s, *s, *s, *s, *f]}
+gpt-oss-20b:
+  {billions: 20.9, model_type: gpt_oss, vocab_size: 201088, hidden_size: 2880, intermediate_size: 2880,
+   num_hidden_layers: 24, num_attention_heads: 64, num_key_value_heads: 8, head_dim: 64, attention_bias: true,
+   hidden_act: silu, initial_context_length: 4096, max_position_embeddings: 131072, rms_norm_eps: 1.0e-5,
+   experts_per_token: 4, num_experts_per_tok: 4, num_local_experts: 32, router_aux_loss_coef: 0.9, swiglu_limit: 7.0,
+   sliding_window: 128, tie_word_embeddings: false, rope_theta: 150000,
+   rope_scaling: {beta_fast: 32.0, beta_slow: 1.0, factor: 32.0, original_max_position_embeddings: 4096,
+                  rope_type: yarn, truncate: false},
+   layer_types: [*s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f]}
+Ministral-3-3B:
+  billions: 3.4
+  model_type: mistral3
+  tie_word_embeddings: true
+  text_config:
+    {model_type: ministral3, vocab_size: 131072, hidden_size: 3072, intermediate_size: 9216, num_hidden_layers: 26,
+     num_attention_heads: 32, num_key_value_heads: 8, head_dim: 128, hidden_act: silu, rms_norm_eps: 1.0e-5,
+     max_position_embeddings: 262144, sliding_window: null, tie_word_embeddings: true, dtype: bfloat16,
+     rope_parameters: {beta_fast: 32.0, beta_slow: 1.0, factor: 16.0, llama_4_scaling_beta: 0.1, mscale: 1.0,
+                       mscale_all_dim: 1.0, original_max_position_embeddings: 16384, rope_theta: 1000000.0,
+                       rope_type: yarn, type: yarn}}
+GLM-4.7-Flash:
+  {billions: 30, model_type: glm4_moe_lite, vocab_size: 154880, hidden_size: 2048, intermediate_size: 10240,
+   num_hidden_layers: 47, num_attention_heads: 20, num_key_value_heads: 20, attention_bias: false, hidden_act: silu,
+   q_lora_rank: 768, kv_lora_rank: 512, qk_nope_head_dim: 192, qk_rope_head_dim: 64, v_head_dim: 256,
+   max_position_embeddings: 202752, partial_rotary_factor: 1.0, rms_norm_eps: 1.0e-5, rope_scaling: null,
+   rope_theta: 1000000, tie_word_embeddings: false, dtype: bfloat16, moe_intermediate_size: 1536, n_group: 1,
+   topk_group: 1, topk_method: noaux_tc, norm_topk_prob: true, n_routed_experts: 64, n_shared_experts: 1,
+   routed_scaling_factor: 1.8, num_experts_per_tok: 4, first_k_dense_replace: 1, num_nextn_predict_layers: 1}
+MiniMax-M2:
+  {billions: 229, model_type: minimax_m2, vocab_size: 200064, hidden_size: 3072, intermediate_size: 1536,
+   num_hidden_layers: 62, num_attention_heads: 48, num_key_value_heads: 8, head_dim: 128, hidden_act: silu,
+   max_position_embeddings: 196608, rms_norm_eps: 1.0e-6, rope_theta: 5000000, rotary_dim: 64, use_qk_norm: true,
+   qk_norm_type: per_layer, tie_word_embeddings: false, num_local_experts: 256, num_experts_per_tok: 8,
+   shared_intermediate_size: 0, scoring_func: sigmoid, use_routing_bias: true, router_aux_loss_coef: 0.001,
+   router_jitter_noise: 0.0, use_mtp: true, num_mtp_modules: 3, mtp_transformer_layers: 1}

@@ -16,7 +16,7 @@ from tests.oracles import reply_tokens
 from tests.tiny import metrics, write_rows
 
 
-@pytest.mark.parametrize("family", [None, "qwen2"])  # the second has layers with a window and without
+@pytest.mark.parametrize("family", [None, "qwen2", "gemma4_text"])  # with windows, and with reused keys
 def test_the_flop_count_is_that_of_the_ops_that_ran(tiny, tmp_path, monkeypatch, family):
     ran, counted = [], []
 

@@ -77,6 +77,7 @@ _DEEPSEEK = _DEEPSEEK_ROUTER | {
 _GLM4_MOE = _GLM | _EPSILON | _DEEPSEEK_ROUTER | {"first_k_dense_replace": 1, "routed_scaling_factor": 1.0}
 _GEMMA2 = {key: value for key, value in _GEMMA.items() if not key.startswith("rope")} | {
     "vocab_size": 256000,
+    "hidden_act": "gelu_pytorch_tanh",
     "max_position_embeddings": 8192,
     "attn_logit_softcapping": 50.0,
     "final_logit_softcapping": 30.0,

@@ -9,6 +9,7 @@ from paddle_post.models.families import parse_spec
 from paddle_post.models.families.hybrid import CONV, EXPERTS, MLP
 from paddle_post.models.families.multimodal import text_config
 from paddle_post.models.families.routed import COUNT_KEYS
+from paddle_post.models.gemma4_specs import Gemma4AttentionSpec
 from paddle_post.models.hf_config import FULL, LINEAR, SLIDING
 from paddle_post.models.hybrid_specs import LinearAttentionSpec, ShortConvolutionSpec
 from paddle_post.models.spec import (
@@ -24,7 +25,14 @@ from paddle_post.models.spec import (
 WIDTH = 64
 _WINDOW, _ORIGINAL_LENGTH = 24, 40  # both between the miniature's short rows and its long ones
 # Token ids, and other spellings that would override the sizes.
-_LEFT_OUT = ("token_id", "layers_block_type", "hybrid_override_pattern", "full_attn_idxs", "block_ff_dim")
+_LEFT_OUT = (
+    "per_layer_config",
+    "token_id",
+    "layers_block_type",
+    "hybrid_override_pattern",
+    "full_attn_idxs",
+    "block_ff_dim",
+)
 
 
 def small_config(
@@ -33,7 +41,7 @@ def small_config(
     """For these parallel degrees: more layers than stages, and a vocabulary that ranks cannot share evenly."""
     spec = parse_spec(raw, "model_name_or_path")
     layer_types = list(map(_layer_type, spec.layers))
-    layers = max(stages + 1, len(set(layer_types)))
+    layers = max(stages + 1, len(set(layer_types)) * (2 if spec.sources else 1))
 
     def in_turn(kinds: Iterable[Any]) -> list[Any]:
         return list(islice(cycle(dict.fromkeys(kinds)), layers))
@@ -49,8 +57,12 @@ def small_config(
         "no_rope_layers": in_turn(int(attention.rope is not None) for attention in spec.attentions),
         **({"original_max_position_embeddings": _ORIGINAL_LENGTH} if spec.long_from else {}),
         **(_attention(spec.attention, tensor, context) if spec.attentions else {}),
-        **(_experts(spec, tensor, expert) if spec.routed else {}),
+        **(_experts(spec, layers, tensor, expert) if spec.routed else {}),
     }
+    if isinstance(last := spec.layers[-1].mixer, Gemma4AttentionSpec):
+        sizes |= {"global_head_dim": last.head_dim, "num_global_key_value_heads": sizes["num_key_value_heads"]}
+        sizes |= {"hidden_size_per_layer_input": 8 * bool(spec.layer_embeddings), "vocab_size_per_layer_input": 259}
+        sizes["num_kv_shared_layers"] = layers - len(set(layer_types)) if spec.sources else 0
     for layer in spec.layers:
         sizes |= _with_state(layer.mixer, tensor, context)
     return {key: value for key, value in text_config(raw).items() if not key.endswith(_LEFT_OUT)} | sizes
@@ -91,17 +103,18 @@ def _attention(attention: AttentionSpec, tensor: int, context: int) -> dict[str,
     return counts | {"head_dim": attention.head_dim}
 
 
-def _experts(spec: ModelSpec, tensor: int, expert: int) -> dict[str, Any]:
+def _experts(spec: ModelSpec, layers: int, tensor: int, expert: int) -> dict[str, Any]:
     """The sizes of the experts, under every family's names for them."""
     block, dense = next(iter(spec.routed.values())), int(len(spec.routed) < len(spec.layers))
     return {
         **dict.fromkeys(COUNT_KEYS, 4 * expert),
-        **dict.fromkeys(("num_experts_per_tok", "moe_k"), min(block.chosen, 2)),
+        **dict.fromkeys(("num_experts_per_tok", "moe_k", "top_k_experts"), min(block.chosen, 2)),
         "moe_intermediate_size": 16 * tensor,
         **dict.fromkeys(("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"), 16 * tensor),
         "n_group": 2 if block.chosen_groups < block.groups else 1,
         "topk_group": 1,
         **dict.fromkeys(("first_k_dense_replace", "moe_layer_start_index"), dense),
+        "mlp_layer_types": ["dense"] * dense + ["sparse"] * (layers - dense),
         "mlp_only_layers": [0] * dense,
         **dict.fromkeys(("decoder_sparse_step", "moe_layer_interval"), 1),
         "moe_layer_end_index": -1,

@@ -14,7 +14,7 @@ from paddle_post.common.log import logger
 from paddle_post.data import ChatTokenizer
 from paddle_post.models.lora import Lora, can_train_whole
 from paddle_post.models.placement import Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, LinearSpec, ModelSpec
+from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, VOCABULARY_TABLES, LinearSpec, ModelSpec
 from paddle_post.weights.checkpoint_format import checkpoints
 from paddle_post.weights.comparing import rows_near
 from paddle_post.weights.paddlenlp.layout import paddlenlp_modules
@@ -31,7 +31,7 @@ def choose_lora(options: ModelArgument, spec: ModelSpec, continued: Lora | None,
     lora = replace(continued, dropout=asked.dropout) if continued else asked
     if continued:
         _refuse_conflicts(options, asked, continued)
-    trained = lora.trained | asked.trained | {SCORE, *((EMBEDDING, HEAD) if new_tokens else ())}
+    trained = lora.trained | asked.trained | {SCORE, *(VOCABULARY_TABLES if new_tokens else ())}
     return replace(lora, trained=trained.intersection(spec.tensor_shapes()))
 
 
