@@ -1,11 +1,15 @@
 """How a config of TRL's is recognised, and the keys whose meaning differs from that of ours."""
 
+import json
 import logging
 import os
+import random
+from contextlib import suppress
 
 import pytest
 
 from paddle_post.arguments import load_settings, report_hints
+from paddle_post.arguments.trl.keys import SHARED, SPELLINGS, TRL, TRL_TASKS
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 
@@ -179,3 +183,35 @@ def test_mixtures(read, data, sources, expected):
 def test_a_bad_mixture_is_refused_by_name(read, data):
     with pytest.raises(InputError, match=data.partition(":")[0]):
         read("sft", "", data=data)
+
+
+def test_random_keys_and_values_give_settings_or_an_error(write, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    rng, loaded = random.Random(0), 0
+    keys = [*TRL.keys, *TRL.keys, *SPELLINGS, *sorted(SHARED)]
+    values = [
+        None,
+        True,
+        False,
+        0,
+        1,
+        -1,
+        2,
+        0.5,
+        1e30,
+        "",
+        "x",
+        "auto",
+        "none",
+        "cosine_with_min_lr",
+        [],
+        ["x"],
+        [[1]],
+    ]
+    values += [{}, {"x": None}, {"min_lr": "x"}, {"dtype": 1}, {"revision": []}, [{"path": "a", "columns": 3}]]
+    for _ in range(600):
+        config = {"model_name_or_path": "a/b", "dataset_name": "c/d", "use_peft": True}
+        config |= {key: rng.choice(values) for key in rng.sample(keys, rng.randint(1, 3))}
+        with suppress(InputError):
+            loaded += bool(load_settings([write("config.json", json.dumps(config))], rng.choice(TRL_TASKS)))
+    assert 50 < loaded < 550

@@ -43,7 +43,7 @@ def translate_batches(config: ForeignConfig) -> None:
     if total % group:
         config.faults.append(
             f"{by.source}: a step has {total} replies ({product}), which are not whole groups of num_generations "
-            f"{group}. Change one of those, or give the prompts of a step as global_batch_size."
+            f"{group}. Set num_processes to the devices that the config is for, or global_batch_size to the prompts."
         )
     elif not samples and config.value("zero_padding"):
         config.notes.append(f"A step has {_counted(total, 'pack')}: {product}.")
