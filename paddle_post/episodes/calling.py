@@ -32,7 +32,7 @@ class OutOfTime(BaseException):
     """Is raised inside the user's code, where `except Exception` must not catch it."""
 
 
-class Outcome(NamedTuple):
+class CallResult(NamedTuple):
     value: Any = None
     error: BaseException | None = None
 
@@ -53,9 +53,9 @@ class Caller:
     def __init__(self, seconds: float, concurrency: int) -> None:
         self.seconds, self._is_serial, self._slots = seconds, concurrency == 1, threading.Semaphore(concurrency)
 
-    def start(self, calls: Sequence[Callable[[], Any]], needs_main_thread: bool) -> "Future[list[Outcome]]":
+    def start(self, calls: Sequence[Callable[[], Any]], needs_main_thread: bool) -> "Future[list[CallResult]]":
         """Runs one turn's calls in their order, except that the async ones run together."""
-        future: Future[list[Outcome]] = Future()
+        future: Future[list[CallResult]] = Future()
 
         def in_background() -> None:
             with self._slots:
@@ -68,10 +68,12 @@ class Caller:
             threading.Thread(target=in_background, daemon=True).start()
         return future
 
-    def call_now(self, call: Callable[[], Any]) -> Outcome:
+    def call_now(self, call: Callable[[], Any]) -> CallResult:
         return self._run([call], self._in_this_thread)[0]
 
-    def _run(self, calls: Sequence[Callable[[], Any]], run: Callable[[Callable[[], Any]], Outcome]) -> list[Outcome]:
+    def _run(
+        self, calls: Sequence[Callable[[], Any]], run: Callable[[Callable[[], Any]], CallResult]
+    ) -> list[CallResult]:
         outcomes, waiting = [], {}
         for number, call in enumerate(calls):
             outcomes.append(run(call))
@@ -80,9 +82,9 @@ class Caller:
                 waiting[number] = partial(_collect, future, loop, time.monotonic() + self.seconds)
         return [waiting[number]() if number in waiting else outcome for number, outcome in enumerate(outcomes)]
 
-    def _in_thread(self, call: Callable[[], Any]) -> Outcome:
+    def _in_thread(self, call: Callable[[], Any]) -> CallResult:
         """A daemon thread, so that one which never returns does not keep the process alive."""
-        outcomes: list[Outcome] = []
+        outcomes: list[CallResult] = []
         thread = threading.Thread(target=lambda: outcomes.append(_caught(call, BaseException)), daemon=True)
         thread.start()
         thread.join(self.seconds)
@@ -90,9 +92,9 @@ class Caller:
             return outcomes[0]
         # An endless loop would slow down the rest of the run. This ends it as soon as it runs Python code.
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(OutOfTime))
-        return Outcome(error=OutOfTime())
+        return CallResult(error=OutOfTime())
 
-    def _in_this_thread(self, call: Callable[[], Any]) -> Outcome:
+    def _in_this_thread(self, call: Callable[[], Any]) -> CallResult:
         is_main = threading.current_thread() is threading.main_thread()  # no other can have a signal
 
         def limited() -> Any:
@@ -108,11 +110,11 @@ def with_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> C
     return partial(function, **copy.deepcopy(arguments))
 
 
-def _caught(call: Callable[[], Any], *kinds: type[BaseException]) -> Outcome:
+def _caught(call: Callable[[], Any], *kinds: type[BaseException]) -> CallResult:
     try:
-        return Outcome(call())
+        return CallResult(call())
     except kinds as error:
-        return Outcome(error=error)
+        return CallResult(error=error)
 
 
 @contextmanager
@@ -129,14 +131,14 @@ def _alarm(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, handler)
 
 
-async def _awaited(result: Any) -> Outcome:
+async def _awaited(result: Any) -> CallResult:
     try:
-        return Outcome(await result)
+        return CallResult(await result)
     except (Exception, SystemExit, asyncio.CancelledError) as error:  # SystemExit would stop the loop
-        return Outcome(error=error)
+        return CallResult(error=error)
 
 
-def _collect(future: "Future[Outcome]", loop: asyncio.AbstractEventLoop, deadline: float) -> Outcome:
+def _collect(future: "Future[CallResult]", loop: asyncio.AbstractEventLoop, deadline: float) -> CallResult:
     if wait([future], max(deadline - time.monotonic(), 0)).done:
         return future.result()
     future.cancel()
@@ -144,4 +146,4 @@ def _collect(future: "Future[Outcome]", loop: asyncio.AbstractEventLoop, deadlin
     loop.call_soon_threadsafe(answered.set)
     if not answered.wait(_LOOP_SECONDS) and loop is event_loop():
         event_loop.cache_clear()  # a tool blocks it, so later tools and rewards get a new one
-    return Outcome(error=OutOfTime())
+    return CallResult(error=OutOfTime())

@@ -2,16 +2,21 @@
 
 import datetime
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
 from paddle_post.data import ChatTokenizer
-from paddle_post.data.conversation import TemplateInputs, Turns, with_reply, with_turns
+from paddle_post.data.conversation import NO_CONTEXT, InvalidRow, Message, TemplateInputs, Turns, with_reply, with_turns
 from paddle_post.data.example import common_length
 from paddle_post.data.formats.prompts import turns_of
 from paddle_post.data.replies.parser import ReplyParser
 from paddle_post.data.rollout import Rollout
+from paddle_post.data.tokens.dialect import TOOL_EXCHANGE
 from paddle_post.data.tokens.rendering import Renderer
+
+_PROBE = "Zq7Text"
 
 
 class EpisodeText:
@@ -24,10 +29,21 @@ class EpisodeText:
 
     def ids(self, turns: Turns, context: TemplateInputs) -> list[int]:
         """The prompt for the next reply. A special token's text inside a message stays text."""
+        if self._closes_after_text:
+            turns = tuple(map(_text_as_reasoning, turns))
         path = self.renderer.prompt(turns, context)
         if path.quotes_control:
             return list(self.vocabulary.encode([path.text], [path.quoted])[0].ids.tolist())
         return self.vocabulary.ids_of(path.text)
+
+    @cached_property
+    def _closes_after_text(self) -> bool:
+        """Gemma 4's template writes a calling turn's text after the results, and then leaves no turn open."""
+        question, call, result = TOOL_EXCHANGE
+        with suppress(InvalidRow):
+            text = self.renderer.prompt((question, call._replace(content=_PROBE), result), NO_CONTEXT).text
+            return _PROBE in text.partition(result.content)[2]
+        return False
 
     def keeping(self, earlier: list[int], rendered: list[int]) -> list[int]:
         """Returns `rendered`, in the ids of `earlier` for as long as the two are the same text.
@@ -48,6 +64,12 @@ class EpisodeText:
             if token in self._control:
                 yield ids[start:end]
                 start = end
+
+
+def _text_as_reasoning(turn: Message) -> Message:
+    if not turn.tool_calls:
+        return turn
+    return turn._replace(content="", reasoning="\n\n".join(filter(None, (turn.reasoning, turn.content))))
 
 
 def observed(turns: Turns, observation: str) -> Turns:

@@ -29,7 +29,6 @@ def with_tools(
         return sampler
     text = EpisodeText(sampler.codec.tokenizer, date)
     given = {field.name: getattr(sampler, field.name) for field in fields(sampler)}
-    given["stop_ids"] |= text.parser.call_end_ids
     return EpisodeSampler(**given, toolbox=toolbox, episode_text=text, ranks=ranks, replica=replica)
 
 

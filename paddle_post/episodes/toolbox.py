@@ -19,7 +19,7 @@ from paddle_post.common.log import logger
 from paddle_post.data.example import PromptRow
 from paddle_post.data.formats.tools import Schema
 from paddle_post.data.offered_tools import ENVIRONMENT, OfferedTools
-from paddle_post.episodes.calling import Caller, Outcome, OutOfTime, main_thread_reason, with_arguments
+from paddle_post.episodes.calling import Caller, CallResult, OutOfTime, main_thread_reason, with_arguments
 from paddle_post.episodes.schemas import NoSchema, function_schema
 from paddle_post.rewards import Rewards
 from paddle_post.rewards.user_code import UserFunction, find_function, name_of, what_was_raised
@@ -126,7 +126,7 @@ class Toolbox:
         return self._value(self.caller.call_now(factory), f"environment_factory: {factory.name}", failure)
 
     def _get_rewards(self, kind: type, environments: Sequence[Any]) -> list[Any]:
-        outcomes = [self.caller.call_now(one.get_reward) if type(one) is kind else Outcome() for one in environments]
+        outcomes = [self.caller.call_now(one.get_reward) if type(one) is kind else CallResult() for one in environments]
         for outcome in outcomes:
             if isinstance(outcome.error, OutOfTime):
                 raise TimeoutError(f"get_reward took over {self.caller.seconds:g} seconds. See tool_timeout")
@@ -134,7 +134,7 @@ class Toolbox:
                 raise outcome.error
         return [outcome.value for outcome in outcomes]
 
-    def _value(self, outcome: Outcome, what: str, failure: type[Exception]) -> Any:
+    def _value(self, outcome: CallResult, what: str, failure: type[Exception]) -> Any:
         if isinstance(outcome.error, OutOfTime):
             raise failure(f"{what} took over {self.caller.seconds:g} seconds. Fix it, or raise tool_timeout.")
         if outcome.error:

@@ -11,7 +11,7 @@ from paddle_post.common.log import logger
 from paddle_post.data.conversation import InvalidRow, Message, TemplateInputs, ToolCall, Turns, with_turns
 from paddle_post.data.rollout import Episode
 from paddle_post.data.tokens.prompts import message_fields
-from paddle_post.episodes.calling import Outcome, OutOfTime, with_arguments
+from paddle_post.episodes.calling import CallResult, OutOfTime, with_arguments
 from paddle_post.episodes.contexts import EpisodeText
 from paddle_post.episodes.toolbox import Tool, Toolbox, text_of
 from paddle_post.inference.requests import Completion, NextTurn
@@ -38,7 +38,7 @@ class ToolTurns:
         self._text, self._toolbox, self._tools, self._opening, self._limit = text, toolbox, tools, opening, limit
         self._messages: list[Message] = []
         self._ids: list[int] = []
-        self._outcomes: Future[list[Outcome]] | None = None
+        self._outcomes: Future[list[CallResult]] | None = None
         self._used = self._calls = self._iterations = 0
         self._failures, self._cut = list[str](), ""
 
@@ -87,7 +87,7 @@ class ToolTurns:
             return None
         return NextTurn(np.array(ids, np.int32), self._limit - self._used)
 
-    def _result(self, outcomes: list[Outcome], call: ToolCall) -> Message:
+    def _result(self, outcomes: list[CallResult], call: ToolCall) -> Message:
         """Takes the call's outcome from the start of `outcomes`. The errors have TRL's form."""
         text, cause, detail = f"Tool {call.name} not found.", "unknown_tool", ""
         if call.name in self._tools:

@@ -26,7 +26,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param("tools", marks=pytest.mark.thorough), "environment"])
 def test_episodes_train_as_in_trl(tiny, tmp_path, monkeypatch, case):
     monkeypatch.setattr(gc, "collect", lambda: 0)
     monkeypatch.setattr(trl_base, "send_telemetry", lambda *_, **__: None)

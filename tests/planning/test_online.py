@@ -5,6 +5,7 @@ import pytest
 from paddle_post.arguments import load_settings
 from paddle_post.inference.sampler import Sampler
 from paddle_post.planning import GIB, Cluster, Planner, infer_task
+from tests.episodes import user_code
 from tests.evaluation.commands import command
 from tests.planning.on_ranks import allocated
 from tests.planning.test_plan import LLAMA_8B, PARAMETERS, start_counting, weightless
@@ -40,6 +41,11 @@ def estimate(config, ranks, *flags, task="grpo"):
 def test_the_cache_holds_a_batch_of_replies_and_each_prompt_once(config, ranks, flags, rows, prompts, share):
     expected = (rows * 1024 + prompts * 140) * TOKEN_BYTES * share
     assert estimate(config, ranks, *flags.split()).sampling.cache == pytest.approx(expected, rel=0.005)
+
+
+def test_the_cache_also_holds_the_replies_that_wait_for_tools(config):
+    flags = ["--tools", f"{user_code.__file__}:add", "--sampling_batch_size", 32]
+    assert estimate(config, 1, *flags).sampling.cache == pytest.approx((64 * 1024 + 16 * 160) * TOKEN_BYTES, rel=0.01)
 
 
 @pytest.mark.parametrize(
