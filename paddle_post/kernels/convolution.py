@@ -25,7 +25,7 @@ class Filter(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sizes(KernelSizes):
+class _ConvolutionSizes(KernelSizes):
     channels: int
     taps: int
     silu: bool
@@ -33,7 +33,6 @@ class Sizes(KernelSizes):
     columns: int
 
 
-_TILES = {"forward": (16, 256, 4), "activation": (4, 256, 4), "inputs": (16, 256, 4), "step": (1, 512, 4)}
 _TOKENS_A_PROGRAM = 128  # where it sums a part of the weight's gradient
 
 
@@ -41,25 +40,36 @@ _TOKENS_A_PROGRAM = 128  # where it sums a part of the weight's gradient
 def _program(S: tl.constexpr) -> Any:
     """The program's block of tokens, and its columns."""
     PARTS: tl.constexpr = (S.channels + S.columns - 1) // S.columns
-    return tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * S.columns + tl.arange(0, S.columns)[None, :]
+    return tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * S.columns + tl.arange(0, S.columns)
 
 
 @triton.jit
 def _read(x: tl.tensor, rows: tl.tensor, is_read: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    is_inside = is_read & is_below(columns, S.channels, S.columns)
-    return tl.load(x + rows.to(tl.int64) * S.channels + columns, is_inside, 0.0).to(tl.float32)
+    is_inside = is_read & is_below(columns, S.channels, S.columns)[None, :]
+    return tl.load(x + rows.to(tl.int64) * S.channels + columns[None, :], is_inside, 0.0).to(tl.float32)
 
 
 @triton.jit
 def _write(
     x: tl.tensor, rows: tl.tensor, exists: tl.tensor, columns: tl.tensor, values: tl.tensor, S: tl.constexpr
 ) -> None:
-    tl.store(x + rows.to(tl.int64) * S.channels + columns, values, exists & is_below(columns, S.channels, S.columns))
+    is_inside = exists & is_below(columns, S.channels, S.columns)[None, :]
+    tl.store(x + rows.to(tl.int64) * S.channels + columns[None, :], values, is_inside)
 
 
 @triton.jit
 def _tap(weight: tl.tensor, tap: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return tl.load(weight + columns * S.taps + tap, is_below(columns, S.channels, S.columns), 0.0).to(tl.float32)
+    """Loaded as a vector. Beside a strided tile, the compiler would move all the inputs through shared memory."""
+    weights = tl.load(weight + columns * S.taps + tap, is_below(columns, S.channels, S.columns), 0.0)
+    return weights.to(tl.float32)[None, :]
+
+
+@triton.jit
+def _taps(weight: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> Any:
+    weights: tl.tuple = ()
+    for tap in tl.static_range(S.taps):
+        weights += (_tap(weight, tap, columns, S),)
+    return weights
 
 
 @triton.jit
@@ -85,12 +95,12 @@ def _window(
 
 
 @triton.jit
-def _convolved(window: tl.tuple, weight: tl.tensor, bias: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    total = window[0] * _tap(weight, 0, columns, S)
+def _convolved(window: tl.tuple, weights: tl.tuple, bias: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    total = window[0] * weights[0]
     for tap in tl.static_range(1, S.taps):
-        total += window[tap] * _tap(weight, tap, columns, S)
+        total += window[tap] * weights[tap]
     if bias is not None:
-        total += tl.load(bias + columns, is_below(columns, S.channels, S.columns), 0.0).to(tl.float32)
+        total += tl.load(bias + columns, is_below(columns, S.channels, S.columns), 0.0).to(tl.float32)[None, :]
     return total
 
 
@@ -107,7 +117,8 @@ def conv_forward(
 ) -> None:
     block, columns = _program(S)
     rows = block * S.rows + tl.arange(0, S.rows)[:, None]
-    total = _convolved(_window(x, initial, windows, rows, rows < tokens, columns, tokens, S), weight, bias, columns, S)
+    window = _window(x, initial, windows, rows, rows < tokens, columns, tokens, S)
+    total = _convolved(window, _taps(weight, columns, S), bias, columns, S)
     _write(y, rows, rows < tokens, columns, total * tl.sigmoid(total) if S.silu else total, S)
 
 
@@ -147,7 +158,7 @@ def conv_step(
     tl.debug_barrier()  # the state is shifted in place
     for tap in tl.static_range(1, S.taps):
         _write(pool, target + tap - 1, True, columns, window[tap], S)
-    total = _convolved(window, weight, bias, columns, S)
+    total = _convolved(window, _taps(weight, columns, S), bias, columns, S)
     _write(y, token, True, columns, total * tl.sigmoid(total) if S.silu else total, S)
 
 
@@ -168,7 +179,7 @@ def conv_activation_gradients(
 ) -> None:
     """The gradient before the SiLU, and this program's part of the gradients of the weight and the bias."""
     block, columns = _program(S)
-    dbias = tl.zeros((S.rows, S.columns), tl.float32)
+    weights, dbias = _taps(weight, columns, S), tl.zeros((S.rows, S.columns), tl.float32)
     dweight: tl.tuple = ()
     for _ in tl.static_range(S.taps):
         dweight += (dbias,)
@@ -177,7 +188,7 @@ def conv_activation_gradients(
         window = _window(x, initial, windows, rows, rows < tokens, columns, tokens, S)
         upstream = _read(dy, rows, rows < tokens, columns, S)
         if S.silu:
-            total = _convolved(window, weight, bias, columns, S)
+            total = _convolved(window, weights, bias, columns, S)
             gate = tl.sigmoid(total)
             upstream *= gate * (1 + total * (1 - gate))
             _write(dtotal, rows, rows < tokens, columns, upstream, S)
@@ -189,7 +200,7 @@ def conv_activation_gradients(
     if dweights is not None:
         at, is_inside = (block.to(tl.int64) * S.channels + columns) * S.taps, columns < S.channels
         for tap in tl.static_range(S.taps):
-            tl.store(dweights + at + tap, tl.sum(dweight[tap], 0, keep_dims=True), is_inside)
+            tl.store(dweights + at + tap, tl.sum(dweight[tap], 0), is_inside)
     if dbiases is not None:
         _write(dbiases, block, True, columns, tl.sum(dbias, 0, keep_dims=True), S)
 
@@ -209,8 +220,7 @@ def conv_input_gradients(
     for tap in tl.static_range(S.taps):
         readers = rows + (S.taps - 1 - tap)
         is_read = tl.load(windows + readers * S.taps + tap, readers < tokens, -1) == rows
-        upstream = _read(dtotal, readers, readers < tokens, columns, S)
-        total += tl.where(is_read, upstream, 0.0) * _tap(weight, tap, columns, S)
+        total += _read(dtotal, readers, is_read, columns, S) * _tap(weight, tap, columns, S)
     for place in range(tl.load(branches + block), tl.load(branches + block + 1)):
         cell = tl.load(branches + place)
         term = _read(dtotal, cell // S.taps, True, columns, S) * _tap(weight, cell % S.taps, columns, S)
@@ -231,9 +241,14 @@ def _branches(windows: np.ndarray, rows: int) -> np.ndarray:
     return np.concatenate([places, cells[np.argsort(blocks, kind="stable")]]).astype(np.int32)
 
 
+def _tile(kernel: str) -> tuple[int, int, int]:
+    """Rows, columns and warps."""
+    return {"forward": (16, 256, 4), "activation": (4, 256, 4), "inputs": (16, 256, 4), "step": (1, 512, 4)}[kernel]
+
+
 def _launch(device: Device, kernel: Any, tile: str, conv: Filter, blocks: int, *arguments: Any) -> None:
-    (channels, _, taps), (rows, columns, warps) = conv.weight.shape, _TILES[tile]
-    sizes = Sizes(channels, taps, conv.silu, rows, columns, warps=warps)
+    (channels, _, taps), (rows, columns, warps) = conv.weight.shape, _tile(tile)
+    sizes = _ConvolutionSizes(channels, taps, conv.silu, rows, columns, warps=warps)
     sizes.launch(device, kernel, [blocks * triton.cdiv(channels, columns)], *arguments)
 
 
@@ -247,7 +262,7 @@ def forward(
     """The outputs, and the states after the forest's `ends`, if it has any. A state is its last inputs, in float32."""
     (tokens, channels), taps = x.shape, conv.weight.shape[2]
     inputs, y = (x, initial, _windows(forest, taps)), device.empty(x.shape, dtype_of(x))
-    blocks = triton.cdiv(tokens, _TILES["forward"][0])
+    blocks = triton.cdiv(tokens, _tile("forward")[0])
     _launch(device, conv_forward, "forward", conv, blocks, *inputs, conv.weight, conv.bias, y, tokens)
     if not len(forest.ends):
         return y, None
@@ -271,7 +286,7 @@ def backward(
     if conv.silu or trains:
         arrays = (x, initial, windows, conv.weight, conv.bias, dy, dtotal, dweights, dbiases)
         _launch(device, conv_activation_gradients, "activation", conv, blocks, *arrays, tokens, _TOKENS_A_PROGRAM)
-    rows, dx = _TILES["inputs"][0], device.empty(x.shape, dtype_of(x))
+    rows, dx = _tile("inputs")[0], device.empty(x.shape, dtype_of(x))
     branches = forest.table(("branches", taps, rows), lambda: _branches(forest.windows(taps), rows))
     inputs = (dtotal, windows, branches, conv.weight)
     _launch(device, conv_input_gradients, "inputs", conv, triton.cdiv(tokens, rows), *inputs, dx, tokens)

@@ -16,7 +16,7 @@ _PROGRAMS_PER_PROCESSOR = 8  # where each program sums a part of the weight's gr
 
 
 @dataclass(frozen=True)
-class Sizes(KernelSizes):
+class _GatedNormSizes(KernelSizes):
     group: int
     groups: int  # that have weights of their own. A row that shares one group's weight counts as several rows
     gate_first: bool
@@ -86,11 +86,11 @@ def gated_norm_backward(
         tl.store(dweights + part * S.group + column, tl.sum(dweight, 0), column < S.group)
 
 
-def _tiling(x: Array, weight: Array, group: int, gate_first: bool) -> tuple[int, list[int], Sizes]:
+def _tiling(x: Array, weight: Array, group: int, gate_first: bool) -> tuple[int, list[int], _GatedNormSizes]:
     """Returns the number of rows, the grid, and the kernels' sizes."""
     rows, columns = x.shape[0] * x.shape[1] // weight.shape[0], triton.next_power_of_2(group)
     warps = min(max(columns // 512, 4), 16)
-    sizes = Sizes(group, weight.shape[0] // group, gate_first, max(_TILE // columns, 1), columns, warps=warps)
+    sizes = _GatedNormSizes(group, weight.shape[0] // group, gate_first, max(_TILE // columns, 1), columns, warps=warps)
     return rows, [triton.cdiv(rows, sizes.rows), sizes.groups], sizes
 
 

@@ -25,7 +25,7 @@ from paddle_post.kernels.scan_tiles import (
     QUERY_READ,
     QUERY_SCALE,
     RATE,
-    Sizes,
+    ScanSizes,
     chunk_program,
     decay_between,
     key_tile,
@@ -146,11 +146,11 @@ def scan_outputs(
         store(value_tile(y, span, head, block, BACKWARD and not S.is_delta, S), total)
 
 
-def chunk_bounds(forest: ForestSegments, sizes: Sizes) -> Array:
+def chunk_bounds(forest: ForestSegments, sizes: ScanSizes) -> Array:
     return forest.table(("chunk bounds", sizes.chunk), lambda: forest.chunks(sizes.chunk).bounds)
 
 
-def prepare(device: Device, sizes: Sizes, forest: ForestSegments, inputs: ScanInputs) -> Prepared:
+def prepare(device: Device, sizes: ScanSizes, forest: ForestSegments, inputs: ScanInputs) -> Prepared:
     bounds = chunk_bounds(forest, sizes)
     chunks, heads = bounds.shape[0] - 1, sizes.heads
     factors = device.empty([chunks, heads, FACTORS.value, sizes.chunk], "float32")
@@ -160,7 +160,7 @@ def prepare(device: Device, sizes: Sizes, forest: ForestSegments, inputs: ScanIn
     return Prepared(factors, inverses)
 
 
-def outputs(device: Device, sizes: Sizes, forest: ForestSegments, *arrays: Array | None, backward: bool) -> None:
+def outputs(device: Device, sizes: ScanSizes, forest: ForestSegments, *arrays: Array | None, backward: bool) -> None:
     bounds, tiled = chunk_bounds(forest, sizes), sizes.tiled("outputs", device.card)
     grid = [(bounds.shape[0] - 1) * sizes.heads // tiled.together]
     tiled.launch(device, scan_outputs, grid, *arrays, bounds, backward)
@@ -170,7 +170,7 @@ def forward(
     device: Device, inputs: ScanInputs, heads: ScanHeads, forest: ForestSegments, initial: Array | None = None
 ) -> tuple[Array, Array | None]:
     """The outputs, and the states after the forest's `ends`, if it has any."""
-    qkv, sizes = inputs.qkv, Sizes.of(heads, dtype_of(inputs.qkv))
+    qkv, sizes = inputs.qkv, ScanSizes.of(heads, dtype_of(inputs.qkv))
     prepared = prepare(device, sizes, forest, inputs)
     states, writes, final = scan_states.forward(device, sizes, forest, qkv, prepared, initial)
     out = device.empty([forest.tokens, heads.heads * heads.value_dim], dtype_of(qkv))

@@ -26,7 +26,7 @@ from paddle_post.kernels.scan_tiles import (
     QUERY_READ,
     QUERY_SCALE,
     RATE,
-    Sizes,
+    ScanSizes,
     chunk_program,
     decay_between,
     key_tile,
@@ -259,7 +259,7 @@ def backward(
     dout: Array,
 ) -> ScanInputs:
     """The gradient of each input. The initial and the final states have none."""
-    qkv, skip, sizes = inputs.qkv, inputs.skip, Sizes.of(heads, dtype_of(inputs.qkv))
+    qkv, skip, sizes = inputs.qkv, inputs.skip, ScanSizes.of(heads, dtype_of(inputs.qkv))
     bounds, prepared = scan.chunk_bounds(forest, sizes), scan.prepare(device, sizes, forest, inputs)
     factors, chunks, dqkv = prepared.factors, bounds.shape[0] - 1, device.empty(qkv.shape, dtype_of(qkv))
     states, writes, _ = scan_states.forward(device, sizes, forest, qkv, prepared, initial)

@@ -18,7 +18,7 @@ from paddle_post.kernels.scan_tiles import (
     KEY_WRITE,
     QUERY_READ,
     RATE,
-    Sizes,
+    ScanSizes,
     key_tile,
     load,
     product,
@@ -157,7 +157,7 @@ def _uploaded(forest: ForestSegments, chunk: int, has_initial: bool) -> Array:
 
 
 def forward(
-    device: Device, sizes: Sizes, forest: ForestSegments, qkv: Array, prepared: Prepared, initial: Array | None
+    device: Device, sizes: ScanSizes, forest: ForestSegments, qkv: Array, prepared: Prepared, initial: Array | None
 ) -> tuple[Array, Array, Array | None]:
     """The chunks' starting states, the tokens' writes, and any final states. Mamba 2's writes are in `qkv`."""
     heads, key_dim, value_dim = sizes.heads, sizes.key_dim, sizes.value_dim
@@ -173,7 +173,7 @@ def forward(
 
 def backward(
     device: Device,
-    sizes: Sizes,
+    sizes: ScanSizes,
     forest: ForestSegments,
     qkv: Array,
     prepared: Prepared,

@@ -37,7 +37,7 @@ EPSILON = tl.constexpr(L2_EPSILON)
 
 
 @dataclass(frozen=True)
-class Sizes(KernelSizes):
+class ScanSizes(KernelSizes):
     heads: int
     group: int  # the heads that share a key head
     key_dim: int
@@ -56,7 +56,7 @@ class Sizes(KernelSizes):
     stages: int = 1
 
     @classmethod
-    def of(cls, heads: ScanHeads, dtype: str) -> "Sizes":
+    def of(cls, heads: ScanHeads, dtype: str) -> "ScanSizes":
         group, keys, is_wide = heads.heads // heads.key_heads, padded(heads.key_dim), dtype != "bfloat16"
         chunk = min(max((2048 if is_wide else 8192) // keys, 16), 64)  # so that the tiles fit shared memory
         shape = (heads.heads, group, heads.key_dim, heads.value_dim, heads.is_delta)
@@ -66,7 +66,7 @@ class Sizes(KernelSizes):
     def dtype(self) -> str:
         return "float32" if self.is_wide else "bfloat16"
 
-    def tiled(self, kernel: str, card: Card) -> "Sizes":
+    def tiled(self, kernel: str, card: Card) -> "ScanSizes":
         tile = _tile(kernel, card, self)
         values = min(tile.values, padded(self.value_dim))
         most = 1 if self.is_delta and kernel == "pair gradients" else tile.together  # the registers hold no more
@@ -75,7 +75,7 @@ class Sizes(KernelSizes):
         return replace(self, values=values, blocks=blocks, together=together, stages=tile.stages, warps=tile.warps)
 
 
-class Tile(NamedTuple):
+class _ScanTile(NamedTuple):
     values: int
     warps: int
     stages: int
@@ -84,26 +84,26 @@ class Tile(NamedTuple):
 
 # For the delta rule, and for Mamba 2.
 _HOPPER = {
-    "states": (Tile(64, 4, 3), Tile(64, 4, 3)),
-    "state gradients": (Tile(64, 4, 2), Tile(64, 4, 3)),
-    "outputs": (Tile(64, 4, 2, 2), Tile(64, 4, 2, 8)),
-    "pair gradients": (Tile(64, 4, 2), Tile(64, 4, 2, 8)),
-    "key gradients": (Tile(32, 4, 2), Tile(32, 4, 3)),
-    "step": (Tile(32, 4, 1), Tile(32, 4, 1)),
+    "states": (_ScanTile(64, 4, 3), _ScanTile(64, 4, 3)),
+    "state gradients": (_ScanTile(64, 4, 2), _ScanTile(64, 4, 3)),
+    "outputs": (_ScanTile(64, 4, 2, 2), _ScanTile(64, 4, 2, 8)),
+    "pair gradients": (_ScanTile(64, 4, 2), _ScanTile(64, 4, 2, 8)),
+    "key gradients": (_ScanTile(32, 4, 2), _ScanTile(32, 4, 3)),
+    "step": (_ScanTile(32, 4, 1), _ScanTile(32, 4, 1)),
 }
 _OTHERS = {
-    "states": (Tile(32, 4, 2), Tile(32, 4, 2)),
-    "state gradients": (Tile(32, 4, 2), Tile(32, 4, 2)),
-    "outputs": (Tile(32, 4, 2, 2), Tile(32, 4, 2, 8)),
-    "pair gradients": (Tile(32, 4, 2), Tile(32, 8, 2, 8)),
-    "key gradients": (Tile(32, 8, 2), Tile(32, 8, 2)),
+    "states": (_ScanTile(32, 4, 2), _ScanTile(32, 4, 2)),
+    "state gradients": (_ScanTile(32, 4, 2), _ScanTile(32, 4, 2)),
+    "outputs": (_ScanTile(32, 4, 2, 2), _ScanTile(32, 4, 2, 8)),
+    "pair gradients": (_ScanTile(32, 8, 2), _ScanTile(32, 8, 2, 8)),
+    "key gradients": (_ScanTile(16, 8, 2), _ScanTile(32, 8, 2)),
     "step": _HOPPER["step"],
 }
 
 
-def _tile(kernel: str, card: Card, sizes: Sizes) -> Tile:
+def _tile(kernel: str, card: Card, sizes: ScanSizes) -> _ScanTile:
     if (sizes.is_wide or sizes.keys > 128) and kernel != "step":
-        return Tile(16, 4 if sizes.keys <= 128 else 8, 1)
+        return _ScanTile(16, 8 if sizes.keys > 128 or kernel == "key gradients" else 4, 1)
     return (_HOPPER if card.capability == (9, 0) else _OTHERS)[kernel][not sizes.is_delta]
 
 

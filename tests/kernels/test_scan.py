@@ -7,7 +7,7 @@ import torch
 from paddle_post.kernels import convolution, gated_norm, scan, scan_backward, scan_step
 from paddle_post.kernels.scan import ScanInputs
 from paddle_post.kernels.scan_layout import ForestSegments, ScanHeads
-from paddle_post.kernels.scan_tiles import Sizes
+from paddle_post.kernels.scan_tiles import ScanSizes
 from tests.ops.test_recurrence import FORESTS, forest, plain_conv, plain_scan
 from tools.kernels.torch_device import interpreter
 
@@ -81,7 +81,7 @@ def test_tokens_past_two_to_the_31_numbers():
     """A sequence of 16 tokens ends a long pack, and only the programs of its last columns run."""
     heads, tokens = ScanHeads(1, 512, 16, 16, is_delta=False), 2**18
     x, gates = torch.randn(16, sum(heads.sections)).bfloat16(), torch.rand(16, 512)
-    conv, sizes = convolution.Filter(torch.randn(x.shape[1], 1, 4), None, True), Sizes.of(heads, "bfloat16")
+    conv, sizes = convolution.Filter(torch.randn(x.shape[1], 1, 4), None, True), ScanSizes.of(heads, "bfloat16")
 
     def results(rows):
         device = interpreter()

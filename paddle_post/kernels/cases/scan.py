@@ -11,6 +11,8 @@ from paddle_post.kernels.device import Array, Device
 from paddle_post.kernels.scan import ScanInputs
 from paddle_post.kernels.scan_layout import L2_EPSILON, ForestSegments, ScanHeads
 
+_CHECKED_TOKENS = 300  # a segment then has more chunks than a kernel fetches ahead
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Recurrence(KernelCase):
@@ -126,7 +128,7 @@ class ForestScan(_Recurrence):
             totals["dskip"][head] = (dout * v).sum()
 
     def checkable(self) -> "ForestScan":
-        return replace(self, tokens=_forests.LEAST_TOKENS)
+        return replace(self, tokens=min(self.tokens, _CHECKED_TOKENS))
 
 
 @dataclass(frozen=True, kw_only=True)
