@@ -168,10 +168,7 @@ class MixerSpec(BlockSpec):
         raise NotImplementedError
 
     def cost(self, tensor_ranks: int, context_ranks: int) -> MixerCost:
-        """By default, a recurrence that keeps its projections, and that updates and reads its state at each token."""
-        projected = sum(linear.outputs for linear in self.linears() if linear.split == "column") / tensor_ranks
-        gathered = projected * context_ranks
-        return MixerCost(gathered, gathered, token_products=2 * self.cache(tensor_ranks).size)
+        raise NotImplementedError
 
     def split_sizes(self) -> dict[str, int]:
         columns = (size for linear in self.linears() if linear.split == "column" for _, size in linear.modules)
@@ -189,6 +186,9 @@ class NoMixerSpec(MixerSpec):
 
     def cache(self, tensor_ranks: int) -> CacheSpec:
         return CacheSpec.state()
+
+    def cost(self, tensor_ranks: int, context_ranks: int) -> MixerCost:
+        return MixerCost(kept=0, traded=0)
 
     def split_sizes(self) -> dict[str, int]:
         return {}

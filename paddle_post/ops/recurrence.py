@@ -53,7 +53,7 @@ def causal_conv(
     initial: Tensor | None = None,
     precision: Precision = FLOAT32,
 ) -> tuple[Tensor, Tensor | None]:
-    """`x` is [tokens, channels]. `precision` says that it has been rounded, so a copy in that type is exact."""
+    """`x` is [tokens, channels]. A kernel may keep it for the backward pass in `precision`."""
     taps, rows = conv.weight.shape[2], _wide(x)
     rows = paddle.concat([rows, paddle.zeros_like(rows[:1]) if initial is None else initial.flatten(0, 1)])
     last = rows.shape[0] - 1
@@ -116,7 +116,7 @@ def linear_attention(
         return padded.reshape([*tokens.shape, heads.heads, -1]).transpose([0, 2, 1, 3]).contiguous()
 
     q, k, v = _by_head(qkv, heads)
-    terms = _chunk_terms(*map(by_chunk, (q, k, v, log_decay, rate)), heads.is_delta)
+    terms = _chunk_terms(heads.is_delta, *map(by_chunk, (q, k, v, log_decay, rate)))
     state = paddle.zeros([1, *heads.state_shape], v.dtype) if initial is None else initial
     sources = np.where(
         chunks.parents < 0, -1 - chunks.parents, places[chunks.parents.clip(0)] - firsts[chunks.levels - 1]
@@ -137,7 +137,7 @@ def linear_attention(
     return y, paddle.gather(paddle.concat(states), segments.table("places of ends", lambda: places[chunks.ends]))
 
 
-def _chunk_terms(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, is_delta: bool) -> list[Tensor]:
+def _chunk_terms(is_delta: bool, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor) -> list[Tensor]:
     """All that a chunk can compute without the state that it starts from."""
     lower = paddle.ones([q.shape[2]] * 2, q.dtype).tril()
     # Each span's decay is summed afresh. A difference of running sums would lose a weak decay after a strong one.
@@ -206,7 +206,7 @@ def gated_rms_norm(
 ) -> Tensor:
     """Normalizes each `group` columns of `x`, and multiplies by SiLU of `gate` either first or last.
 
-    `weight` is as wide as a group, or as a row. `precision` says how `gate` has been rounded.
+    `weight` is as wide as a group, or as a row. A kernel may keep `x` and `gate` in `precision`.
     """
     y, opened = _wide(x), _silu(_wide(gate))
     y = (y * opened if gate_first else y).reshape([0, -1, group])

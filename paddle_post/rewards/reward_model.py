@@ -109,7 +109,8 @@ class RewardModel(Scorer):
         prefiller, rewards = copy.copy(self._prefiller), np.zeros(len(conversations))
         from paddle_post import ops
 
-        for pack in prefiller.packs([prefiller.marked(ids) for ids in conversations], read=[1] * len(conversations)):
+        marked = [prefiller.marked(ids) for ids in conversations]
+        for pack in prefiller.packs(marked, keeps_states=False, read=[1] * len(conversations)):
             ends = ops.to_device(np.array([nodes[-1] for nodes in pack.nodes.values()]))
             rewards[list(pack.nodes)] = prefiller.decoder.head(pack.states.gather(ends), ends)[0].numpy()
         return rewards

@@ -14,6 +14,9 @@ EVERY_CASE = [(precision, name) for precision in (ops.FLOAT32, FP16, BF16) for n
 # These are sized for FlashMask. In float32 the interpreter would take seconds, and tests/kernels has smaller ones.
 EVERY_CASE.remove((ops.FLOAT32, "attention, a long pack, heads of 128"))
 EVERY_CASE.remove((ops.FLOAT32, "attention, grouped heads of 64"))
+# These take the interpreter several seconds each. test_hybrids.py and tests/kernels have smaller ones.
+EVERY_CASE = [case for case in EVERY_CASE if case[1] not in ("gated delta net", "Mamba 2")]
+EVERY_CASE += [pytest.param(BF16, name, marks=pytest.mark.thorough) for name in ("gated delta net", "Mamba 2")]
 
 
 def error_of(name, precision):
