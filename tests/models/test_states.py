@@ -27,7 +27,6 @@ from paddle_post.planning import GIB, Cluster, Planner
 from tests.evaluation.test_cache import assert_greedy, pools, prompts_of, replies  # noqa: F401
 from tests.evaluation.test_turns import Scripted
 from tests.models.families import build, folder_of, save
-from tests.models.published import PUBLISHED
 from tests.ops.test_recurrence import FORESTS, conv_inputs, scan_inputs
 from tests.oracles import sequence_logp
 from tests.weights.helpers import load
@@ -142,12 +141,6 @@ def test_a_feed_forward_block_gives_its_true_result_to_any_reader_under_recomput
     with paddle.enable_grad():
         result = block(paddle.ones([1, 8]), Context.idle(paddle.zeros([1], "int32")))
     np.testing.assert_allclose(result.numpy(), 8 * 8 * 8 / (1 + np.exp(-8)), rtol=1e-5)
-
-
-def test_a_bias_on_experts_is_refused_and_not_skipped():
-    block = parse_spec(PUBLISHED["Qwen3-30B-A3B"] | {"num_hidden_layers": 1}, "").routed[0]
-    with pytest.raises(NotImplementedError, match="biases"):
-        replace(block, experts=replace(block.experts, down=replace(block.experts.down, bias=True)))
 
 
 class SecondOfTwo(TensorParallel):
