@@ -13,7 +13,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import make_folder
 from paddle_post.common.ownership import json_lines, refuse_foreign_output
 from paddle_post.common.ranks import launched_ranks
-from paddle_post.data.formats.generated import EPISODE_KEY, GENERATED_KEYS, REQUEST_KEYS
+from paddle_post.data.formats.generated import EPISODE_KEY, GENERATED_KEYS, LOGPROBS_KEY, REQUEST_KEYS
 
 if TYPE_CHECKING:
     from paddle_post.episodes.toolbox import Toolbox
@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--raw", action="store_true", help="Continue the text as it is, without the chat template.")
     add("--output", type=Path, metavar="FILE", help="Write the replies as JSON Lines instead.")
+    with_top = "Add each token's log-prob to --output, and the N likeliest tokens in its place. Default N: 0."
+    add("--logprobs", nargs="?", const=0, type=at_least(0), metavar="N", help=with_top)
     add_generation_flags(parser, "sampling; the defaults are the model's generation config", seed="a new one each time")
 
 
@@ -114,9 +116,11 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
     for flag in ("raw", "output", "num_samples"):
         if getattr(args, flag) and not (args.prompt or args.prompts):
             raise InputError(f"--{flag} is not for a chat. Give --prompt or --prompts.")
+    if args.logprobs is not None and not args.output:
+        raise InputError("--logprobs are written to a file, as only the reply is printed. Give --output.")
     if args.output and args.prompts and args.output.resolve() == args.prompts.expanduser().resolve():
         raise InputError(f"--output: {args.output} is the file of prompts. Give another file.")
     if args.output:
         refuse_foreign_output(
-            args.output, json_lines(lambda keys: keys - {*REQUEST_KEYS, EPISODE_KEY} == {*GENERATED_KEYS})
+            args.output, json_lines(lambda keys: keys - {*REQUEST_KEYS, EPISODE_KEY, LOGPROBS_KEY} == {*GENERATED_KEYS})
         )

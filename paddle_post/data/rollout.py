@@ -21,6 +21,14 @@ class Episode(NamedTuple):
     cut: str = ""  # why its last calls got no result, if they got none
 
 
+class TokenLogprob(NamedTuple):
+    """A token's log-prob under the model itself: at a temperature of 1, and before any penalty or cut-off."""
+
+    id: int
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()  # the likeliest tokens in its place, each with its log-prob
+
+
 @dataclass(kw_only=True, eq=False)
 class Rollout:
     """A tree of turns, in the ids that were sampled.
@@ -38,6 +46,7 @@ class Rollout:
     stop_id: int | None = None
     fills_context: bool = False  # the context left it fewer tokens than were asked for
     entropy: float | None = None  # summed over its tokens
+    logprobs: Sequence[TokenLogprob] = ()  # of each sampled token, where its prompt asked for them
     episode: Episode | None = None  # where tools were on offer
     environment: Any = None  # the user's object. Only the rank `host` has it, and only until the next sample
     host: int | None = None

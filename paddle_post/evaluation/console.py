@@ -7,7 +7,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from paddle_post.common.files import atomic_file
 from paddle_post.common.log import Progress, logger
 from paddle_post.data.conversation import InvalidRow, Message, TemplateInputs, Turns, json_text
 from paddle_post.data.formats.fields import as_text
-from paddle_post.data.formats.generated import EPISODE_KEY, REQUEST_KEYS
+from paddle_post.data.formats.generated import EPISODE_KEY, LOGPROBS_KEY, REQUEST_KEYS
 from paddle_post.data.rollout import Rollout
 from paddle_post.data.tokens.prompts import message_fields
 from paddle_post.episodes.contexts import conversation_after, observed
@@ -173,6 +173,16 @@ def _request(turns: Turns, context: TemplateInputs) -> dict[str, Any]:
     return {key: part for key, part in zip(REQUEST_KEYS, parts, strict=True) if part}
 
 
+def _logprobs(generator: ReplyGenerator, reply: Rollout) -> list[dict[str, Any]]:
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        return {"id": token, "token": generator.model.codec.tokenizer.vocabulary.decode([token]), "logprob": logprob}
+
+    return [
+        entry(token, logprob) | ({"top": list(starmap(entry, top))} if top else {})
+        for token, logprob, top in reply.logprobs
+    ]
+
+
 def _save(
     path: Path,
     generators: Sequence[ReplyGenerator],
@@ -195,6 +205,7 @@ def _save(
                         observed(generator.turns(question), reply.observation), generator.context(question)
                     )
                     line |= {EPISODE_KEY: reply.episode.messages} if reply.episode else {}
+                    line |= {LOGPROBS_KEY: _logprobs(generator, reply)} if reply.logprobs else {}
                     file.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror}.") from None

@@ -33,7 +33,10 @@ class GroupLines:
         self._renderer, self._rewards = Renderer(tokenizer, date, scores_inputs=False), rewards
 
     def line(self, example: Example, replies: Sequence[Rollout]) -> dict[str, Any]:
-        """The best reply comes first, and tied replies stay in the order in which they were sampled."""
+        """The best reply comes first, and tied replies stay in the order in which they were sampled.
+
+        Without a reward, the line has no scores, and all its replies stay in that order.
+        """
         assert example.prompt
         observation = statistics.mode(reply.observation for reply in replies)
         row = example.prompt.with_observation(observation)
@@ -41,8 +44,10 @@ class GroupLines:
             (reply, self._fault(example.prompt, reply) if reply.observation == observation else "other_prompt")
             for reply in replies
         ]
-        kept = sorted((reply for reply, fault in faults if not fault), key=lambda reply: -reply.reward)
-        scores = [float(reply.reward) for reply in kept]
+        kept, scores = [reply for reply, fault in faults if not fault], None
+        if self._rewards.names:
+            kept.sort(key=lambda reply: -reply.reward)
+            scores = [float(reply.reward) for reply in kept]
         marks = self._rewards.correctness.of_group(np.array([reply.rewards for reply in replies]))
         details = {id(reply): self._details(reply, mark) for reply, mark in zip(replies, marks, strict=True)}
         request = row.request or {"prompt": row.prompt}
@@ -60,8 +65,8 @@ class GroupLines:
                 for reply in kept
             ],
             "scores": scores,
-            "best_score": max(scores, default=None),
-            "worst_score": min(scores, default=None),
+            "best_score": max(scores or (), default=None),
+            "worst_score": min(scores or (), default=None),
             "details": [details[id(reply)] for reply in kept],
             "pass_rewards": list(self._rewards.correctness.names),
             "left_out": [
@@ -91,7 +96,7 @@ class GroupLines:
             return "unanswered"
         if not reply.text.strip():
             return "empty"
-        if math.isnan(reply.reward):
+        if self._rewards.names and math.isnan(reply.reward):
             return "unscored"
         turns, context = conversation_of(row)
         try:

@@ -33,6 +33,7 @@ class GenerationOptions:
     stop: Sequence[str] = ()
     system: str | None = None
     raw: bool = False
+    logprobs: int | None = None  # as in `Prompt`
 
 
 class PromptTooLong(InputError):
@@ -44,6 +45,8 @@ class ReplyGenerator:
         self.model, self._settings, self.toolbox = model, settings, toolbox
         if not settings.raw:
             model.codec.require_template("Or continue plain text with --raw.")
+        if (settings.logprobs or 0) > (tokens := len(model.codec.tokenizer.vocabulary.is_control)):
+            raise InputError(f"--logprobs is {settings.logprobs}, but {model.name} has {tokens} tokens. Lower it.")
         stops = [*settings.stop, *([] if settings.raw else model.codec.turn_end_texts)]
         hidden = model.codec.hidden_tokens
         given = {key: value for key, value in settings.sampling.items() if value is not None}
@@ -64,6 +67,7 @@ class ReplyGenerator:
             stop_texts=stops,
             max_new_tokens=settings.max_new_tokens,
             max_length=model.max_length,
+            logprobs=settings.logprobs,
         )
         self.sampler = with_tools(sampler, toolbox, model.codec.date, model.ranks, model.led_replica)
 

@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_post import ops
+from paddle_post.data.rollout import TokenLogprob
 from paddle_post.inference.sampling import Sampling
 from paddle_post.models.heads import LanguageModelHead
 from paddle_post.ops.gpu import sampling as gpu_sampling
@@ -19,6 +20,7 @@ class Draw(NamedTuple):
     sampling: Sampling
     uniform: float
     seen: Sequence[int]  # distinct tokens; none without a repetition penalty
+    logprobs: int | None = None  # as in `Prompt`
 
 
 _PADDING = Draw(Sampling(temperature=0), 0, ())
@@ -28,7 +30,9 @@ class Draws:
     def __init__(self, draws: Sequence[Draw], rows: int) -> None:
         """The rows beyond `draws` are padding."""
         draws = [*draws, *[_PADDING] * (rows - len(draws))]
-        self._settings = np.array([(s.temperature, s.top_k, s.top_p, s.min_p, u) for s, u, _ in draws], np.float64)
+        self._settings = np.array([(s.temperature, s.top_k, s.top_p, s.min_p, u) for s, u, *_ in draws], np.float64)
+        self._top = max((draw.logprobs for draw in draws if draw.logprobs is not None), default=None)
+        self.columns = 2 if self._top is None else 3 + 2 * self._top  # of the result of `tokens`
         self._counts = np.array([len(draw.seen) for draw in draws])
         if self._counts.any():
             self._penalties = np.array([draw.sampling.repetition_penalty for draw in draws], np.float32)
@@ -47,8 +51,20 @@ class Draws:
         return [settings, np.concatenate([header.ravel(), self._seen, padding], dtype=np.int32)]
 
     def tokens(self, states: Tensor, uploaded: Sequence[Tensor], head: LanguageModelHead) -> Tensor:
-        """Samples as `ops.sample_tokens` does. `uploaded` holds the arrays of `to_upload` on the device."""
+        """Samples as `ops.sample_tokens` does. `uploaded` holds the arrays of `to_upload` on the device.
+
+        If a row asks for log-probs, further columns have the token's, and then those and the ids of the likeliest.
+        """
         logits = head.logits(states)
+        if self._top is None:
+            return self._drawn(logits, uploaded)
+        logps = paddle.nn.functional.log_softmax(logits, axis=1)  # first, as a penalty may overwrite the logits
+        drawn = self._drawn(logits, uploaded)
+        tokens = drawn.split(2, axis=1)[0].clip(min=0).astype("int64")
+        found = [paddle.take_along_axis(logps, tokens, axis=1), *(paddle.topk(logps, self._top) if self._top else ())]
+        return paddle.concat([drawn, *(x.astype("float64") for x in found)], axis=1)
+
+    def _drawn(self, logits: Tensor, uploaded: Sequence[Tensor]) -> Tensor:
         if self._counts.any():
             logits = gpu_sampling.penalize(logits, uploaded[1]) if uploaded else self._penalized(logits)
         if uploaded:
@@ -62,3 +78,10 @@ class Draws:
         seen = paddle.gather(flat, places)
         lowered = paddle.where(seen < 0, seen * factors, seen / factors)
         return paddle.scatter(flat, places, lowered).reshape(logits.shape)
+
+
+def token_logprob(token: int, columns: Sequence[float], count: int) -> TokenLogprob:
+    """Reads a row's further columns from `Draws.tokens`, and keeps `count` of the likeliest tokens."""
+    logprob, *top = columns
+    logps, ids = top[:count], top[len(top) // 2 :][:count]
+    return TokenLogprob(token, logprob, list(zip(map(int, ids), logps, strict=True)))

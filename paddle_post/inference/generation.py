@@ -22,10 +22,10 @@ from paddle_post import ops
 from paddle_post.common.errors import RunError
 from paddle_post.common.log import logger
 from paddle_post.data.example import common_length
-from paddle_post.data.rollout import Episode
+from paddle_post.data.rollout import Episode, TokenLogprob
 from paddle_post.inference.appending import append
 from paddle_post.inference.demand import Demand, held_rows
-from paddle_post.inference.draws import Draw, Draws
+from paddle_post.inference.draws import Draw, Draws, token_logprob
 from paddle_post.inference.kv_cache import KeyValueCache, Segment
 from paddle_post.inference.pages import page_pools
 from paddle_post.inference.prefill import NOT_FINITE, Prefiller
@@ -43,7 +43,7 @@ class _Row:
         self.number = number
         self.completion: Completion | None = None  # once the turn has ended
         self.uncached: list[int] = []  # the end of its text, which the next steps compute
-        self._entropy, self._turns = 0.0, list[SampledTurn]()
+        self._entropy, self._turns, self._logprobs = 0.0, list[SampledTurn](), list[TokenLogprob]()
         self._start_turn(prompt)
 
     def _start_turn(self, prompt: Prompt) -> None:
@@ -66,13 +66,16 @@ class _Row:
 
     def draw(self) -> Draw:
         """The draw is thrown away while given tokens remain, so it must not use up a random number."""
-        return Draw(self.prompt.sampling, 0.0 if self.uncached else self._rng.random(), self._seen)
+        uniform = 0.0 if self.uncached else self._rng.random()
+        return Draw(self.prompt.sampling, uniform, self._seen, self.prompt.logprobs)
 
-    def advance(self, token: int, entropy: float) -> None:
+    def advance(self, token: int, entropy: float, logprobs: Sequence[float]) -> None:
         prompt, self._entropy = self.prompt, self._entropy + entropy
         if token < 0:
             raise RunError(NOT_FINITE)
         self.uncached = [token]
+        if prompt.logprobs is not None:
+            self._logprobs.append(token_logprob(token, logprobs, prompt.logprobs))
         if token not in prompt.stop_ids:
             self.reply.append(token)
         if self._is_penalized and token not in np.asarray(self._seen):
@@ -82,7 +85,7 @@ class _Row:
             completion = Completion(self.reply, stopped, token if token in prompt.stop_ids else None, self._entropy)
             if prompt.interaction:
                 self._turns.append(SampledTurn(prompt.ids.tolist(), completion.sampled_ids))
-            self.completion = completion._replace(turns=self._turns)
+            self.completion = completion._replace(turns=self._turns, logprobs=self._logprobs)
 
     def resume(self, outcome: NextTurn | Episode, long_from: float) -> int:
         """Starts the next turn, if there is one. Returns how many of the cached tokens it can keep."""
@@ -129,8 +132,8 @@ class _Round:
         waiting = self._admissions()
         try:
             while (drawn := self._next_tokens(waiting)) or self._live or self._paused:
-                for row, (token, entropy) in drawn.items():
-                    row.advance(int(token), entropy)
+                for row, (token, entropy, *logprobs) in drawn.items():
+                    row.advance(int(token), entropy, logprobs)
                     if row.completion and row.prompt.interaction:
                         self._paused[row.number] = row
                         if self._model.is_first_rank:
@@ -166,7 +169,7 @@ class _Round:
 
     @paddle.no_grad()
     def _next_tokens(self, waiting: Iterator[Tensor | None]) -> dict[_Row, list[float]]:
-        """Admits the rows that fit, and takes a step. Returns a token and its entropy for each row that drew one."""
+        """Admits the rows that fit, and takes a step. Returns the result of `Draws.tokens` for each row that drew."""
         live = self._live
         self._append_given_tokens()
         while not self._cache.can_step((continuing := self._decoding()).values()):
@@ -185,8 +188,9 @@ class _Round:
             states = [row_view(stepped, 0, len(continuing)), *states] if states else [stepped]
         else:
             uploaded = list(map(ops.to_device, draws.to_upload()))
-        drawn = self._model.at_head(partial(draws.tokens, _joined(states, count), uploaded), [count, 2], "float64")
-        return {row: pair for row, pair in zip(rows, drawn.numpy().tolist(), strict=False) if not row.uncached}
+        draw = partial(draws.tokens, _joined(states, count), uploaded)
+        drawn = self._model.at_head(draw, [count, draws.columns], "float64")
+        return {row: found for row, found in zip(rows, drawn.numpy().tolist(), strict=False) if not row.uncached}
 
     def _append_given_tokens(self) -> None:
         """Computes all but the last of the tokens that a new turn is given. Steps take any that lack room now."""

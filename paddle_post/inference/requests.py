@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from paddle_post.data.example import PromptRow
-from paddle_post.data.rollout import Episode
+from paddle_post.data.rollout import Episode, TokenLogprob
 from paddle_post.inference.sampling import Sampling
 from paddle_post.packing.trie import Ints
 
@@ -46,6 +46,7 @@ class Prompt:
     sampling: Sampling
     seed: tuple[int, ...] = ()  # with `ids` it decides the random draws, so that they do not depend on the batch
     ends_after: Callable[[list[int]], bool] = lambda reply: False  # called after each token, except a stop token
+    logprobs: int | None = None  # asks for each token's log-prob, and for this many of the likeliest tokens
     row: PromptRow | None = None  # the conversation and its columns, which an episode needs
     interaction: Interaction | None = None  # without one, the reply has a single turn
     replica: int | None = None  # set where an environment ties the reply to the replica that holds it
@@ -65,6 +66,7 @@ class Completion(NamedTuple):
     entropy: float = 0.0  # summed over all turns' draws, each over the whole vocabulary at its temperature
     turns: Sequence[SampledTurn] = ()  # all of them, where the prompt had an `interaction`
     episode: Episode | None = None
+    logprobs: Sequence[TokenLogprob] = ()  # of all turns' sampled tokens, where the prompt asked for them
 
     @property
     def sampled_ids(self) -> list[int]:

@@ -24,6 +24,7 @@ class Sampler:
     stop_texts: Sequence[str]
     max_new_tokens: int
     max_length: int = sys.maxsize  # of a prompt with its reply
+    logprobs: int | None = None  # as in `Prompt`
 
     def prompt(self, ids: Ints, seed: tuple[int, ...] = (), row: PromptRow | None = None) -> Prompt:
         return Prompt(
@@ -33,6 +34,7 @@ class Sampler:
             sampling=self.sampling,
             seed=seed,
             ends_after=self.ends_with_stop_text,
+            logprobs=self.logprobs,
             row=row,
         )
 
@@ -76,6 +78,7 @@ class Sampler:
             stop_id=completion.stop_id,
             fills_context=len(prompt_ids) + self.max_new_tokens > self.max_length,
             entropy=completion.entropy,
+            logprobs=completion.logprobs,
             episode=completion.episode,
         )
 

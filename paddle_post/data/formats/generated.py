@@ -11,6 +11,7 @@ GENERATED_KEYS = ("row", "sample", "model", "prompt", "reply", "finish", "token_
 # A line has these keys only if its prompt is more than a single user message.
 REQUEST_KEYS = ("turns", "tools", "chat_template_kwargs")
 EPISODE_KEY = "episode"  # the messages of a reply that was offered tools
+LOGPROBS_KEY = "logprobs"  # with --logprobs
 
 
 def _read(row: Row, reading: Reading) -> Sample:
@@ -37,7 +38,7 @@ def _read_finished(row: Row, reading: Reading) -> Sample:
 GENERATED = Format(
     name="generated",
     fields=("prompt", "reply", "turns"),
-    fields_read=lambda row: (*GENERATED_KEYS, "turns", EPISODE_KEY),
+    fields_read=lambda row: (*GENERATED_KEYS, "turns", EPISODE_KEY, LOGPROBS_KEY),
     marks=("finish",),
     priority=Priority.CONVERSATION,
     matches=lambda row: row.keys() >= {*GENERATED_KEYS},

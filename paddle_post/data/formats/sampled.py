@@ -19,6 +19,24 @@ def _is_correct(details: dict[str, Any]) -> bool | None:
     return next((rewards[name] == 1 for name in _CHECKS if rewards.get(name) is not None), None)
 
 
+def _read_rows(rows: dict[int, Row], reading: Reading) -> list[Sample]:
+    """Replies that were sampled without a reward are all equally good, so each is an example to imitate."""
+    assert RANKED.read
+    ((number, row),) = rows.items()
+    if row["scores"] is not None or not reading.trains:
+        samples = [_read(row, reading)]
+    elif reading.example_kind == "single":
+        replies = as_list(required(row, "responses"), "'responses'")
+        samples = [RANKED.read(row | {"responses": [reply]}, reading) for reply in replies] or [Sample([])]
+    else:
+        raise InvalidRow(
+            "the replies were sampled without a reward, so none is better than another. Train on them with sft, or "
+            "sample them with reward_funcs",
+            "wrong_task",
+        )
+    return [replace(sample, row=number) for sample in samples]
+
+
 def _read(row: Row, reading: Reading) -> Sample:
     """Read a row. Pairs need only the ranking, but SFT and KTO treat a reply as good or bad in itself."""
     assert RANKED.read
@@ -55,4 +73,4 @@ def _are_equally_correct(row: Row, details: list[dict[str, Any]]) -> bool:
     return all(other.get(name) == rewards[0].get(name) for other in rewards for name in names)
 
 
-SAMPLED = replace(RANKED, name="sampled", marks=("sampled",), matches=is_sampled, read=_read)
+SAMPLED = replace(RANKED, name="sampled", marks=("sampled",), matches=is_sampled, read=None, read_rows=_read_rows)
