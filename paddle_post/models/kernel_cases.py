@@ -71,6 +71,7 @@ class ModelCases:
             return
         rows = -(-spec.vocab_size // self.tensor_ranks)
         case = head.HeadCase(vocabulary=rows, width=spec.width, dtype=config.head_precision.name)
+        case = replace(case, soft_cap=spec.logit_soft_cap)
         yield from (replace(case, form=form) for form in ("two passes", "one pass", "frozen"))
         if self.samples:
             yield sampling.TokenDraws(vocabulary=spec.vocab_size)
@@ -80,8 +81,10 @@ class ModelCases:
         heads, kv_heads = block.heads // self.tensor_ranks, block.kv_heads // self.tensor_ranks
         shape: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads, "dim": block.head_dim, "dtype": self._dtype}
         value_dim = block.value_dim
-        if self.config.tiled_attention and (block.window or flashmask_obstacle(self._dtype, block.head_dim, value_dim)):
-            yield attention.ForestAttention(tokens=_PACK_TOKENS, value_dim=value_dim, window=block.window, **shape)
+        scores: dict[str, Any] = {"window": block.window, "sinks": block.sinks is not None, "soft_cap": block.soft_cap}
+        is_plain = not any(scores.values()) and block.reuses is None
+        if self.config.tiled_attention and (not is_plain or flashmask_obstacle(self._dtype, block.head_dim, value_dim)):
+            yield attention.ForestAttention(tokens=_PACK_TOKENS, value_dim=value_dim, **scores, **shape)
         if not self.samples:
             return
         if isinstance(block, LatentAttentionSpec):
@@ -89,7 +92,7 @@ class ModelCases:
             yield decoding.PagedAttention(heads=heads, kv_heads=1, dim=rotated, latent_dim=latent, dtype=self._dtype)
             yield decoding.CacheWrite(kv_heads=1, dim=rotated, value_dim=latent, dtype=self._dtype)
             return
-        yield decoding.PagedAttention(window=block.window, **shape)
+        yield decoding.PagedAttention(**scores, **shape)
         yield decoding.CacheWrite(kv_heads=kv_heads, dim=block.head_dim, value_dim=value_dim, dtype=self._dtype)
         yield decoding.CacheAppend(
             pairs=block.rope.dim // 2 if block.rope else 0,

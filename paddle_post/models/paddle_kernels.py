@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from paddle_post.kernels.activation_spec import SILU
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.spec import MLPSpec
 from paddle_post.ops.gpu import flashmask, fused_checks
@@ -27,7 +28,7 @@ def paddle_checks(config: DecoderConfig, tensor_ranks: int) -> Iterator[KernelCh
         if block.rope:
             yield fused_checks.rope(block.head_dim, block.rope.dim, block.rope.interleaved, precision)
     for feed_forward in (layer.feed_forward for layer in spec.layers):
-        if mlp := feed_forward if isinstance(feed_forward, MLPSpec) else getattr(feed_forward, "shared", None):
+        if isinstance(mlp := getattr(feed_forward, "shared", feed_forward), MLPSpec) and mlp.activation == SILU:
             yield fused_checks.swiglu(mlp.down.local_inputs(tensor_ranks), precision)
     if not config.frozen:
         yield fused_checks.weight_gradient(spec.width, precision)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from paddle_post.models.parameters import Parameter
 from paddle_post.parallel.stages import Stage, Unit
-from paddle_post.planning.activations import Activations, head_activations, layer_activations
+from paddle_post.planning.activations import Activations, embedding_activations, head_activations, layer_activations
 from paddle_post.planning.sampling import SamplingMemory
 from paddle_post.planning.saves import background_copy, writing_bytes
 from paddle_post.planning.stages import PlannedJob
@@ -71,7 +71,12 @@ def _backward_pass(job: PlannedJob, stage: Stage, step: StepWork) -> Iterator[tu
         return sum(each.weight_bytes for each in unit.parameters if job.layout.stage_of(each) == 3)
 
     units = stage.units
-    needs = [layer_activations(job, unit.layer, step.largest_pack) if unit.layer else Activations() for unit in units]
+    needs = [
+        layer_activations(job, unit.layer, step.largest_pack, step.most_scored) if unit.layer else Activations()
+        for unit in units
+    ]
+    if stage.number == 0:
+        needs[0] = embedding_activations(job, step.largest_pack)
     if stage.has_head:
         needs[-1] = head_activations(job, min(step.scored, 1 / job.layout.context) * step.largest_pack)
     tied = whole_gradients(stage.tied) if stage.tied else 0  # it stays for the whole pass

@@ -39,7 +39,7 @@ def test_a_step_is_the_cpus(tiny, tmp_path, folder):
 
 
 def test_replies_are_the_cpus(folder):
-    prompts = prompts_of([5], 2, 3, temperature=0.7)
+    prompts = prompts_of([5], 2, 5, temperature=0.7)
     expected = replies(folder, prompts)
     with Gpu().installed() as gpu:
         actual = replies(folder, prompts, dtype="float32")

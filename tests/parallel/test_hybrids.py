@@ -1,4 +1,4 @@
-"""The families with state on two ranks, against one process. Each run's checkpoint is resumed on another layout."""
+"""The families with state, reused keys or sinks on two ranks, against one process and across a change of layout."""
 
 import numpy as np
 import pytest
@@ -23,6 +23,10 @@ CASES = {
     "granite-sampled": ("granitemoehybrid", "grpo", SAMPLED, TENSOR, {"sharding": "stage3"}),
     "nemotron": ("nemotron_h", "dpo", {}, PIPELINE | RECOMPUTE, SEQUENCE),
     "nemotron-sampled": ("nemotron_h", "grpo", SAMPLED | QLORA, EXPERT | {"sharding": "stage1"}, PIPELINE),
+    "gemma4": ("gemma4_text", "dpo", {}, PIPELINE | RECOMPUTE, CONTEXT | {"sharding": "stage3"}),
+    "gemma4-sampled": ("gemma4_text", "grpo", SAMPLED | QLORA, SEQUENCE, PIPELINE),
+    "gemma4-experts": ("gemma4_moe", "rm", {}, SEQUENCE, EXPERT | {"sharding": "stage2"}),
+    "gpt_oss": ("gpt_oss", "dpo", {}, TENSOR, CONTEXT),
 }
 
 

@@ -30,6 +30,7 @@ SHIPPED = {
     "dpo_ernie_21b_a3b_one_node.json": (2, "ernie4_5_moe", EXPERTS, "sharding 2 (stage 2), with experts over 2"),
     "dpo_qwen3_30b_a3b_one_node.json": (2, "qwen3_moe", EXPERTS, "sharding 2 (stage 2), with experts over 2"),
     "dpo_qwen3_5_35b_a3b_one_node.json": (2, "qwen3_5_moe_text", EXPERTS, "sharding 2 (stage 2), with experts over 2"),
+    "dpo_gpt_oss_20b_one_node.json": (2, "gpt_oss", EXPERTS, "sharding 2 (stage 2), with experts over 2"),
     "sft_8b_128k_one_node.json": (2, None, {"context_parallel_degree": 2}, "sharding 1 (stage 2) x context 2"),
     "dpo_70b_four_nodes.json": (
         6,

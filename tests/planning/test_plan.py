@@ -117,6 +117,7 @@ def test_the_qlora_configs_fit_their_cards_with_full_packs(tiny, tmp_path, name,
         ("dpo_ernie_21b_a3b", PUBLISHED["ERNIE-4.5-21B-A3B-PT"], 8192, 57),
         ("dpo_qwen3_30b_a3b", PUBLISHED["Qwen3-30B-A3B"], 8192, 48),
         ("dpo_qwen3_5_35b_a3b", PUBLISHED["Qwen3.5-35B-A3B"], 8192, 55),
+        ("dpo_gpt_oss_20b", PUBLISHED["gpt-oss-20b"], 8192, 57),
         ("sft_8b_128k", LLAMA_8B | {"max_position_embeddings": 131072}, 131072, 50),
     ],
 )
@@ -191,7 +192,8 @@ def test_planned_tensors_are_those_that_paddle_allocates(tiny, tmp_path, changes
     assert 0.9 < (planned.total - planned.overhead) / (allocated("peak") - before) < 1.15
 
 
-HYBRID_SIZES = {
+OWN_SIZES = {
+    "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"] * 3, "hidden_size_per_layer_input": 24},
     "qwen3_5_text": {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
     "lfm2": {},
     "nemotron_h": {"mamba_head_dim": 32, "layer_types": ["mamba", "mlp", "mamba", "attention", "moe", "mamba"]},
@@ -199,12 +201,13 @@ HYBRID_SIZES = {
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma3_text", "olmo3", "phi3", "granitemoe", "qwen2_moe", "deepseek_v3", *HYBRID_SIZES]
+    "name",
+    ["gemma3_text", "olmo3", "phi3", "granitemoe", "qwen2_moe", "deepseek_v3", "gpt_oss", "gemma4_moe", *OWN_SIZES],
 )
 @pytest.mark.parametrize("changes", [{}, {"lora": True, "lora_target_modules": ["all-linear"]}], ids=["full", "lora"])
 def test_planned_tensors_of_other_families(tiny, tmp_path, name, changes):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 6, "layer_types": None}
-    sizes |= {"rope_parameters": None} if name == "phi3" else HYBRID_SIZES.get(name, {})
+    sizes |= {"rope_parameters": None} if name == "phi3" else OWN_SIZES.get(name, {})
     model = save(build(name, **sizes), tiny, tmp_path / "model")
     settings = {"model_name_or_path": model, "device": "cpu", "max_steps": 2, "global_batch_size": 3} | changes
     planned = estimate(str(tiny.config(tmp_path / "run", **settings)), 1).memory
