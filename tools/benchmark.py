@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import attention, decoding, passes
 from benchmarks.cases import CASES, HH_FILE, SMALL_MODEL, Case
 from benchmarks.comparison import Comparison
+from benchmarks.random_model import RANDOM_QWEN, random_qwen
 from benchmarks.results import Results
 
 from paddle_post.common import machine
@@ -68,13 +69,19 @@ def compare(name: str, case: Case, model: Path, args: argparse.Namespace, work: 
     comparison.run(args.runs)
 
 
+def find_folder(name: str, results_folder: Path) -> Path:
+    if name == RANDOM_QWEN:
+        return random_qwen(results_folder.resolve(), fetch_model(SMALL_MODEL, "--model"))
+    return fetch_model(name, "--model")
+
+
 def main() -> None:
     args = parse_arguments()
     if args.summary:
         print(Results(args.results).summary())
         return
     names = {part: args.model or (CASES[part].model if part in CASES else SMALL_MODEL) for part in args.only}
-    models = {name: fetch_model(name, "--model") for name in set(names.values())}
+    models = {name: find_folder(name, args.results.parent) for name in set(names.values())}
     # Neither side is timed on the network.
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", USE_HUB_KERNELS="NO")
     print(machine.describe())

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import rows
+from benchmarks.random_model import RANDOM_QWEN
 
 HH_FILE = "hh_harmless_test.jsonl.gz"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAST_ATTENTION = {"use_flash_attention": True, "use_attn_mask_start_row_indices": True, "device": "cpu"}
 
-_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
-_LORA = {"lora": True, "lora_rank": 8, "lora_target_modules": [*_ATTENTION, "gate_proj", "up_proj", "down_proj"]}
+_ATTENTION, _MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
+_LORA = {"lora": True, "lora_rank": 8, "lora_target_modules": [*_ATTENTION, *_MLP]}
+_DELTA_NET = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
+_HYBRID_LORA = _LORA | {"lora_target_modules": [*_ATTENTION, *_MLP, *_DELTA_NET]}
 _GRPO = {
     "num_generations": 8,
     "max_completion_length": 96,
@@ -53,6 +56,7 @@ class Case:
 
 _DPO = Case("dpo", HH_FILE, rows.hh_pairs, 64, 8, 4)
 _BARE_QUESTIONS = Case("grpo", "gsm8k_train.jsonl", rows.gsm8k_prompts, 8, 2, 1, _GRPO)
+_FEW_SHOT = replace(_BARE_QUESTIONS, read=partial(rows.gsm8k_prompts, shots=4), size=4)
 
 CASES = {
     "dpo": _DPO,
@@ -61,7 +65,7 @@ CASES = {
     "sft": Case("sft", HH_FILE, rows.hh_chats, 64, 8, 8),
     "rm": Case("rm", "oasst_trees.jsonl", rows.oasst_lists, 16, 4, 2),
     "grpo": _BARE_QUESTIONS,
-    "grpo_few_shot": replace(_BARE_QUESTIONS, read=partial(rows.gsm8k_prompts, shots=4), size=4),
+    "grpo_few_shot": _FEW_SHOT,
     "nf4": replace(
         _DPO,
         size=16,
@@ -70,6 +74,8 @@ CASES = {
         baselines={"plain LoRA": _LORA},
         has_trl=False,
     ),
+    "hybrid_lora": replace(_DPO, size=16, trial_size=2, model=RANDOM_QWEN, keys=_HYBRID_LORA, is_usual=False),
+    "hybrid_grpo": replace(_FEW_SHOT, size=2, model=RANDOM_QWEN, keys=_GRPO | _HYBRID_LORA, is_usual=False),
     "experts": replace(
         _DPO,
         size=16,

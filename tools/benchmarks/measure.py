@@ -53,8 +53,9 @@ def measure(command: Sequence[object], family: bool = False) -> Cost:
 
 def measure_call(module: str, function: str, **arguments: Any) -> Cost:
     """Calls a function of this package in a new process. Its arguments and result travel as JSON."""
+    # Last on the path, or tools/kernels would hide the package of that name, which transformers imports.
     code = (
-        f"import json, sys; sys.path.insert(0, {str(TOOLS)!r}); from benchmarks import measure, {module}; "
+        f"import json, sys; sys.path.append({str(TOOLS)!r}); from benchmarks import measure, {module}; "
         f"measure.hand_back({module}.{function}(**json.loads(sys.argv[1])))"
     )
     return measure([sys.executable, "-c", code, json.dumps(arguments, default=str)])
