@@ -75,7 +75,7 @@ class ScanSizes(KernelSizes):
         return replace(self, values=values, blocks=blocks, together=together, stages=tile.stages, warps=tile.warps)
 
 
-class _ScanTile(NamedTuple):
+class ScanTile(NamedTuple):
     values: int
     warps: int
     stages: int
@@ -84,26 +84,26 @@ class _ScanTile(NamedTuple):
 
 # For the delta rule, and for Mamba 2.
 _HOPPER = {
-    "states": (_ScanTile(64, 4, 3), _ScanTile(64, 4, 3)),
-    "state gradients": (_ScanTile(64, 4, 2), _ScanTile(64, 4, 3)),
-    "outputs": (_ScanTile(64, 4, 2, 2), _ScanTile(64, 4, 2, 8)),
-    "pair gradients": (_ScanTile(64, 4, 2), _ScanTile(64, 4, 2, 8)),
-    "key gradients": (_ScanTile(32, 4, 2), _ScanTile(32, 4, 3)),
-    "step": (_ScanTile(32, 4, 1), _ScanTile(32, 4, 1)),
+    "states": (ScanTile(64, 4, 3), ScanTile(64, 4, 3)),
+    "state gradients": (ScanTile(64, 4, 2), ScanTile(64, 4, 3)),
+    "outputs": (ScanTile(64, 4, 2, 2), ScanTile(64, 4, 2, 8)),
+    "pair gradients": (ScanTile(64, 4, 2), ScanTile(64, 4, 2, 8)),
+    "key gradients": (ScanTile(32, 4, 2), ScanTile(32, 4, 3)),
+    "step": (ScanTile(32, 4, 1), ScanTile(32, 4, 1)),
 }
 _OTHERS = {
-    "states": (_ScanTile(32, 4, 2), _ScanTile(32, 4, 2)),
-    "state gradients": (_ScanTile(32, 4, 2), _ScanTile(32, 4, 2)),
-    "outputs": (_ScanTile(32, 4, 2, 2), _ScanTile(32, 4, 2, 8)),
-    "pair gradients": (_ScanTile(32, 8, 2), _ScanTile(32, 8, 2, 8)),
-    "key gradients": (_ScanTile(16, 8, 2), _ScanTile(32, 8, 2)),
+    "states": (ScanTile(32, 4, 2), ScanTile(32, 4, 2)),
+    "state gradients": (ScanTile(32, 4, 2), ScanTile(32, 4, 2)),
+    "outputs": (ScanTile(32, 4, 2, 2), ScanTile(32, 4, 2, 8)),
+    "pair gradients": (ScanTile(32, 8, 2), ScanTile(32, 8, 2, 8)),
+    "key gradients": (ScanTile(16, 8, 2), ScanTile(32, 8, 2)),
     "step": _HOPPER["step"],
 }
 
 
-def _tile(kernel: str, card: Card, sizes: ScanSizes) -> _ScanTile:
+def _tile(kernel: str, card: Card, sizes: ScanSizes) -> ScanTile:
     if (sizes.is_wide or sizes.keys > 128) and kernel != "step":
-        return _ScanTile(16, 8 if sizes.keys > 128 or kernel == "key gradients" else 4, 1)
+        return ScanTile(16, 8 if sizes.keys > 128 or kernel == "key gradients" else 4, 1)
     return (_HOPPER if card.capability == (9, 0) else _OTHERS)[kernel][not sizes.is_delta]
 
 

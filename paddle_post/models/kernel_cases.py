@@ -113,7 +113,7 @@ class ModelCases:
 
     def _linear_attention(self, block: LinearAttentionSpec) -> Iterator[KernelCase]:
         heads = block.local_heads(self.tensor_ranks)
-        yield scan.ForestScan(heads=heads, prefills=self.samples, dtype=self._dtype)
+        yield scan.ForestScan(heads=heads, tokens=_PACK_TOKENS, prefills=self.samples, dtype=self._dtype)
         if self.samples:
             yield scan.ScanStep(heads=heads, dtype=self._dtype)
         values = heads.heads * heads.value_dim

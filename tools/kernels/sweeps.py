@@ -6,13 +6,16 @@ from itertools import product
 import numpy as np
 
 from paddle_post.kernels.attention_tiles import ForestTiling
-from paddle_post.kernels.cases import norm
+from paddle_post.kernels.cases import convolution, gated_norm, norm, scan
 from paddle_post.kernels.cases.attention import ForestAttention
 from paddle_post.kernels.cases.decoding import PagedAttention
 from paddle_post.kernels.cases.experts import ExpertsCase
 from paddle_post.kernels.cases.head import HeadCase
 from paddle_post.kernels.cases.quantized import QuantizedCase
 from paddle_post.kernels.cases.sampling import TokenDraws
+from paddle_post.kernels.device import Device
+from paddle_post.kernels.scan_layout import ForestSegments
+from paddle_post.kernels.scan_tiles import ScanTile
 from paddle_post.kernels.tiles import MatmulTile
 from tools.kernels.tuning import Sweep, Variant
 
@@ -139,10 +142,57 @@ def _sampling() -> list[Sweep]:
     ]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _TwoSequences(scan.ForestScan):
+    tokens: int = 8192
+
+    def forest(self, device: Device) -> ForestSegments:
+        parents = np.arange(self.tokens, dtype=np.int32) - 1
+        parents[self.tokens // 2] = -1
+        return ForestSegments(parents, parents[:0], device.upload)
+
+
+def _scan() -> list[Sweep]:
+    def variants(*tiles: tuple[int, ...]) -> list[Variant]:
+        return [{"scan_tiles._tile": ScanTile(*tile)} for tile in tiles]
+
+    kernels = ("scan_states", "scan_outputs", "scan_state_gradients", "scan_key_gradients")
+    delta = variants((64, 4, 3, 2), (32, 4, 3, 2), (32, 4, 2, 1), (128, 8, 2, 2), (64, 8, 2, 2))
+    mamba = variants((64, 4, 3, 8), (64, 4, 2, 4), (32, 4, 3, 8), (64, 8, 3, 16), (32, 4, 2, 2))
+    steps = variants((16, 4, 1), (64, 4, 1), (32, 2, 1), (64, 8, 1), (16, 1, 1))
+    return [
+        Sweep(_TwoSequences(heads=scan.QWEN3_5_35B), (*kernels, "delta_pair_gradients"), delta),
+        Sweep(_TwoSequences(heads=scan.NEMOTRON_H_8B), (*kernels, "mamba_pair_gradients"), mamba),
+        Sweep(scan.ScanStep(heads=scan.QWEN3_5_35B, tokens=128), ("scan_step",), steps),
+    ]
+
+
+def _convolution() -> list[Sweep]:
+    tiles = [(8, 256, 4), (16, 128, 4), (32, 64, 4), (4, 512, 4), (8, 128, 2), (4, 256, 1), (16, 64, 4), (8, 64, 1)]
+    kernels = ("conv_forward", "conv_activation_gradients", "conv_input_gradients")
+    return [Sweep(convolution.MODELS[0], kernels, [{"convolution._tile": tile} for tile in tiles])]
+
+
+def _gated_norm() -> list[Sweep]:
+    variants: list[Variant] = [{"gated_norm._TILE": 1024}, {"gated_norm._TILE": 4096}]
+    return [Sweep(gated_norm.MODELS[0], ("gated_norm_forward", "gated_norm_backward"), variants)]
+
+
 def real() -> dict[str, list[Sweep]]:
     return {
         sweeps.__name__[1:]: sweeps()
-        for sweeps in (_attention, _experts, _decoding, _head, _quantized, _norm, _sampling)
+        for sweeps in (
+            _attention,
+            _experts,
+            _decoding,
+            _head,
+            _quantized,
+            _norm,
+            _sampling,
+            _scan,
+            _convolution,
+            _gated_norm,
+        )
     }
 
 
