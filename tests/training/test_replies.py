@@ -79,7 +79,9 @@ def test_nor_do_they_in_grpo_whose_verdict_is_on_the_reward(tiny, tmp_path, caps
         np.mean([r["reward"] for r in replies(output, 2)])
     )
     before, _, after = metrics(output, "eval_reward").values()
-    assert f"the mean reward went from {before:.3g} to {after:.3g}, a change" in capsys.readouterr().out
+    verdict, greedy = capsys.readouterr().out, metrics(output, "eval_replies/reward")
+    assert f"with sampled replies, the mean reward went from {before:.3g} to {after:.3g}, a change" in verdict
+    assert f"with one greedy reply each, the mean reward went from {greedy[0]:.3g} to {greedy[2]:.3g}" in verdict
 
 
 @pytest.mark.parametrize("task", ["dpo", "sft"])
