@@ -1,4 +1,4 @@
-"""The `sample` command: a group of scored replies for each prompt of a GRPO config."""
+"""The `sample` command: a group of replies for each prompt of a GRPO config, scored by any rewards."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -46,7 +46,9 @@ def sample(settings: Settings, output: Path, overwrite: bool = False, config_fil
     if Inputs(settings, config_files, []).name_of(output):
         raise InputError(f"--output: {output} is one of this command's inputs. Give another file.")
     toolbox = ranks.each(lambda: Toolbox.of(options))
-    rewards = ranks.each(lambda: rewards_with(toolbox, options, device, field_answer=settings.field_answer))
+    rewards = ranks.each(
+        lambda: rewards_with(toolbox, options, device, is_optional=True, field_answer=settings.field_answer)
+    )
     with closing(rewards), closing(GroupFile(output, overwrite)) as file:
         date = ranks.leader(file.first_date)
         agree_on_commits(settings, {}, ranks)
@@ -67,10 +69,11 @@ def sample(settings: Settings, output: Path, overwrite: bool = False, config_fil
         if ranks.leader(lambda: file.is_finished(stamp)):
             logger.info("%s holds this sample already. With --overwrite it is made again.", output)
             return
-        rewards.correctness.announce()
+        if rewards.names:
+            rewards.correctness.announce()
         with ranks.together(), _explaining_out_of_memory(options):
             _write(sampler, prompts, file, stamp, settings, ranks)
-        ranks.leader(lambda: _summarise(file.lines(), output))
+        ranks.leader(lambda: _summarise(file.lines(), output, is_scored=bool(rewards.names)))
 
 
 def _check_keys(settings: Settings) -> None:
@@ -122,11 +125,11 @@ def _explaining_out_of_memory(options: OnlineOptions) -> Iterator[None]:
         ) from None
 
 
-def _summarise(lines: Iterable[dict[str, Any]], path: Path) -> None:
+def _summarise(lines: Iterable[dict[str, Any]], path: Path, is_scored: bool) -> None:
     counts, left_out, total = Counter[str](), Counter[str](), 0.0
     for line in lines:
-        scores = line["scores"]
-        counts.update(prompts=1, replies=len(scores), compared=len(set(scores)) > 1)
+        scores = line["scores"] or ()
+        counts.update(prompts=1, replies=len(line["responses"]), compared=len(set(scores)) > 1)
         marks = {reply["correct"] for reply in line["details"]}
         counts.update(judged=bool(marks - {None}), passed=True in marks, unjudged=marks == {None})
         left_out.update(reply["reason"] for reply in line["left_out"])
@@ -135,10 +138,9 @@ def _summarise(lines: Iterable[dict[str, Any]], path: Path) -> None:
     passed = f", and {counts['passed']} have a correct one, as sft and kto need" if counts["judged"] else ""
     if passed and counts["unjudged"]:
         passed += f". They also take the {counts['unjudged']} whose replies are only graded"
-    logger.info(
-        "%s has %d prompts and %d replies%s. %d of the prompts have replies that differ in score, as dpo, kto and rm "
-        "need%s.",
-        *(path, counts["prompts"], counts["replies"], mean, counts["compared"], passed),
-    )
+    uses = f"{mean}. {counts['compared']} of the prompts have replies that differ in score, as dpo, kto and rm need{passed}"
+    if not is_scored:
+        uses = ". They have no scores, as reward_funcs is not set, so sft and distill train on all of them"
+    logger.info("%s has %d prompts and %d replies%s.", path, counts["prompts"], counts["replies"], uses)
     for reason, count in left_out.items():
         logger.warning("%d more replies are under `left_out`, where no task reads them: %s.", count, LEFT_OUT[reason])
