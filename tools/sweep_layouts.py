@@ -89,7 +89,7 @@ class Draw(NamedTuple):
 def draw(seed: int) -> Draw:
     rng = random.Random(seed)
     data, sharding, tensor, pipeline, virtual = rng.choice(_DEGREES)
-    task = rng.choice(["dpo", "dpo", "dpo", "sft", "sft", "kto", "rm", "grpo", "online_dpo"])
+    task = rng.choice(["dpo", "dpo", "dpo", "sft", "sft", "kto", "rm", "grpo", "online_dpo", "distill", "distill"])
     ranks, family = data * sharding * tensor * pipeline, list(_FAMILIES)[seed % len(_FAMILIES)]
     model = {"model_type": family, "tie_word_embeddings": rng.random() < 0.5} | _SIZES | _FAMILIES[family]
     spec = parse_spec(model, family)
@@ -154,6 +154,11 @@ def _task_keys(rng: random.Random, task: str) -> dict[str, Any]:
         return {"dpo_loss_type": rng.choice(_LOSSES)} | rng.choice(references)
     if task == "kto":
         return {"kto_loss_type": rng.choice(["kto", "kto", "apo_zero_unpaired"])} | rng.choice(references)
+    if task == "distill":
+        on_data: list[dict[str, Any]] = [{"distill_on": "data"}, {"distill_on": "data", "teacher_top_k": 5}]
+        teacher = {"teacher_model_name_or_path": "another", "teacher_quantize_algo": rng.choice([None, None, "nf4"])}
+        source = rng.choice([{"num_generations": 1}, {"num_generations": 3}, *on_data])
+        return teacher | source | {"distill_beta": rng.choice([0, 0.5, 1])}
     if task in ("grpo", "online_dpo"):
         keys = {"grpo_beta": rng.choice([0, 0.1]), "num_iterations": rng.choice([1, 2])} if task == "grpo" else {}
         return keys | {"reward_funcs": ["length"], "num_generations": rng.choice([2, 5])}

@@ -10,7 +10,6 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from paddle_post.arguments import TASKS, Settings
-from paddle_post.arguments.online_options import OnlineOptions
 from paddle_post.arguments.reward_options import RewardOptions
 from paddle_post.arguments.tool_options import ToolOptions
 from paddle_post.common.files import write_json
@@ -35,7 +34,7 @@ _TEMPLATE = (
 _DATA_KEYS = ("greedy_intokens", "buffer_size", "zero_padding", "max_replies")
 _MODEL_KEYS = """use_flash_attention use_attn_mask_start_row_indices recompute_granularity virtual_pp_degree
     sequence_parallel fp32_embeddings_and_head lora lora_dropout rslora rslora_plus lora_plus_scale
-    lora_target_modules lora_modules_to_save weight_quantize_algo"""
+    lora_target_modules lora_modules_to_save weight_quantize_algo teacher_quantize_algo"""
 _SHORT_RUN: dict[str, Any] = {
     "do_train": True,
     "max_steps": STEPS,
@@ -76,8 +75,9 @@ _ONLINE_RUN = {
 def miniature_settings(settings: Settings, folder: Path) -> Settings:
     """Returns the settings of the job whose files `write_miniature` puts in `folder`."""
     model = _keeping(settings.model, _MODEL_KEYS.split(), model_name_or_path=str(folder / "model"))
-    if getattr(settings.model, "ref_model_name_or_path", None):
-        model.ref_model_name_or_path = str(folder / "reference")
+    for key in ("ref_model_name_or_path", "teacher_model_name_or_path"):
+        if getattr(settings.model, key, None):
+            setattr(model, key, str(folder / "reference"))
     paths = {f"{split}_dataset_path": str(folder / f"{split}.jsonl") for split in ("train", "dev")}
     data = _keeping(settings.data, _DATA_KEYS, max_seq_len=_PACK_TOKENS, shuffle=False, **paths)
     follows: dict[str, Any] = {"ref_model_update_steps": SAVED_STEP} if settings.reference_update_steps else {}
@@ -88,9 +88,9 @@ def miniature_settings(settings: Settings, folder: Path) -> Settings:
         follows |= vars(ToolOptions())
     if settings.training.eval_replies or settings.training.eval_reply_length or "reward_funcs" in follows:
         follows |= _FEW_REPLIES if settings.training.eval_replies != 0 else {}
-    if isinstance(settings.training, OnlineOptions):
+    if settings.task_row.samples_replies:
         follows |= _ONLINE_RUN
-        follows["num_generations"] = min(settings.training.num_generations, 8)
+        follows["num_generations"] = min(settings.sampling.num_generations, 8)
     return Settings(model, data, replace(settings.training, **_SHORT_RUN | follows))
 
 

@@ -242,6 +242,35 @@ def _head(
     )
 
 
+def _divergence(rng: np.random.Generator, precision: ops.Precision, beta: float, top_k: int = 0) -> float:
+    """The teacher is narrower than the student. With `top_k`, its other tokens count as one."""
+    hidden, _, _ = _head_inputs(rng)
+    weight = _matrix(rng, precision, 1003, is_held_low=True)
+    theirs = random_tensor(rng, _TOKENS, 64).detach(), random_tensor(rng, 1003, 64, scale=0.2).detach()
+    form, factors = ops.divergence_form(range(1003), None, precision), ops.to_device(rng.random(_TOKENS), "float32")
+    teacher: ops.Logits | ops.TopK = form.top_k(ops.Logits(*theirs), top_k) if top_k else ops.Logits(*theirs)
+    buckets = np.eye(1003)[teacher.ids] if isinstance(teacher, ops.TopK) else None
+
+    def probabilities(hidden: Tensor, weight: Tensor) -> Tensor:
+        whole = paddle.nn.functional.softmax(hidden.astype("float64") @ weight.astype("float64").T)
+        if buckets is None:
+            return whole
+        top = (ops.to_device(buckets, "float64") * whole.unsqueeze(1)).sum(axis=2)
+        return paddle.concat([top, 1 - top.sum(axis=1, keepdim=True)], axis=1)
+
+    def plain(hidden: Tensor, weight: Tensor) -> Tensor:
+        s, t = probabilities(hidden, weight), probabilities(*theirs)
+        m = t if beta == 1 else s if beta == 0 else beta * t + (1 - beta) * s
+        return ((beta or 1) * t * (t / m).log() + (1 - beta or 1) * s * (s / m).log()).sum(axis=1)
+
+    return worst_error(
+        lambda hidden, weight: form.divergences(ops.Logits(hidden, weight), teacher, beta, factors).loss,
+        plain,
+        [hidden, _with_main_grad(weight, True)],
+        upstream=factors,
+    )
+
+
 @paddle.no_grad()
 def _hits(rng: np.random.Generator, precision: ops.Precision) -> float:
     hidden, weight, targets = _head_inputs(rng)
@@ -349,6 +378,8 @@ CASES: dict[str, Case] = {
     "head, gradient in place": partial(_head, in_place=True),
     "head, frozen": partial(_head, frozen=True),
     "head, first choices": _hits,
+    "divergence from a teacher": partial(_divergence, beta=1),
+    "divergence from a teacher's top tokens": partial(_divergence, beta=0.5, top_k=3),
 }
 # These are in float32 whatever the run's precision.
 FLOAT32_CASES: dict[str, Case] = {

@@ -138,7 +138,8 @@ def _summarise(lines: Iterable[dict[str, Any]], path: Path, is_scored: bool) -> 
     passed = f", and {counts['passed']} have a correct one, as sft and kto need" if counts["judged"] else ""
     if passed and counts["unjudged"]:
         passed += f". They also take the {counts['unjudged']} whose replies are only graded"
-    uses = f"{mean}. {counts['compared']} of the prompts have replies that differ in score, as dpo, kto and rm need{passed}"
+    compared = f"{counts['compared']} of the prompts have replies that differ in score, as dpo, kto and rm need"
+    uses = f"{mean}. {compared}{passed}"
     if not is_scored:
         uses = ". They have no scores, as reward_funcs is not set, so sft and distill train on all of them"
     logger.info("%s has %d prompts and %d replies%s.", path, counts["prompts"], counts["replies"], uses)

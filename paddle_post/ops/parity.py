@@ -45,9 +45,16 @@ def relative_error(actual: Tensor | None, expected: Tensor) -> float:
 
 
 def worst_error(
-    op: Callable[..., Tensor], reference: Callable[..., Tensor], inputs: Sequence[Tensor], passes: int = 1
+    op: Callable[..., Tensor],
+    reference: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    passes: int = 1,
+    upstream: Tensor | None = None,
 ) -> float:
-    """The largest error of the result and of the gradients summed over `passes`. The reference runs in float64."""
+    """The largest error of the result and of the gradients summed over `passes`. The reference runs in float64.
+
+    The result's gradient is random, unless the op has been promised that it will be `upstream`.
+    """
     wide = [tensor.detach().astype("float64") for tensor in inputs]
     for tensor, copy in zip(inputs, wide, strict=True):
         copy.stop_gradient = tensor.stop_gradient
@@ -57,9 +64,9 @@ def worst_error(
             actual, expected = op(*inputs), reference(*wide)
             if actual.shape != expected.shape:
                 return np.inf
-            upstream = random_tensor(rng, *actual.shape, dtype=actual.dtype).detach()
-            actual.backward(upstream)
-            expected.backward(upstream.astype("float64"))
+            given = random_tensor(rng, *actual.shape, dtype=actual.dtype).detach() if upstream is None else upstream
+            actual.backward(given)
+            expected.backward(given.astype("float64"))
     grads = [
         (_gradient(tensor), copy.grad) for tensor, copy in zip(inputs, wide, strict=True) if not tensor.stop_gradient
     ]

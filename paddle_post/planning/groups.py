@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from paddle_post.arguments import Settings
-from paddle_post.arguments.online_options import GRPOOptions
+from paddle_post.arguments.objective_options import DPOOptions
 from paddle_post.data import Example, TokenPath
 from paddle_post.data.datasets import Split
 from paddle_post.packing import Batching, StepPlan
@@ -44,10 +44,10 @@ def steps_of_groups(prompts: Split, batching: Batching, settings: Settings) -> S
 
 
 def _trees(prompt: np.ndarray, place: int, settings: Settings) -> list[Example]:
-    """GRPO splits a group that no pack can hold. The replies that online DPO compares always fit."""
+    """A group that no pack can hold is split, except in online DPO, where the replies that are compared always fit."""
     options = settings.sampling
     length = options.max_completion_length
-    count = options.num_generations if isinstance(options, GRPOOptions) else settings.reply_room // length
+    count = settings.reply_room // length if isinstance(options, DPOOptions) else options.num_generations
     scored = np.arange(len(prompt) + length) >= len(prompt)
     # Each reply repeats a different token, so that none shares anything but its prompt.
     ids = (np.append(prompt, np.full(length, place * count + number, np.int32)) for number in range(count))

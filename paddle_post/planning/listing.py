@@ -10,6 +10,7 @@ from paddle_post.common.tables import text_table
 from paddle_post.models.spec import EMBEDDING, HEAD
 from paddle_post.planning.memory import GIB, Memory
 from paddle_post.planning.search import Changes, LayoutEstimate, Planner
+from paddle_post.planning.whole_run import WholeRun
 from paddle_post.training.start.lora_choice import may_unfreeze_head
 
 _CLOSEST = 3
@@ -112,6 +113,7 @@ def _whole_run(planner: Planner, estimate: LayoutEstimate) -> list[str]:
         f"  Disk         {_size(disk.total)}: {final}, and {checkpoints}",
         f"  Host memory  {_size(run.node_memory)} a node{pinned}",
         *_sampling(planner, estimate),
+        *_teacher(estimate, run),
     ]
 
 
@@ -127,6 +129,15 @@ def _sampling(planner: Planner, estimate: LayoutEstimate) -> list[str]:
     if held := [f"{_size(size)} for {name}" for name, size in frozen.items() if size]:
         lines.append(f"  Frozen       {' and '.join(held)}, among a rank's weights")
     return lines
+
+
+def _teacher(estimate: LayoutEstimate, run: WholeRun) -> list[str]:
+    if not (teacher := estimate.teacher):
+        return []
+    when = f"until its scores are stored, in about {_size(run.teacher_scores)} under cache_dir"
+    return [
+        f"  Teacher      {_size(teacher.weights)} of weights a rank, held {when if teacher.top_k else 'throughout'}"
+    ]
 
 
 def _size(size: float) -> str:
@@ -213,6 +224,7 @@ def advice(planner: Planner) -> str:
     """Suggests what to change in a job that no layout fits."""
     settings = planner.settings
     lora = "" if settings.model.lora else ", --lora true"
+    lora += ", --teacher_quantize_algo nf4" * bool((teacher := planner.frozen.teacher) and not teacher.quantization)
     shorter = ", a lower max_completion_length" * settings.task_row.samples_replies
     others = f"more ranks{lora}{shorter}, or a max_seq_len below {settings.data.max_seq_len}"
     if not (remedy := planner.remedy()):

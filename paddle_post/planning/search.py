@@ -25,12 +25,13 @@ from paddle_post.planning.sampling import PromptLengths, SamplingMemory, Samplin
 from paddle_post.planning.stages import PlannedJob, precision_on
 from paddle_post.planning.steps import SampledSteps, StepWork
 from paddle_post.planning.tasks import passes_over_a_sample, scoring_passes
+from paddle_post.planning.teacher import TeacherWork
 from paddle_post.planning.timing import bubble, most_traffic, seconds_for
 from paddle_post.planning.traffic import Traffic
 from paddle_post.planning.whole_run import WholeRun
 from paddle_post.run.checkpoints.save_options import save_options
-from paddle_post.training.start.initial_model import describe_policy, policy_spec
-from paddle_post.training.start.job import batching_for
+from paddle_post.training.start.initial_model import TEACHER_KEY, describe_policy, policy_spec
+from paddle_post.training.start.job import batching_for, check_split_like_policy
 from paddle_post.weights.quantizing import check_widths
 
 Changes = dict[str, Any]  # to a job's settings
@@ -57,8 +58,9 @@ class LayoutEstimate:
     idle_replicas: int
     sampling: SamplingMemory
     sampled_rows: int  # replies that a replica generates at once
-    sample_seconds: float  # for each step: sampling its replies, and scoring them without a gradient
+    sample_seconds: float  # for each step: sampling its replies, and the passes of the frozen models that are held
     reference: float  # the bytes of a reference model that stays beside the policy
+    teacher: TeacherWork | None
 
     @property
     def layout(self) -> Layout:
@@ -145,6 +147,9 @@ class Planner:
             for stage, sampling, reference in zip(job.stages, samplings, references, strict=True)
         )
         sample_seconds = self._sample_seconds(job, step, work)
+        if teacher := self.frozen.teacher and TeacherWork(job, self.frozen.teacher, step):
+            memories = (teacher.added_to(memory, number) for number, memory in enumerate(memories))
+            sample_seconds += 0 if teacher.top_k else teacher.seconds(self.cluster)
         return LayoutEstimate(
             job=job,
             changes=changes,
@@ -159,6 +164,7 @@ class Planner:
             sampled_rows=work.fullest.rows if work else 0,
             sample_seconds=sample_seconds,
             reference=max(references),
+            teacher=teacher,
         )
 
     def _sampling_work(self, job: PlannedJob) -> SamplingWork | None:
@@ -174,9 +180,8 @@ class Planner:
         return (scoring + (work.seconds(self.cluster) if work else 0)) / self._batching(job.layout).repeats
 
     def whole_run(self, estimate: LayoutEstimate) -> WholeRun:
-        return WholeRun.of(
-            estimate.job, self.cluster, self._sample(estimate.layout), estimate.memory, estimate.sample_seconds
-        )
+        sample, teacher = self._sample(estimate.layout), estimate.teacher
+        return WholeRun.of(estimate.job, self.cluster, sample, estimate.memory, estimate.sample_seconds, teacher)
 
     def _job(self, changes: Changes) -> PlannedJob:
         options, training = (_changed(group, changes) for group in (self.settings.model, self.settings.training))
@@ -185,6 +190,9 @@ class Planner:
         if algorithm := changes.get("weight_quantize_algo"):
             model = replace(model, quantization=Quantization(algorithm))
         check_widths(self.spec, model.quantization, layout.tensor)
+        if teacher := self.frozen.teacher:
+            check_split_like_policy(settings, teacher.spec, self.cluster.ranks, TEACHER_KEY)
+            check_widths(teacher.spec, teacher.quantization, layout.tensor)
         return PlannedJob(settings, model, layout, self.device, self._save_options)
 
     def _layouts(self) -> Iterator[Changes]:
