@@ -1,6 +1,7 @@
 """The language model of a multimodal checkpoint trains, and transformers loads the result with the same class."""
 
 import json
+import re
 from functools import cache
 
 import numpy as np
@@ -13,6 +14,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from paddle_post.models.families import parse_spec
 from tests.evaluation.commands import command
 from tests.models.families import DPO, assert_same_update, build, save, train_by_torch
+from tests.models.helpers import scores
+from tests.models.test_reward_model import padded_rewards
+from tests.shared_data import ROOT
 from tests.tiny import metrics
 from tests.weights.helpers import convert
 
@@ -24,7 +28,8 @@ _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num
 CASES = {
     "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN | {"num_position_embeddings": 4}}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _QWEN | {"num_position_embeddings": 4}}),
-    "mistral3": ("mistral", {"vision_config": _TOWER | {"model_type": "pixtral"}, "image_token_index": 300}),
+    "gemma4": ("gemma4_text", {"vision_config": _TOWER | {"num_key_value_heads": 1, "position_embedding_size": 4}}),
+    "mistral3": ("ministral3", {"vision_config": _TOWER | {"model_type": "pixtral"}, "image_token_index": 300}),
 }
 PROCESSOR = {"preprocessor_config.json": '{"size": 4}', "video_preprocessor_config.json": '{"fps": 2}'}
 MTP = "mtp.layers.0.mlp.up_proj.weight"
@@ -95,3 +100,21 @@ def test_a_config_that_does_not_say_ties_the_head_as_transformers_does(tiny, mod
     raw = json.loads((folder_of(model_type, tiny) / "config.json").read_text())
     del raw["tie_word_embeddings"], raw["text_config"]["tie_word_embeddings"]
     assert parse_spec(raw, "").tied == AutoConfig.for_model(**raw).tie_word_embeddings
+
+
+def test_experts_that_are_stacked_as_in_the_published_files_are_read(tiny, tmp_path):
+    base = load(folder_of("qwen3_5_moe", tiny))
+    stacked = save(base, tiny, tmp_path / "stacked", save_original_format=False)
+    assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in stored(stacked)
+    back = load(convert(stacked, tmp_path / "converted", "hf")).state_dict()
+    assert all(weight.equal(back[name]) for name, weight in base.state_dict().items())
+
+
+@pytest.mark.parametrize("model_type", CASES)
+def test_a_reward_model_loads_as_the_manual_says(tiny, tmp_path, model_type):
+    output = tiny.train(tmp_path / "rm", "rm", model_name_or_path=folder_of(model_type, tiny), max_steps=1)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "reward_models.md").read_text(), re.DOTALL)
+    exec(blocks[-1].replace("output/rm", str(output)), variables := {"__name__": __name__})
+    ours = scores(tiny, tmp_path / "scores", "rm", "rewards", model_name_or_path=output)
+    assert ours.std() > 1e-2
+    np.testing.assert_allclose(padded_rewards(tiny, variables["model"], output), ours, atol=1e-5)
