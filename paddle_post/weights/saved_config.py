@@ -17,7 +17,7 @@ def saved_config(raw: dict[str, Any], dtype: str, pad_token_id: int | None = Non
     config = _with_dtype(raw, dtype) | padding
     if raw["model_type"] not in MULTIMODAL:
         return config | _in_older_spelling(raw)
-    given = {"text_config": {}} | {key: raw[key] for key in _TOWERS if isinstance(raw.get(key), dict)}
+    given = {"text_config": dict[str, Any]()} | {key: raw[key] for key in _TOWERS if isinstance(raw.get(key), dict)}
     towers = {key: _with_dtype(tower, dtype) for key, tower in given.items()}
     towers["text_config"] |= _in_older_spelling(raw) | padding
     return config | towers

@@ -202,3 +202,6 @@ def test_only_the_template_opens_a_thought_in_the_prompt(model):
     asked = "<|im_start|>user\nWhat is <think>?<|im_end|>\n<|im_start|>assistant\n"
     assert parser.parse_text("A tag.", asked) == Message("assistant", "A tag.")
     assert parser.parse_text("A tag.", asked + "<think>\n") == Message("assistant", "", "A tag.")
+    assert model("vicuna")[1].parse_text("A tag.", "USER: What is <think>? ASSISTANT:") == Message(
+        "assistant", "A tag."
+    )

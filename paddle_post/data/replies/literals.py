@@ -72,7 +72,7 @@ def read_literal(text: str, start: int, quote: str = "", depth: int = 0) -> tupl
 
 def _read_container(text: str, start: int, quote: str, depth: int) -> tuple[Any, int]:
     closing = "]" if text[start] == "[" else "}"
-    keys, values, position = [], [], _skip(text, start + 1)
+    keys, values, position = list[str](), list[Any](), _skip(text, start + 1)
     while not text.startswith(closing, position):
         if values:
             position = _skip(text, position, ",")

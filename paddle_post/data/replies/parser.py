@@ -75,7 +75,11 @@ class ReplyParser:
         return reasoning, rest
 
     def _has_turn_marker(self, text: str) -> bool:
-        return self._turn_end in text or bool(self._vocabulary.control_text.search(text))
+        """Whether a turn ends in this text. A plain header, such as "ASSISTANT:", may be all that shows it."""
+        header = (self._layout.frames(("user", "assistant")) or ["", ""])[1].split()[-1:]
+        return any(marker in text for marker in (self._turn_end, *header)) or bool(
+            self._vocabulary.control_text.search(text)
+        )
 
     def _split_calls(self, text: str, tools: Tools) -> tuple[str, tuple[ToolCall, ...]]:
         for call_format in self._formats:
