@@ -47,7 +47,7 @@ def stored(folder):
 
 @cache
 def folder_of(model_type, tiny):
-    text = build(CASES[model_type][0])
+    text = build(CASES[model_type][0], pad_token_id=255)  # Gemma 4 needs one, and no text has this
     fields = {"text_config": text.config.to_dict(), "tie_word_embeddings": text.config.tie_word_embeddings}
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **fields, **CASES[model_type][1]))
     model.model.language_model.load_state_dict(text.model.state_dict())
