@@ -20,7 +20,7 @@ from benchmarks.measure import TOOLS, Cost, measure, measure_call
 from benchmarks.results import Line, Results
 from paddle_post.common import machine
 
-_REPLY_TOKENS = "completions/mean_length"
+_SIZES = {"reply_tokens": "completions/mean_length", "calls": "tools/call_frequency"}
 _COMPILE = "from paddle_post.ops.cpu import native; native.library()"
 
 
@@ -120,8 +120,8 @@ def _run_trl(job: dict[str, Any], count: int, folder: Path) -> tuple[Cost, Line]
 
 def _of_steps(steps: list[Line]) -> Line:
     """What shows that two trainers did the same work."""
-    lengths = [step[_REPLY_TOKENS] for step in steps if _REPLY_TOKENS in step]
-    return {"losses": [step["loss"] for step in steps]} | ({"reply_tokens": mean(lengths)} if lengths else {})
+    sizes = {name: [step[metric] for step in steps if metric in step] for name, metric in _SIZES.items()}
+    return {"losses": [step["loss"] for step in steps]} | {name: mean(each) for name, each in sizes.items() if each}
 
 
 def _commit(checkout: Path) -> str:

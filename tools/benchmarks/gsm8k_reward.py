@@ -1,7 +1,18 @@
-"""The reward of the GRPO cases, which both trainers load from this file."""
+"""The reward and the tool of the GRPO cases, which both trainers load from this file."""
 
 import re
 from typing import Any
+
+
+def calculate(expression: str) -> str:
+    """Evaluate arithmetic.
+
+    Args:
+        expression: Such as (2+3)*4.
+    """
+    if not re.fullmatch(r"[\d\s.+*/()-]{1,80}", expression) or "**" in expression:
+        raise ValueError("Use only numbers, brackets and + - * /.")
+    return f"{eval(expression):.10g}"
 
 
 def reward(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:

@@ -60,6 +60,7 @@ def _costs(runs: list[Line]) -> str:
     first = runs[0]
     costs = f"{_spread(runs, 'seconds', 1)} s, {_spread(runs, 'peak_gib', 2)} GiB, n = {len(runs)}"
     replies = f", replies of {_median(runs, 'reply_tokens'):.0f} tokens" if "reply_tokens" in first else ""
+    replies += f" and {_median(runs, 'calls'):.2f} calls" if "calls" in first else ""
     variant = f", with {json.dumps(first['variant'])}" if "variant" in first else ""
     return f"  {first['trainer']} {first['version']}: {costs}{replies}{variant}"
 

@@ -45,8 +45,10 @@ def make_trainer(
             "num_blocks": _PAGES_A_REPLY * batch,
             "max_batch_tokens": 1024,
         }
-        functions = (name.rsplit(":", 1) for name in keys["reward_funcs"])
-        parts["reward_funcs"] = [runpy.run_path(file)[function] for file, function in functions]
+        options["max_tool_calling_iterations"] = keys.get("max_tool_calling_iterations")
+        for key in keys.keys() & {"reward_funcs", "tools"}:
+            functions = (name.rsplit(":", 1) for name in keys[key])
+            parts[key] = [runpy.run_path(file)[function] for file, function in functions]
     else:
         options["max_length"] = None
     if keys.get("lora"):  # the reference is then the model with its adapter turned off
