@@ -1,6 +1,7 @@
 """Runs the user's tools, concurrently where that is safe, and gives up on those that take too long."""
 
 import asyncio
+import contextlib
 import copy
 import ctypes
 import dis
@@ -10,9 +11,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, nullcontext
 from functools import partial
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from paddle_post.rewards.fingerprint import reached_values
@@ -58,8 +58,11 @@ class Caller:
         future: Future[list[CallResult]] = Future()
 
         def in_background() -> None:
-            with self._slots:
-                future.set_result(self._run(calls, self._in_thread))
+            try:
+                with self._slots:
+                    future.set_result(self._run(calls, self._in_thread))
+            except RuntimeError as error:  # no more threads can be started
+                future.set_result([CallResult(error=error)] * len(calls))
 
         if needs_main_thread or self._is_serial:
             future.set_result(self._run(calls, self._in_this_thread))
@@ -98,7 +101,7 @@ class Caller:
         is_main = threading.current_thread() is threading.main_thread()  # no other can have a signal
 
         def limited() -> Any:
-            with _alarm(self.seconds) if is_main else nullcontext():
+            with _alarm(self.seconds) if is_main else contextlib.nullcontext():
                 return call()
 
         with keeping_directory():
@@ -117,10 +120,11 @@ def _caught(call: Callable[[], Any], *kinds: type[BaseException]) -> CallResult:
         return CallResult(error=error)
 
 
-@contextmanager
+@contextlib.contextmanager
 def _alarm(seconds: float) -> Iterator[None]:
-    def interrupt(*_: Any) -> None:
-        raise OutOfTime
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        if frame and frame.f_code.co_filename not in (__file__, contextlib.__file__):  # or the timer would stay on
+            raise OutOfTime
 
     handler = signal.signal(signal.SIGALRM, interrupt)
     earlier = signal.setitimer(signal.ITIMER_REAL, seconds, seconds)  # it repeats, for code that swallows anything

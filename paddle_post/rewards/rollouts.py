@@ -6,7 +6,8 @@ import numpy as np
 
 from paddle_post.common.errors import RunError, SamplingFailed
 from paddle_post.common.ranks import ONE_PROCESS, Ranks
-from paddle_post.data.rollout import ReplyGroup
+from paddle_post.data.example import common_length
+from paddle_post.data.rollout import ReplyGroup, Rollout
 from paddle_post.inference.text import ReplyText
 from paddle_post.rewards.scorer import ENVIRONMENTS, Answered
 from paddle_post.rewards.weighted import Rewards
@@ -47,6 +48,14 @@ def mean_metrics(parts: Sequence[dict[str, float]]) -> dict[str, float]:
     return {name: float(np.mean([part[name] for part in parts if name in part])) for name in names}
 
 
+def _final_ids(rollout: Rollout) -> list[int]:
+    """All turns and results, as they stood when the last turn was sampled."""
+    if not rollout.branches:
+        return rollout.ids
+    path = rollout.branches[-1][0]
+    return path[common_length(np.array(rollout.prompt_ids), np.array(path)) :]
+
+
 def _answered(groups: Sequence[ReplyGroup], codec: ReplyText) -> Iterator[Answered]:
     for row, rollouts, prompt in groups:
         assert prompt
@@ -54,7 +63,7 @@ def _answered(groups: Sequence[ReplyGroup], codec: ReplyText) -> Iterator[Answer
             columns = rollout.columns | ({} if rollout.host is None else {ENVIRONMENTS: rollout.environment})
             seen = prompt._replace(columns=prompt.columns | columns).with_observation(rollout.observation)
             in_thought = codec.opens_in_thought(rollout.prompt_ids)
-            opening, reply = map(codec.tokenizer.vocabulary.decode, (rollout.prompt_ids, rollout.ids))
+            opening, reply = map(codec.tokenizer.vocabulary.decode, (rollout.prompt_ids, ids := _final_ids(rollout)))
             rendered = opening, opening + reply
             messages = rollout.episode.messages if rollout.episode else ()
-            yield Answered(row, seen, rollout.text, rollout.ids, in_thought, rollout.stopped, rendered, messages)
+            yield Answered(row, seen, rollout.text, ids, in_thought, rollout.stopped, rendered, messages)

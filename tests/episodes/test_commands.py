@@ -8,6 +8,9 @@ import pytest
 
 import paddle_post
 from paddle_post.arguments import load_settings
+from paddle_post.common.errors import InputError
+from paddle_post.common.ranks import ONE_PROCESS
+from paddle_post.doctor.rehearsal import Rehearsal
 from paddle_post.inference import generation
 from tests.episodes import user_code
 from tests.episodes.jobs import ROWS, calling_model, code, config, run_job, turns_of
@@ -133,3 +136,13 @@ def test_a_fault_is_named(tiny, tmp_path, capsys, keys, status, message):
 
 def test_inspect_shows_the_tools(tiny, tmp_path, capsys):
     assert '"name": "divide"' in command(capsys, "inspect", "grpo", config(tiny, tmp_path / "out"))[0]
+
+
+@pytest.mark.thorough
+def test_doctor_rehearses_a_job_with_tools_and_checks_them(tiny, tmp_path):
+    def rehearsal(**keys):
+        return Rehearsal(load_settings([str(config(tiny, tmp_path / "out", **keys))], "grpo"), ONE_PROCESS)
+
+    assert "of one process" in rehearsal(tools=None, environment_factory=code("Tally"), reward_funcs=None).run().text
+    with pytest.raises(InputError, match="has no docstring"):
+        rehearsal(tools=[code("uses_tools")])

@@ -112,6 +112,7 @@ def test_turns_form_a_tree_in_which_only_sampled_tokens_are_scored(tiny):
     assert trunk.input_ids.tolist() == [*START, *replies[0], 7, 8, *replies[1]]
     assert branch.input_ids.tolist() == [*START, 7, 8, *replies[1], 9, *replies[2]]
     assert [path.input_ids[path.scored].tolist() for path in (trunk, branch)] == [replies[0] + replies[1], replies[2]]
+    assert rollout.tokens_after_prompt == 12 + 13 and rollout.ids_before_stop == replies[2]
     assert rollout.length == 15 and rollout.text == model.codec.decode(replies[2])
     assert completions(model, [prompt_of(branch.input_ids[:-5], 5)])[0].ids == replies[2]
 

@@ -15,6 +15,7 @@ from paddle_post.inference.steps import Stepper
 from paddle_post.ops import reference
 from paddle_post.ops.gpu import graphs, triton_device
 from tests.evaluation.test_cache import prompts_of, replies
+from tests.evaluation.test_turns import Scripted, episode
 from tests.gpu import launches
 from tests.gpu.stand_ins import Gpu, short_start
 from tests.models.families import build, folder_of, save
@@ -50,6 +51,22 @@ def test_replayed_steps_give_the_cpus_replies(tiny, tmp_path, name, fields, samp
     assert [reply.ids for reply in actual] == [reply.ids for reply in expected]
     assert [reply.entropy for reply in actual] == pytest.approx([reply.entropy for reply in expected], rel=1e-4)
     assert gpu.calls["replay"] >= 3 and gpu.calls["_sample"] == 8
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_5_text"])
+def test_next_turns_give_the_cpus_replies(tiny, name):
+    """One continues its text, and the other rewrites the end of its prompt."""
+
+    def episodes():
+        scripts = (Scripted(lambda turn, end=end: [*[*range(18), *turn][:end], *range(50, 59)]) for end in (23, 16))
+        return [episode(range(18), script, seed) for seed, script in enumerate(scripts)]
+
+    expected = replies(folder_of(name, tiny), episodes())
+    with Gpu().installed():
+        actual = replies(folder_of(name, tiny), episodes(), dtype="float32")
+    assert [reply.turns for reply in actual] == [reply.turns for reply in expected]
+    assert [reply.entropy for reply in actual] == pytest.approx([reply.entropy for reply in expected], rel=1e-4)
 
 
 @pytest.mark.parametrize("failed", ["decoding", "sampling", "graphs"])

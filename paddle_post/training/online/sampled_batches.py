@@ -63,7 +63,7 @@ class SampledBatches:
         job, logged = self._job, self._sampler.reward(groups, step - 1)
         self._groups, self._batch, self._reference_scores = groups, None, None
         self._metrics = sample_metrics(groups, logged, job.rewards.names)
-        tokens = sum(len(rollout.ids) for group in groups for rollout in group.rollouts)
+        tokens = sum(rollout.length for group in groups for rollout in group.rollouts)
         self._metrics["sampled_tokens_per_second"] = round(tokens / (time.monotonic() - self._sampling_began), 1)
         if self._options.log_completions and not job.settings.timing_only:
             log = StepLog(job.settings.output_dir / ROLLOUTS)
