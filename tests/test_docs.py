@@ -57,11 +57,12 @@ def test_the_index_lists_every_page_and_a_job_page_for_every_task():
 
 @pytest.fixture
 def checkout(tiny, tmp_path, monkeypatch):
-    """The example data, and the tiny model in a folder that has the hub model's name."""
+    """The example data, and tiny models in folders that have the hub models' names."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("paddle_post.arguments.settings.user_cache_path", tmp_path.joinpath)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     shutil.copytree(tiny.model(), tmp_path / MODEL)
+    shutil.copytree(tiny.model(seed=1), tmp_path / MODEL.replace("135M", "360M"))
     return tmp_path
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import attention, decoding, passes
-from benchmarks.cases import CASES, HH_FILE, SMALL_MODEL, Case
+from benchmarks.cases import CASES, HH_FILE, SMALL_MODEL, TEACHER_KEY, Case
 from benchmarks.comparison import Comparison
 from benchmarks.random_model import RANDOM_QWEN, random_qwen
 from benchmarks.results import Results
@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     add("data", type=Path, nargs="?", help=f"A folder that holds {files}.")
     add("--only", nargs="+", choices=[*CASES, *_PASSES], default=_USUAL, help=f"Default: {' '.join(_USUAL)}.")
     add("--model", help="For every case, in place of its own model.")
+    add("--teacher", help="For the cases that distil, in place of their own teacher.")
     add("--rows", type=int, help="For every case, in place of its own number.")
     add("--runs", type=int, default=3, help="Of each trainer. With 0, only TRL's variant is chosen.")
     precision = "bfloat16" if machine.has_bfloat16() else "float32"
@@ -45,6 +46,8 @@ def parse_arguments() -> argparse.Namespace:
     for file in (needs[part] for part in args.only if part in needs):
         if not args.data or not (args.data / file).is_file():
             parser.error(f"Give a folder that holds {file}. docs/benchmarks.md says where it comes from.")
+    if args.teacher and not any(TEACHER_KEY in case.keys for name, case in CASES.items() if name in args.only):
+        parser.error("--teacher is for the cases that distil, and --only names none of them.")
     if args.peer_checkout and not (args.peer_checkout / "paddle_post").is_dir():
         parser.error(f"{args.peer_checkout} is not a checkout of paddle-post.")
     if args.runs < 0 or (args.rows is not None and args.rows < 1):
@@ -82,6 +85,8 @@ def main() -> None:
         return
     names = {part: args.model or (CASES[part].model if part in CASES else SMALL_MODEL) for part in args.only}
     models = {name: find_folder(name, args.results.parent) for name in set(names.values())}
+    taught = (part for part in args.only if part in CASES and TEACHER_KEY in CASES[part].keys)
+    teachers = {part: fetch_model(args.teacher or CASES[part].keys[TEACHER_KEY], "--teacher") for part in taught}
     # Neither side is timed on the network.
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", USE_HUB_KERNELS="NO")
     print(machine.describe())
@@ -98,6 +103,8 @@ def main() -> None:
                 passes.show_memory(models[name])
             else:
                 case = replace(CASES[part], model=name, size=args.rows or CASES[part].size)
+                if part in teachers:
+                    case = replace(case, keys=case.keys | {TEACHER_KEY: str(teachers[part])})
                 compare(part, case, models[name], args, Path(folder))
 
 

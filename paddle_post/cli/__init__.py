@@ -26,7 +26,7 @@ _OTHER_COMMANDS = {
     "convert": "Convert a model or a checkpoint.",
     "merge-lora": "Write an adapter and its base as one plain model.",
     "generate": "Sample replies from a model, or from two side by side.",
-    "sample": "Write scored groups of replies for a file of prompts, as data for dpo, kto, rm or sft.",
+    "sample": "Write groups of replies for a file of prompts, with any rewards, as data for dpo, kto, rm or sft.",
     "compare": "Score several models' replies to the same prompts, and say which is better.",
     "evaluate": "Run lm-eval tasks on one model or several.",
     "report": "Write one HTML page about runs.",

@@ -11,6 +11,8 @@ from benchmarks.random_model import RANDOM_QWEN
 
 HH_FILE = "hh_harmless_test.jsonl.gz"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+TEACHER_KEY = "teacher_model_name_or_path"
 FAST_ATTENTION = {"use_flash_attention": True, "use_attn_mask_start_row_indices": True, "device": "cpu"}
 
 _ATTENTION, _MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
@@ -57,6 +59,8 @@ class Case:
 _DPO = Case("dpo", HH_FILE, rows.hh_pairs, 64, 8, 4)
 _BARE_QUESTIONS = Case("grpo", "gsm8k_train.jsonl", rows.gsm8k_prompts, 8, 2, 1, _GRPO)
 _FEW_SHOT = replace(_BARE_QUESTIONS, read=partial(rows.gsm8k_prompts, shots=4), size=4)
+_TAUGHT = {TEACHER_KEY: LARGER_MODEL, "max_completion_length": 96}
+_DISTILL = Case("distill", "gsm8k_train.jsonl", rows.gsm8k_prompts, 16, 8, 4, _TAUGHT)
 
 CASES = {
     "dpo": _DPO,
@@ -66,10 +70,12 @@ CASES = {
     "rm": Case("rm", "oasst_trees.jsonl", rows.oasst_lists, 16, 4, 2),
     "grpo": _BARE_QUESTIONS,
     "grpo_few_shot": _FEW_SHOT,
+    "distill": _DISTILL,
+    "distill_few_shot": replace(_DISTILL, read=_FEW_SHOT.read, size=8),
     "nf4": replace(
         _DPO,
         size=16,
-        model="HuggingFaceTB/SmolLM2-360M-Instruct",
+        model=LARGER_MODEL,
         keys=_LORA | {"weight_quantize_algo": "nf4", "recompute": True},
         baselines={"plain LoRA": _LORA},
         has_trl=False,
