@@ -106,6 +106,8 @@ def growth(task: str, model: str, steps: int, settled: int, changes: dict[str, A
         }
         if task in ("grpo", "online_dpo"):
             keys |= {"reward_funcs": [f"{__file__}:evenness"], "num_generations": 4, "max_completion_length": 8}
+        elif task == "distill":
+            keys |= {"teacher_model_name_or_path": str(folder / "reference"), "max_completion_length": 8}
         elif task != "rm":
             keys |= {"eval_replies": 2, "eval_reply_length": 8}
         (folder / "args.json").write_text(json.dumps(keys | (changes or {})))

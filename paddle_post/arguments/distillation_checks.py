@@ -40,5 +40,7 @@ def idle_distillation_keys(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "train_on_inputs last_turn_only", "distill_on is samples, so only sampled tokens are scored"
         return
     still_read = {"temperature", *(field.name for field in fields(RewardOptions))}
+    if settings.evaluates and training.eval_replies != 0:  # by the replies to dev prompts
+        still_read |= {"max_completion_length", "sampling_batch_size"}
     of_sampling = (field.name for field in (*fields(OnlineOptions), *fields(PromptDataOptions)))
     yield " ".join(name for name in of_sampling if name not in still_read), "distill_on is data, so nothing is sampled"

@@ -29,6 +29,8 @@ def test_the_student_comes_closer_and_the_verdict_says_so(tiny, tmp_path, capsys
     shown = "".join(capsys.readouterr())
     assert "Verdict on step 8: better" in shown and "KL(teacher || student)" in shown
     assert ("a change of -" in shown) == (distill_on == "samples")
+    card = (output / "README.md").read_text()
+    assert "Its teacher was" in card and str(tiny.folder) not in card
     command(capsys, "report", output, "--output", tmp_path / "report.html")
 
 

@@ -79,6 +79,8 @@ def _what_it_is(settings: Settings, lineage: Lineage, ancestor: str | None) -> s
     sentences = [f"{kind} {base}, trained by {TASKS[settings.task].method} with paddle-post."]
     if ancestor:
         sentences.append(f"{base} was made from {_code(ancestor)}.")
+    if settings.teacher_name:
+        sentences.append(f"Its teacher was {_code(public_name(settings.teacher_name))}.")
     if is_adapter and lineage.is_local:
         sentences.append(f"The adapter needs the weights of {base}; `paddle-post merge-lora` joins the two.")
     if lineage.first_adapter:

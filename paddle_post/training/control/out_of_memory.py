@@ -62,5 +62,8 @@ def _remedies(settings: Settings, layout: Layout, on_gpu: bool) -> list[str]:
         f"a lower max_seq_len (now {data.max_seq_len}), which bounds a pack. Longer examples follow long_samples": True,
         "lora: true": not model.lora,
         "weight_quantize_algo: nf4": model.lora and model.weight_quantize_algo != "nf4",
+        "teacher_quantize_algo: nf4": getattr(model, "teacher_quantize_algo", "nf4") != "nf4",
+        "distill_on: data with teacher_top_k, which frees the teacher before training": settings.teacher_name
+        and not settings.teacher_top_k,
     }
     return [remedy for remedy, applies in remedies.items() if applies]
