@@ -44,9 +44,9 @@ class Reference:
         self._digest = (job.reference_model or job.model).digest
         done = start.state.step
         self._updated_after = (done - 1) // self._period * self._period if self._period and done else 0
-        self._cache = None
+        self._cache, rounding = None, arithmetic(job)  # on every rank, since CPU ranks must agree on their precision
         if job.ranks.leads and not self._updated_after and self._digest != RANDOM:
-            key = value_digest([CACHE_VERSION, self._digest, arithmetic(job)])
+            key = value_digest([CACHE_VERSION, self._digest, rounding])
             self._cache = ReferenceCache(job.settings.cache_dir / "reference" / key)
         self._begin(done, is_policy=start.checkpoint is None and self.is_starting_model and not is_watched)
         self.scores = job.ranks.leader(lambda: self._known_scores(start))

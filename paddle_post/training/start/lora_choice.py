@@ -57,8 +57,9 @@ def able_to_stop(
     if may_unfreeze:
         logger.info(
             "The head trains too, so that the model can learn to stop: %s. To keep it frozen, which needs less "
-            "memory, set lora_modules_to_save to other modules, such as norm.",
+            "memory, set lora_modules_to_save to other modules, such as %s.",
             fault,
+            spec.final_norm.name.split(".")[1],
         )
         return replace(lora, trained=lora.trained | {head})
     logger.warning(
