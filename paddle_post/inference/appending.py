@@ -44,7 +44,7 @@ def append(
 
     kept: dict[int, Sequence[Tensor]] = {}
     rope_rows = table_rows(model.config, positions, np.repeat(is_long, counts))
-    context = Context(rope_rows, segments_of(parents, ends), past=past, kept=kept, cache=layers)
+    context = Context(rope_rows, segments_of(parents, ends), past=past, kept=kept, cache=layers, only_fills_cache=True)
     model.forward(ops.to_device([token for run in runs.values() for token in run], "int32"), context)
     for pool, slots in state_slots.items():
         pool.write(slots, ops.to_device(np.arange(len(rows)), "int32"), kept)

@@ -212,7 +212,7 @@ class _Round:
         Equal prompts come together, and are held once.
         """
         cache, common = self._cache, None
-        for pack in self._prefiller.packs(self._sequences):
+        for pack in self._prefiller.packs(self._sequences, read=[1] * len(self._sequences)):
             for end, alike in groupby(pack.nodes.items(), lambda item: int(item[1][-1])):
                 numbers = [number for number, _ in alike]
                 nodes, members = pack.nodes[numbers[0]], [self._rows[number] for number in numbers]

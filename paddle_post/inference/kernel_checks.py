@@ -39,7 +39,13 @@ def check_divergence(config: DecoderConfig, layout: Layout, ranks: Ranks, beta: 
     from paddle_post.kernels.cases.divergence import DivergenceCase
 
     rows = -(-config.spec.vocab_size // layout.tensor)
-    case = DivergenceCase(vocabulary=rows, beta=beta, is_stored=is_stored, dtype=config.head_precision.name)
+    case = DivergenceCase(
+        vocabulary=rows,
+        beta=beta,
+        is_stored=is_stored,
+        cap=config.spec.logit_soft_cap,
+        dtype=config.head_precision.name,
+    )
     _check(ranks, [first_contact.of_case(case.checkable())])
 
 

@@ -15,6 +15,7 @@ from paddle_post.data.example import common_length
 from paddle_post.inference.carried_states import CarriedStates
 from paddle_post.inference.requests import Continuation, Likelihood
 from paddle_post.models.context import Context, forest_attention, segments_of, table_rows
+from paddle_post.ops.mask import places_among
 from paddle_post.packing.forest import Edges, Forest, marked_long
 from paddle_post.packing.trie import Ints
 from paddle_post.parallel.decoding import Decoding
@@ -114,9 +115,7 @@ class Prefiller:
             context = replace(context, outputs=ops.to_device(rows), output_rows=rows)
         states = self.model.forward(ops.to_device(forest.tokens[carried:]), context)
         if outputs is not None:
-            states = paddle.gather(
-                states, ops.to_device(outputs[:-1].searchsorted(np.arange(len(forest.tokens))), "int32")
-            )
+            states = paddle.gather(states, ops.to_device(places_among(outputs, len(forest.tokens))))
         elif carried:
             states = paddle.concat([paddle.gather(last.states, carried_rows), states])
 

@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from paddle_post import ops
 from paddle_post.models.config import DecoderConfig
+from paddle_post.ops.mask import places_among
 from paddle_post.ops.paged import Segments
 from paddle_post.packing.forest import SQUARE_TOKENS, Forest
 from paddle_post.packing.trie import Ints
@@ -73,6 +74,7 @@ class Context:
     past: dict[int, Sequence[Tensor]] = field(default_factory=dict)
     kept: dict[int, Sequence[Tensor]] | None = None
     cache: Mapping[int, CachedLayer] = field(default_factory=dict)  # in decoding, by layer
+    only_fills_cache: bool = False  # the pass's result is not read
 
     @classmethod
     def idle(cls, token: Tensor) -> "Context":
@@ -86,7 +88,7 @@ class Context:
     def only_outputs(self) -> "Context":
         """For layers that compute nothing of the other tokens, but attend to their keys."""
         assert self.output_rows is not None
-        all_tokens = self, _places(self.output_rows, self.positions.shape[0])
+        all_tokens = self, ops.to_device(places_among(self.output_rows, self.positions.shape[0]))
         return replace(self, positions=self.of_outputs(self.positions), outputs=None, all_tokens=all_tokens)
 
     def attention(self, options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -101,13 +103,6 @@ class Context:
             return self.attend(options, q, k, v)
         q = paddle.concat([paddle.zeros([past, *q.shape[1:]], q.dtype), q])
         return self.attend(options, q, k, v)[past:].contiguous()
-
-
-def _places(rows: Ints, tokens: int) -> Tensor:
-    """Each token's place among `rows`. The other tokens get any place, and spread evenly over them."""
-    places = np.arange(tokens, dtype=np.int32) % max(len(rows), 1)
-    places[rows] = np.arange(len(rows))
-    return ops.to_device(places)
 
 
 def segments_of(parents: Ints, ends: Ints | None = None) -> ops.ForestSegments:
@@ -134,16 +129,11 @@ def forest_attention(config: DecoderConfig, forest: Forest, outputs: Ints | None
     def mask_of(window: int | None, only_outputs: bool) -> ops.ForestMask:
         return ops.ForestMask(forest.start_rows, window, ops.to_device, queries if only_outputs else None)
 
-    @cache
-    def places() -> Tensor:
-        assert queries is not None
-        return _places(queries, len(forest.tokens))
-
     def attend(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         mask = mask_of(options.window, options.only_outputs)
         settings = (config.tiled_attention, config.precision, options.sinks, options.soft_cap)
         q = q if mask.queries is None else paddle.gather(q, mask.device_query_rows)
         mixed = ops.attention(q, k, v, mask.square if is_square else mask, *settings)
-        return mixed if mask.queries is None else ops.take_rows(mixed, places())
+        return mixed if mask.queries is None else ops.take_rows(mixed, mask.device_query_places)
 
     return attend

@@ -164,6 +164,8 @@ class Decoder(nn.Layer):
             if self.layers[0].index in spec.sources:
                 hidden = hidden[: only_outputs.positions.shape[0]].contiguous()
         for layer in self.layers:
+            if context.only_fills_cache and spec.skips_unscored and not layer.mixer.has_cache:
+                continue
             hidden = layer(hidden, contexts.get(layer.index, every_token), carried)
         if not self.is_last:
             return carried.joined(hidden)

@@ -12,6 +12,13 @@ from paddle_post.kernels.attention_blocks import BlockMask
 from paddle_post.packing.trie import Ints
 
 
+def places_among(rows: Ints, tokens: int) -> Ints:
+    """Each token's place among `rows`. The other tokens get any place, and spread evenly over them."""
+    places = np.arange(tokens, dtype=np.int32) % max(len(rows), 1)
+    places[rows] = np.arange(len(rows))
+    return places
+
+
 @dataclass(frozen=True, eq=False)
 class ForestMask:
     """Query `i` sees key `j` when `j <= i < start_rows[j]` and `j` is less than `window` levels above `i`.
@@ -48,6 +55,10 @@ class ForestMask:
     @cached_property
     def device_query_rows(self) -> Tensor:
         return self.to_device(self.query_rows)
+
+    @cached_property
+    def device_query_places(self) -> Tensor:
+        return self.to_device(places_among(self.query_rows, len(self.start_rows)))
 
     @cached_property
     def is_windowed(self) -> bool:

@@ -274,12 +274,15 @@ class ParameterStore:
                 bucket.finish_gathering()
 
     def _buckets_for(self, parameters: list[Tensor], stage: int, matrices: bool) -> list[Bucket]:
-        """Groups parameters by type, by being frozen and by being experts. A tied head uses the embedding's bucket."""
-        alike: dict[tuple[bool, bool, Any], list[Tensor]] = {}
+        """Groups parameters by type, by being frozen and by being experts. The embedding is alone, for a tied head."""
+        alike: dict[tuple[bool, bool, Any, bool], list[Tensor]] = {}
         for parameter in parameters:
             if parameter.is_matrix == matrices:
-                alike.setdefault((parameter.trainable, parameter.is_expert, parameter.dtype), []).append(parameter)
-        for (trains, is_expert, _), members in alike.items():
+                is_embedding = parameter.hf_placements[0].name == EMBEDDING
+                alike.setdefault((parameter.trainable, parameter.is_expert, parameter.dtype, is_embedding), []).append(
+                    parameter
+                )
+        for (trains, is_expert, *_), members in alike.items():
             if not hasattr(members[0], "bucket_index"):
                 members[0].bucket_index = len(self._buckets)
                 holders = self._groups.of_experts if is_expert else self._groups.of_dense

@@ -7,6 +7,7 @@ from tests.evaluation.test_cache import prompts_of, replies
 from tests.gpu.stand_ins import Gpu
 from tests.gpu.test_trainer import on_gpu
 from tests.models.families import DPO, build, save
+from tests.models.helpers import sft
 from tests.tiny import metrics, weights, write_rows
 
 pytestmark = pytest.mark.thorough
@@ -36,6 +37,17 @@ def test_a_step_is_the_cpus(tiny, tmp_path, folder):
     for key, values in weights(expected).items():
         np.testing.assert_allclose(weights(actual)[key], values, atol=1e-5, err_msg=key)
     assert gpu.calls["attention_forward"] and not gpu.races
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora": True, "lora_target_modules": ["all-linear"], "recompute": True}])
+def test_a_step_in_bfloat16_is_near_it(tiny, tmp_path, folder, changes):
+    rows = write_rows(tmp_path / "chat.jsonl", [{"prompt": "a red cat", "completion": "sat down"}])
+    keys = changes | {"model_name_or_path": folder, "train_dataset_path": rows, "max_steps": 1, "max_seq_len": 128}
+    expected = sft(tiny, tmp_path / "cpu", **keys)
+    with on_gpu():
+        actual = sft(tiny, tmp_path / "gpu", **keys, bf16=True)
+    for name in ("loss", "grad_norm"):
+        assert metrics(actual, name) == pytest.approx(metrics(expected, name), rel=0.05)
 
 
 def test_replies_are_the_cpus(folder):

@@ -15,6 +15,7 @@ from paddle_post.inference.model import InferenceOptions, LanguageModel
 from paddle_post.inference.requests import Continuation
 from paddle_post.models.families import parse_spec
 from tests.evaluation.commands import command
+from tests.evaluation.test_turns import START, TOOL_RESULT, Scripted, completions, episode
 from tests.models.families import DPO, folder_of
 from tests.models.helpers import sft
 from tests.models.published import PUBLISHED
@@ -49,6 +50,13 @@ def test_training_skips_unscored_tokens_in_the_layers_that_reuse_keys(tiny, tmp_
     sft(tiny, tmp_path / "out", model_name_or_path=folder, train_dataset_path=rows, max_steps=1)
     assert rows_by_layer[0] == rows_by_layer[1] and min(rows_by_layer[1]) > 90
     assert {count for layer in REUSING for count in rows_by_layer[layer]} == {len("sat") + 1}
+
+
+def test_a_prompt_and_a_tools_result_go_through_those_layers_only_with_their_last_token(folder, rows_by_layer):
+    script = Scripted(lambda first: [*START, *first, *TOOL_RESULT])
+    completions(LanguageModel(str(folder), InferenceOptions()), [episode(START, script, 0)])
+    assert sum(count > 1 for count in rows_by_layer[1]) == 2
+    assert {count for layer in REUSING for count in rows_by_layer[layer]} == {1}
 
 
 def test_likelihoods_are_right_where_an_earlier_pack_skipped_the_tokens_that_they_score(folder):

@@ -80,14 +80,15 @@ def test_the_default_adapter_covers_the_mixers_and_peft_loads_it(tiny, tmp_path,
     np.testing.assert_allclose(ours, peer_scores(tiny, PeftModel.from_pretrained(load(folder), output)), rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_5_moe_text", "lfm2", "nemotron_h"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_5_moe_text", "lfm2", "nemotron_h", "gemma4_text", "gpt_oss"])
 def test_transformers_gives_a_reward_models_scores(tiny, tmp_path, name):
     output = tiny.train(tmp_path / "out", "rm", model_name_or_path=folder_of(name, tiny), max_steps=1)
-    kind = AutoConfig.from_pretrained(output).architectures[0]
+    config = AutoConfig.from_pretrained(output)
+    kind = config.architectures[0]
     if not (classifier := getattr(transformers, kind, None)):  # as docs/reward_models.md has it
         family = getattr(transformers, kind.replace("ForSequenceClassification", "PreTrainedModel"))
         classifier = type(kind, (GenericForSequenceClassification, family), {})
-    peer, tokenizer = classifier.from_pretrained(output), PreTrainedTokenizerFast.from_pretrained(output)
+    peer, tokenizer = classifier.from_pretrained(output, config=config), PreTrainedTokenizerFast.from_pretrained(output)
     batch = tokenizer.apply_chat_template(dev_conversations(tiny), padding=True, return_dict=True, return_tensors="pt")
     with torch.no_grad():
         expected = peer(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits.view(-1, 2)

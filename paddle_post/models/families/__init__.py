@@ -121,7 +121,7 @@ FAMILIES = {
     "ernie4_5": Family("Ernie4_5", dense.ernie, _ERNIE | {"num_key_value_heads": 2, "head_dim": 128}),
     "gemma2": Family("Gemma2", dense.gemma2, _GEMMA2, dense.gemma_ends),
     "gemma3_text": Family("Gemma3Text", dense.gemma3, _GEMMA, dense.gemma_ends),
-    "gemma4_text": Family("Gemma4Text", gemma4.layer, gemma4.DEFAULTS, gemma4.ends),
+    "gemma4_text": Family("Gemma4", gemma4.layer, gemma4.DEFAULTS, gemma4.ends),
     "granite": Family("Granite", dense.granite, ends=_granite_ends),
     "olmo2": Family("Olmo2", dense.olmo2, _EPSILON),
     "olmo3": Family("Olmo3", dense.olmo3, _EPSILON | {"sliding_window": 4096, "rope_theta": 5e5}),

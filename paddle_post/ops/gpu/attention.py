@@ -11,7 +11,7 @@ from paddle_post.kernels.attention_blocks import BlockMask
 from paddle_post.kernels.device import dtype_of
 from paddle_post.ops import reference
 from paddle_post.ops.devices import FLOAT32, Precision
-from paddle_post.ops.gpu import flashmask, triton_device
+from paddle_post.ops.gpu import flashmask, linear, triton_device
 from paddle_post.ops.gradients import apply
 from paddle_post.ops.mask import ForestMask
 
@@ -42,7 +42,7 @@ def _on_kernel(
 ) -> Tensor:
     """The kernel has a row for every token. It skips nearly all the work of a block of tokens that has no query."""
     if mask.queries is not None:
-        q = paddle.scatter(paddle.zeros([k.shape[0], *q.shape[1:]], q.dtype), mask.device_query_rows, q)
+        q = linear.take_rows(q, mask.device_query_places)
     out = apply(_Attention, q.contiguous(), k.contiguous(), v.contiguous(), sinks, mask.blocks, soft_cap)
     return out if mask.queries is None else paddle.gather(out, mask.device_query_rows)
 
