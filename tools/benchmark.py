@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import attention, decoding, passes
+from benchmarks.agent import AGENT, warmed_up
 from benchmarks.cases import CASES, HH_FILE, SMALL_MODEL, TEACHER_KEY, Case
 from benchmarks.comparison import Comparison
 from benchmarks.random_model import RANDOM_QWEN, random_qwen
@@ -72,9 +73,12 @@ def compare(name: str, case: Case, model: Path, args: argparse.Namespace, work: 
     comparison.run(args.runs)
 
 
-def find_folder(name: str, results_folder: Path) -> Path:
+def find_folder(name: str, args: argparse.Namespace) -> Path:
+    results_folder = args.results.parent.resolve()
+    if name == AGENT:
+        return warmed_up(results_folder, fetch_model(SMALL_MODEL, "--model"), args.data / CASES["episodes"].file)
     if name == RANDOM_QWEN:
-        return random_qwen(results_folder.resolve(), fetch_model(SMALL_MODEL, "--model"))
+        return random_qwen(results_folder, fetch_model(SMALL_MODEL, "--model"))
     return fetch_model(name, "--model")
 
 
@@ -84,7 +88,7 @@ def main() -> None:
         print(Results(args.results).summary())
         return
     names = {part: args.model or (CASES[part].model if part in CASES else SMALL_MODEL) for part in args.only}
-    models = {name: find_folder(name, args.results.parent) for name in set(names.values())}
+    models = {name: find_folder(name, args) for name in set(names.values())}
     taught = (part for part in args.only if part in CASES and TEACHER_KEY in CASES[part].keys)
     teachers = {part: fetch_model(args.teacher or CASES[part].keys[TEACHER_KEY], "--teacher") for part in taught}
     # Neither side is timed on the network.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import rows
+from benchmarks.agent import AGENT
 from benchmarks.random_model import RANDOM_QWEN
 
 HH_FILE = "hh_harmless_test.jsonl.gz"
@@ -19,11 +20,13 @@ _ATTENTION, _MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_p
 _LORA = {"lora": True, "lora_rank": 8, "lora_target_modules": [*_ATTENTION, *_MLP]}
 _DELTA_NET = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
 _HYBRID_LORA = _LORA | {"lora_target_modules": [*_ATTENTION, *_MLP, *_DELTA_NET]}
+_USER_CODE = Path(__file__).with_name("gsm8k_reward.py")
 _GRPO = {
     "num_generations": 8,
     "max_completion_length": 96,
-    "reward_funcs": [f"{Path(__file__).with_name('gsm8k_reward.py')}:reward"],
+    "reward_funcs": [f"{_USER_CODE}:reward"],
 }
+_EPISODES = {"tools": [f"{_USER_CODE}:calculate"], "max_tool_calling_iterations": 2, "max_completion_length": 256}
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ CASES = {
     "rm": Case("rm", "oasst_trees.jsonl", rows.oasst_lists, 16, 4, 2),
     "grpo": _BARE_QUESTIONS,
     "grpo_few_shot": _FEW_SHOT,
+    "episodes": replace(_BARE_QUESTIONS, size=4, model=AGENT, keys=_GRPO | _EPISODES),
     "distill": _DISTILL,
     "distill_few_shot": replace(_DISTILL, read=_FEW_SHOT.read, size=8),
     "nf4": replace(
