@@ -87,13 +87,13 @@ def _mixer(job: PlannedJob, spec: MixerSpec, tokens: float) -> Activations:
 
 
 def _linear_attention(job: PlannedJob, spec: LinearAttentionSpec, tokens: float) -> Activations:
-    """The convolution and the gated norm keep their inputs, and on a GPU the scan does too. None keeps a state."""
+    """The convolution and the gated norm keep their inputs. The scan keeps neither its input nor a state."""
     low, heads = job.activation_bytes, spec.local_heads(job.layout.tensor)
     channels, values = sum(heads.sections), heads.heads * heads.value_dim
     linears = sum(_inputs(job, linear, tokens) + _adapter(job, linear, tokens) for linear in spec.linears())
     kept, at_work = channels + 2 * values, 2 * channels + 2 * values
-    if job.device == "gpu":  # its backward pass makes each chunk's state again, and that state's gradient
-        kept, at_work = kept + channels, at_work + 2 * values + 2 * math.prod(heads.state_shape) / CHUNK
+    if job.device == "gpu":  # each chunk's state and its gradient, and what the delta rule solves for
+        at_work += 2 * math.prod(heads.state_shape) / CHUNK + heads.is_delta * (2 * values + 3 * heads.heads * CHUNK)
     return Activations(linears + (2 if job.precision == "bf16" else low) * tokens * kept, low * tokens * at_work)
 
 
