@@ -19,6 +19,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from paddle_post.kernels.device import Array, Device, Pointer, itemsize
+from tools.kernels.remembered_types import remembering_types
 
 # Each argument gets a range of made-up addresses, far from the others, so an address says which argument it came from.
 _RANGE_BITS = 48
@@ -116,6 +117,7 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(interpreter._patch_lang(_interpreting.__wrapped__).restore)  # type: ignore[attr-defined]
         stack.enter_context(patch.dict(vars(_BUILDER), changes))
+        stack.enter_context(remembering_types())
         stack.enter_context(patch.object(triton.JITFunction, "__call__", _call))
         # `_binary` checks for overflow at a fraction of the cost.
         stack.enter_context(
