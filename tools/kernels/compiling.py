@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -86,6 +87,7 @@ def build(case: KernelCase, card: Card) -> list[Build]:
     return [_examined(compiled, card) for compiled in device.compiled.values()]
 
 
+@cache  # many cases share a build
 def _examined(compiled: Any, card: Card) -> Build:
     with tempfile.TemporaryDirectory() as folder:
         (cubin := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
