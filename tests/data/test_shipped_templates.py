@@ -2,15 +2,18 @@
 
 import datetime
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
 
 from paddle_post.data import ChatTokenizer
 from tests.data.helpers import chat, oracle, real_template, scored_replies, text_of, write_tokenizer
+from tests.tiers import in_tier
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+VARIANTS = [name for name in NAMES if re.search(r"_v\d|_training", name)]
 # These refuse reasoning until their thinking is turned on (row 2).
 REFUSED_ROWS = {name: {2} for name in ("deepseekv3_v5", "deepseekv3_v6", "gemma4_v6")}
 REFUSED_ROWS |= {f"gemma4_v{number}{kind}": {2} for number in (7, 8, 9) for kind in ("", "_training")}
@@ -47,7 +50,7 @@ def reference_ids(reference, messages, tools=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", in_tier(NAMES, thorough=VARIANTS))
 def test_ids_equal_transformers_and_each_reply_is_scored_once(sft, tmp_path, name):
     folder = write_tokenizer(tmp_path / name, real_template(name))
     tokenizer, reference = ChatTokenizer.load(folder), oracle(folder)

@@ -8,6 +8,7 @@ from tests.distill.jobs import TEACHER, config, run_job
 from tests.launching import Job, launch_cases, logged_steps
 from tests.models.families import folder_of
 from tests.online.jobs import ending_often, rollouts, sampled_ids
+from tests.tiers import in_tier
 from tests.tiny import assert_close_weights, assert_identical_run, metrics, weights
 
 RUN = {"max_steps": 3, "do_eval": True}
@@ -30,6 +31,7 @@ CASES = {
     "context-stored": ("stored", CP2),
     "experts": ("experts", EP2),
 }
+CASES = in_tier(CASES, thorough=["data", "stage3-stored", "pipeline-stored", "context-stored"])
 
 
 def keys_of(tiny, job):
@@ -62,6 +64,7 @@ def test_two_ranks_agree_with_one_process(tiny, runs, case):
     assert_close_weights(weights(ours), final, start)
 
 
+@pytest.mark.thorough
 def test_killed_ranks_resume_to_the_same_replies_and_weights(tiny, tmp_path):
     killed, whole = (config(tiny, tmp_path / name, max_steps=12, save_steps=3) for name in ("killed", "whole"))
     with Job(2, [["distill", killed]], killed) as job:

@@ -80,6 +80,7 @@ def test_a_kernel_that_failed_its_check_is_not_used(tiny, tmp_path, failed):
     assert unused == {"decoding": {"_attend_to_pages", "replay"}, "sampling": {"_sample"}, "graphs": {"replay"}}[failed]
 
 
+@pytest.mark.thorough
 def test_grpo_gives_the_cpus_numbers(tiny, tmp_path):
     rows = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "red cat"}, {"prompt": "a blue dog"}])
     keys = {"train_dataset_path": rows, "max_steps": 2, "global_batch_size": 1, "num_generations": 3}

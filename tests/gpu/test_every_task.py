@@ -6,10 +6,12 @@ from paddle_post.arguments import TASKS
 from tests.gpu.stand_ins import Gpu
 from tests.models.families import build, save
 from tests.online.jobs import run_job
+from tests.tiers import in_tier
 from tests.tiny import metrics, write_rows
 
 SHORT = {"max_steps": 2, "global_batch_size": 2, "learning_rate": 1e-2, "warmup_steps": 0, "shuffle": False}
 ONLINE = {"num_generations": 3, "max_completion_length": 3, "do_eval": False}
+DENSE, ROUTED = ([(task, family) for task in TASKS] for family in ("qwen3", "qwen3_moe"))
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +22,7 @@ def models(tiny, tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(("task", "family"), in_tier(DENSE + ROUTED, plain=[*DENSE, ("dpo", "qwen3_moe")]))
 def test_two_steps_give_the_cpus_numbers(tiny, models, tmp_path, task, family):
     def train(name):
         keys = SHORT | {"model_name_or_path": models[family]}

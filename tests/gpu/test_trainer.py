@@ -14,6 +14,7 @@ from paddle_post.training.trainer import Trainer
 from tests.gpu.stand_ins import Gpu, short_start
 from tests.launching import launch_cases
 from tests.shared_data import ROOT
+from tests.tiers import in_tier
 from tests.tiny import assert_identical_run, assert_same_run, metrics, read_lines, weights, write_rows
 
 STEPS = {"max_steps": 2, "global_batch_size": 4, "max_seq_len": 256}  # several packs a step
@@ -35,6 +36,7 @@ LAYOUTS = {
     "sequence": ("kto-lora", {"tensor_parallel_degree": 2, "sequence_parallel": True}),
     "pipeline": ("dpo", {"pipeline_parallel_degree": 2}),
 }
+LAYOUTS = in_tier(LAYOUTS, thorough=["stage1", "tensor"])
 ON_EVERY_RANK = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})
@@ -191,7 +193,7 @@ def test_what_hosts_tell_each_other_never_touches_the_gpu(runs, layouts):
     assert "shard.py" in waits and "fleet_ranks.py" not in waits
 
 
-@pytest.mark.parametrize("layout", ["data", "stage1", "stage2"])
+@pytest.mark.parametrize("layout", [name for name in ("data", "stage1", "stage2") if name in LAYOUTS])
 def test_gradients_leave_while_the_backward_pass_runs(runs, layouts, layout):
     steps = [line["events"] for line in read_lines(runs.folder / "events.jsonl") if line["run"] == layout]
     assert len(steps) == 2

@@ -27,6 +27,7 @@ def test_check(change, status):
     assert result.returncode == status and ("FAULT error" in result.stdout) == bool(status), result.stdout
 
 
+@pytest.mark.thorough
 def test_every_benchmark_runs_at_toy_sizes():
     result = tool("bench", "--interpret")
     assert result.returncode == 0 and result.stdout.count("(target ") >= 6, result.stdout + result.stderr

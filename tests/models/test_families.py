@@ -20,6 +20,7 @@ from paddle_post.models.families import parse_spec
 from tests.evaluation.commands import command
 from tests.models.families import DPO, FAMILIES, YARN, assert_same_update, folder_of, train_by_torch
 from tests.models.helpers import sft
+from tests.tiers import in_tier
 from tests.tiny import metrics
 from tests.weights.helpers import assert_same, convert, load, logits, shards
 
@@ -28,6 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings",
 SIZES = {"vocab_size": 9, "hidden_size": 256, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 32}
 # What PaddleNLP lacks for those of its own types. It has none of the others.
 LACKS = {"biased_llama": "attention_bias", "yarn": "yarn", "linear": None, "qwen2": None, "mistral": None}
+# Between them they have fused, latent, stacked and reused projections, and those of each mixer.
+ADAPTED = "qwen3 phi3 gemma4_text qwen2_moe granitemoe deepseek_v3 gpt_oss qwen3_next lfm2 nemotron_h".split()  # noqa: SIM905
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -72,6 +75,7 @@ def test_it_trains_as_a_plain_torch_loop_does_and_loads_back(tiny, name, tmp_pat
     assert shards(output).keys() == shards(folder).keys()
 
 
+@pytest.mark.parametrize("name", in_tier(list(FAMILIES), plain=ADAPTED))
 def test_its_adapter_trains_as_pefts_does_and_merges(tiny, name, tmp_path, capsys):
     folder, lora = folder_of(name, tiny), {"lora": True, "lora_rank": 2, "lora_target_modules": ["all-linear"]}
     start = tiny.train(

@@ -48,6 +48,7 @@ def test_tiny_models(tiny, tmp_path, changes):
     assert_scores_match(tiny.config(tmp_path / "out", model_name_or_path=model), model, sides)
 
 
+@pytest.mark.thorough
 def test_smollm2_on_hh_rlhf(tiny, tmp_path):
     with gzip.open(shared_file("data/hh_harmless_test.jsonl.gz"), "rt") as file:
         brief = (row for row in map(json.loads, file) if len(row["chosen"] + row["rejected"]) < 900)

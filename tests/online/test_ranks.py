@@ -7,6 +7,7 @@ import pytest
 from tests.launching import Job, launch_cases, logged_steps, rank_logs
 from tests.models.families import folder_of
 from tests.online.jobs import config, ending_often, rollouts, run_job, sampled_ids
+from tests.tiers import in_tier
 from tests.tiny import assert_close_weights, assert_identical_run, metrics, weights
 
 RUN = {"max_steps": 3, "do_eval": True, "num_generations_eval": 2, "sampling_batch_size": 5}
@@ -31,6 +32,7 @@ CASES = {
     "experts-pipeline": ("experts", 4, EP2 | PP2),
     "tensor-stage3-qlora": ("qlora", 4, TP2 | {"sharding": "stage3"}),
 }
+CASES = in_tier(CASES, thorough=["data", "tensor", "experts-pipeline", "tensor-stage3-qlora"])
 
 
 def keys_of(tiny, job):

@@ -6,6 +6,7 @@ import torch
 
 from tests.launching import launch_cases
 from tests.models.families import build, folder_of, save
+from tests.tiers import in_tier
 from tests.tiny import metrics, weights
 
 # Six rows a step in packs of one or two, and then a step of one row, which leaves replicas without a token.
@@ -45,6 +46,18 @@ CASES = {
     "context-sequence": ("olmo", 4, CP2 | TP2_SP),
     "context-pipeline": ("phi", 4, CP2 | PP2),
 }
+CASES = in_tier(
+    CASES,
+    thorough=[
+        "experts-sequence-lora",
+        "experts-sequence-shared",
+        "experts-stage1-of-4",
+        "experts-stage2",
+        "experts-and-copies",
+        "context-sequence",
+        "context-pipeline",
+    ],
+)
 # The case that wrote the checkpoint, and the layout that goes on from it.
 RESUMES = {"experts-pipeline": {"expert_parallel_degree": 4}, "experts-stage3": CP2 | PP2, "context4-stage3": TP2_SP}
 

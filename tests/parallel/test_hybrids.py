@@ -5,6 +5,7 @@ import pytest
 
 from tests.launching import launch_cases
 from tests.models.families import DPO, folder_of
+from tests.tiers import in_tier
 from tests.tiny import metrics, weights
 
 RUN = DPO | {"save_steps": 1, "learning_rate": 0.02}
@@ -28,6 +29,7 @@ CASES = {
     "gemma4-experts": ("gemma4_moe", "rm", {}, SEQUENCE, EXPERT | {"sharding": "stage2"}),
     "gpt_oss": ("gpt_oss", "dpo", {}, TENSOR, CONTEXT),
 }
+CASES = in_tier(CASES, plain=["qwen3_5", "nemotron", "granite-sampled", "gemma4"])
 
 
 def job_keys(tiny, name):

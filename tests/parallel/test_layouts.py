@@ -9,6 +9,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.models.families import parse_spec
 from paddle_post.parallel.layout import choose_layout
 from tests.launching import isolated, launch_cases, launcher, rank_logs, started
+from tests.tiers import in_tier
 from tests.tiny import assert_same_run, read_lines, script, weights
 
 TP2, PP2, SP = {"tensor_parallel_degree": 2}, {"pipeline_parallel_degree": 2}, {"sequence_parallel": True}
@@ -26,6 +27,7 @@ LAYOUTS = {
     "pp4-virtual2": (4, {"pipeline_parallel_degree": 4, "virtual_pp_degree": 2}),
     "tp2-pp2-sharding2-sp": (8, TP2 | PP2 | SP | {"sharding": "stage1"}),
 }
+LAYOUTS = in_tier(LAYOUTS, thorough=["dp2-stage1", "dp2-pp2", "tp2-stage2", "tp2-pp2-sharding2-sp"])
 UNTIED_SFT = {
     "sft-tp2-sp-stage3": TP2 | SP | {"sharding": "stage3", "unified_checkpoint": False},
     "sft-dp2-pp2": PP2 | {"use_flash_attention": False, "use_attn_mask_start_row_indices": False},
@@ -122,7 +124,7 @@ def test_a_checkpoint_resumes_between_tp2_pp2_and_another_layout(tiny, runs, nam
     assert_same_run(runs[name], runs["alone"], model_of(tiny), steps=range(3, 7))
 
 
-@pytest.mark.parametrize("name", ["tp2-pp2-sp-recompute", "tp2-pp2-sharding2-sp"])
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if name.startswith("tp2-pp2")])
 def test_a_cut_checkpoint_resumes_in_one_process(tiny, runs, tmp_path, name):
     resumed = tiny.train(tmp_path / "out", **settings(tiny, resume_from_checkpoint=runs[name] / "checkpoint-2"))
     assert_same_run(resumed, runs["alone"], model_of(tiny), steps=range(3, 7))

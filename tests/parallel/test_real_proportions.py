@@ -11,6 +11,7 @@ from paddle_post.training.optimizer import AdamW
 from tests.launching import launch_cases, launch_commands
 from tests.models.families import build, save
 from tests.shared_data import ROOT
+from tests.tiers import in_tier
 from tools.sweep_layouts import draw
 
 SWEEP = """
@@ -41,7 +42,7 @@ SHIPPED = {
 }
 
 
-@pytest.mark.parametrize("ranks", SEEDS)
+@pytest.mark.parametrize("ranks", in_tier(SEEDS, thorough=[6]))
 def test_drawn_jobs_agree_with_one_process(tmp_path, ranks):
     seeds = SEEDS[ranks]
     assert all(draw(seed).keys["pipeline_parallel_degree"] > 1 for seed in seeds)
@@ -50,7 +51,7 @@ def test_drawn_jobs_agree_with_one_process(tmp_path, ranks):
     assert [finding[:2] for finding in findings] == [[seed, True] for seed in seeds], findings
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", in_tier(SHIPPED, plain=["sft_8b_128k_one_node.json"]))
 def test_a_shipped_config_passes_the_doctor(tiny, tmp_path, name):
     ranks, family, degrees, layout = SHIPPED[name]
     model = save(build(family), tiny, tmp_path / "model") if family else tiny.model(num_hidden_layers=7)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.launching import launch_cases, rank_logs
+from tests.tiers import in_tier
 from tests.tiny import TIMINGS, metrics, read_lines, weights
 
 pytestmark = pytest.mark.slow
@@ -24,6 +25,7 @@ KTO = {"undesirable_weight": 0.02}  # so that all replies grow likelier, and the
 TASKS = {task: (task, KTO if task == "kto" else {}) for task in ("dpo", "sft", "kto", "rm")}
 TASKS |= {f"{task}-lora": (task, own | LORA) for task, own in TASKS.values() if task != "dpo"}  # which has odd-lora
 TASKS |= {"aot": ("dpo", {"dpo_loss_type": "aot"})}
+TASKS = in_tier(TASKS, thorough=["sft-lora"])
 RUNS = TASKS | {
     "odd-lora": ("dpo", ODD_LORA),
     "following-reference": ("dpo", {"ref_model_update_steps": 3}),
@@ -50,6 +52,16 @@ MATCHED = [
     ("separate-reference", "stage3"),
     ("separate-reference", "tp2-pp2"),
 ]
+MATCHED = in_tier(
+    MATCHED,
+    thorough=[
+        ("sft", "dp2"),
+        ("rm", "dp2"),
+        ("kto-lora", "dp2"),
+        ("odd-lora", "stage1"),
+        ("separate-reference", "tp2-pp2"),
+    ],
+)
 RESUMED_ON_RANKS = ["kto", "rm-lora", "following-reference"]
 STEPS, RESUMED_AFTER = 4, 2
 # What each task logs of both its steps and its evaluations.

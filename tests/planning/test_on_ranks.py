@@ -10,6 +10,7 @@ from paddle_post.planning import GIB, Cluster, Planner
 from tests.launching import launch_cases
 from tests.models.families import build, save
 from tests.shared_data import ROOT
+from tests.tiers import in_tier
 from tests.tiny import metrics, weights, write_rows
 
 RANKS, LAYERS = 4, 4
@@ -40,6 +41,18 @@ CASES = {
     "experts-context-lora": {"expert_parallel_degree": 2, "context_parallel_degree": 2, "lora": True}
     | {"lora_target_modules": ["all-linear"], "global_batch_size": 4},
 }
+CASES = in_tier(
+    CASES,
+    thorough=[
+        "data-stage2-bf16",
+        "tensor-bf16-recompute",
+        "sequence-nf4-recompute",
+        "pipeline-sequence-bf16",
+        "context-stage2-recompute",
+        "experts-stage3",
+        "experts-context-lora",
+    ],
+)
 ON_EVERY_RANK = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tests.planning.on_ranks import prepare; prepare()"
 
 

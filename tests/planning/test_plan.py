@@ -204,7 +204,11 @@ OWN_SIZES = {
     "name",
     ["gemma3_text", "olmo3", "phi3", "granitemoe", "qwen2_moe", "deepseek_v3", "gpt_oss", "gemma4_moe", *OWN_SIZES],
 )
-@pytest.mark.parametrize("changes", [{}, {"lora": True, "lora_target_modules": ["all-linear"]}], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, pytest.param({"lora": True, "lora_target_modules": ["all-linear"]}, marks=pytest.mark.thorough)],
+    ids=["full", "lora"],
+)
 def test_planned_tensors_of_other_families(tiny, tmp_path, name, changes):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 6, "layer_types": None}
     sizes |= {"rope_parameters": None} if name == "phi3" else OWN_SIZES.get(name, {})

@@ -25,7 +25,12 @@ from tests.tiny import assert_identical_run, metrics, run, script
 
 @pytest.mark.parametrize(
     ("ranks", "kills", "changes"),
-    [(1, 12, {}), (2, 6, {"tensor_parallel_degree": 2, "unified_checkpoint_config": "async_save"})],
+    [
+        (1, 12, {}),
+        pytest.param(
+            2, 6, {"tensor_parallel_degree": 2, "unified_checkpoint_config": "async_save"}, marks=pytest.mark.thorough
+        ),
+    ],
     ids=["one process", "two ranks"],
 )
 def test_kills_at_random_moments_change_no_bit(tiny, tmp_path, ranks, kills, changes):

@@ -153,7 +153,7 @@ def assert_given_up_and_resumed(ranks, task, config, whole, prelude, monkeypatch
     ("ranks", "layout"),
     [
         (2, {"sharding": "stage3", "bf16": True}),
-        (4, {"tensor_parallel_degree": 2, "pipeline_parallel_degree": 2}),
+        pytest.param(4, {"tensor_parallel_degree": 2, "pipeline_parallel_degree": 2}, marks=pytest.mark.thorough),
     ],
     ids=str,
 )
