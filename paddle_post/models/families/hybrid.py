@@ -104,7 +104,7 @@ def _gated_attention(config: HFConfig, name: str) -> GatedAttentionSpec:
     plain = attention(config, name, qkv_bias=bias, out_bias=bias, head_norms=True)
     (q_proj, queries), *others = plain.qkv.modules
     qkv = replace(plain.qkv, modules=((q_proj, 2 * queries), *others))
-    return GatedAttentionSpec(**vars(plain) | {"qkv": qkv, "rope": config.rope()})
+    return GatedAttentionSpec(**vars(replace(plain, qkv=qkv, rope=config.rope())))
 
 
 def _delta_net(config: HFConfig, name: str, interleaved: bool) -> DeltaNetSpec:
