@@ -24,11 +24,20 @@ pytest_plugins = ["tests.tiers"]
 
 # Workers take a file at a time. These go first, so that none is left running alone at the end.
 SLOW_FILES = [
-    "tests/parallel/test_real_proportions.py",
     "tests/parallel/test_layouts.py",
-    "tests/parallel/test_tasks.py",
+    "tests/parallel/test_real_proportions.py",
+    "tests/gpu/test_blocks.py",
     "tests/run/test_failures.py",
+    "tests/parallel/test_tasks.py",
+    "tests/parallel/test_experts_and_context.py",
     "tests/weights/test_real_paddlenlp.py",
+    "tests/models/test_families.py",
+    "tests/gpu/test_trainer.py",
+    "tests/gpu/test_families.py",
+    "tests/gpu/test_every_task.py",
+    "tests/parallel/test_hybrids.py",
+    "tests/online/test_ranks.py",
+    "tests/planning/test_on_ranks.py",
 ]
 
 
