@@ -155,6 +155,10 @@ class DataArgument:
     ignored_roles: list[str] | None = source_setting(
         None, "Roles, such as internal notes, whose messages are left out."
     )
+    prompt_turns: Literal["calls", "last", "all"] | None = source_setting(
+        None,
+        "The assistant turns that a model is asked for. Default: calls, which is the last and each that calls a tool.",
+    )
     field_chosen: str | None = source_setting(None, "The field with the better reply.")
     field_rejected: str | None = source_setting(None, "The field with the worse reply.")
     field_replies: list[str] | None = source_setting(None, "The field with a list of replies, or one field per reply.")

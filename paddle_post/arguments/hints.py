@@ -134,8 +134,12 @@ def _idle_reply_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     of_rewards = "" if task.trains_on_rewards else _REWARD_KEYS
     count = settings.training.eval_replies
     keys = f"{'eval_replies' * bool(count)} eval_reply_length {of_rewards}"
+    if not task.samples_replies:
+        keys += " prompt_turns"
     if task.reward_head:
         yield keys, "a reward model generates no replies"
+    if task.examples in ("ranked", "labelled"):
+        yield "prompt_turns", "dev replies are asked for where the row's replies begin"
     if not settings.evaluates:
         yield keys, "evaluation is off; do_eval turns it on"
     if count == 0:

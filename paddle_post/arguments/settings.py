@@ -39,6 +39,10 @@ class Settings:
             return self
         return replace(self, model=replace(self.model, use_flash_attention=True, use_attn_mask_start_row_indices=True))
 
+    def with_last_turns(self) -> "Settings":
+        """Gives `prompt_turns` the default of the runs that began before calls were asked for."""
+        return replace(self, data=replace(self.data, prompt_turns=self.data.prompt_turns or "last"))
+
     @property
     def task_row(self) -> Task:
         return TASKS[self.task].for_arguments(self.training)

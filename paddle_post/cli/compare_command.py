@@ -33,11 +33,13 @@ _ENDPOINT_FLAGS = ("judge_model", "judge_timeout", "judge_concurrency")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Each model is compared with the first. With no reward and no judge, the score is agreement."
+    parser.epilog = "With no reward and no judge, the score is agreement."
     add, keys = parser.add_argument, KEYS["grpo"]
     about = "Rows as in training data, a .txt with one prompt per line, or a run's folder for its dev set."
     add("--prompts", type=Path, metavar="FILE", required=True, help=about)
     add("--output", type=Path, metavar="FILE", required=True, help="The JSON file. An .html page goes beside it.")
+    about = "What each model is compared with: the first (default), or the previous one, as suits stages of training."
+    add("--against", choices=("first", "previous"), help=about)
     add_cache_flags(parser, "replies and verdicts")
 
     add = parser.add_argument_group("rewards").add_argument
@@ -89,6 +91,7 @@ def run(args: argparse.Namespace) -> None:
             with_total=bool(args.reward_weights),
             judge=judge,
             cache_dir=cache_dir,
+            against=args.against or "first",
         )
         results = job.run(questions)
     ranks.leader(lambda: _write(results, output, page))
@@ -121,7 +124,7 @@ def _refuse_idle_flags(args: argparse.Namespace) -> None:
             ("--reward_funcs", args.reward_funcs),
         ),
         "judge_criteria": ("--judge", args.judge),
-        "judge": ("two models or more", len(args.models) > 1),
+        **dict.fromkeys(("judge", "against"), ("two models or more", len(args.models) > 1)),
     }
     for flag, (what, is_there) in needs.items():
         if getattr(args, flag) is not None and not is_there:
@@ -165,9 +168,12 @@ def _reward_options(
         return RewardOptions()
     if args.judge:
         return None
-    if any(question.prompt and question.prompt.answer for question in questions):
-        logger.info("The score is agreement with the replies in the file. See --reward_funcs and --judge for others.")
-        return RewardOptions(reward_funcs=["agreement"])
+    rows = [question.prompt for question in questions if question.prompt]
+    names = ["tool_call_match"] * any(row.calls for row in rows) + ["agreement"] * any(row.answer for row in rows)
+    if names:
+        message = "The replies are scored against the file's, by %s. See --reward_funcs and --judge for other scores."
+        logger.info(message, " and ".join(names))
+        return RewardOptions(reward_funcs=names)
     logger.warning("Nothing scores the replies, as the rows have no answers. Give --reward_funcs or --judge.")
     return None
 

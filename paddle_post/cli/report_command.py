@@ -15,9 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from paddle_post.report import write_report  # not needed for --help
 
-    verdicts, findings = write_report(options.runs, options.output.expanduser())
+    verdicts, findings, pick = write_report(options.runs, options.output.expanduser())
     for name, verdict in verdicts:
         logger.log(logging.WARNING if verdict.warns else logging.INFO, "%s: %s", name, verdict)
     for name, finding in findings:
         logger.warning("%s: %s. %s", name, finding.title, finding.evidence)
+    if pick:
+        logger.info("%s", pick)
     logger.info("The report is in %s", options.output)

@@ -6,7 +6,10 @@ from typing import Any
 from paddle_post.arguments import DataArgument, load_settings
 from paddle_post.arguments.keys import KEYS
 
-_FILE_KEYS = ("dataset_format", "dataset_encoding", "dataset_quoting", "role_names", "winner_names", "ignored_fields")
+_FILE_KEYS = (
+    *("dataset_format", "dataset_encoding", "dataset_quoting"),
+    *("role_names", "winner_names", "ignored_fields", "prompt_turns"),
+)
 _ROW_KEYS = [name for name in KEYS["dpo"] if name.startswith("field_") or name in _FILE_KEYS]
 
 

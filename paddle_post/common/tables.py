@@ -19,3 +19,8 @@ def _padded(rows: Sequence[Sequence[str]], left_columns: int | None) -> list[lis
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     left = len(widths) if left_columns is None else left_columns
     return [[*map(str.ljust, row[:left], widths), *map(str.rjust, row[left:], widths[left:])] for row in rows]
+
+
+def listed(items: Sequence[str]) -> str:
+    """Joins items as a sentence does: a, b and c."""
+    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))

@@ -54,6 +54,7 @@ class RowColumns(NamedTuple):
     others: dict[str, Any]
     answer: str | None
     prompt_is_text: bool
+    calls: list[dict[str, Any]] | None = None  # as in `PromptRow`
 
 
 @dataclass(slots=True)

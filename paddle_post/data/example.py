@@ -29,6 +29,13 @@ class PromptRow(NamedTuple):
     answer: str | None = None  # the expected answer
     # The full `prompt`, `tools` and `chat_template_kwargs`, set when the model sees more than `prompt` above.
     request: dict[str, Any] | None = None
+    # The `name` and `arguments` of each call that is due. None where the row has no reply, or no tools.
+    calls: list[dict[str, Any]] | None = None
+
+    @property
+    def tools(self) -> list[dict[str, Any]] | None:
+        """The schemas of the tools on offer."""
+        return (self.request or {}).get("tools")
 
     def with_observation(self, text: str) -> "PromptRow":
         """Returns the row with an environment's text at the end of its last message."""

@@ -48,6 +48,7 @@ class Rollout:
     entropy: float | None = None  # summed over its tokens
     logprobs: Sequence[TokenLogprob] = ()  # of each sampled token, where its prompt asked for them
     episode: Episode | None = None  # where tools were on offer
+    calling_turn: dict[str, Any] | None = None  # the reply as a parsed message, if it has calls that are not run
     environment: Any = None  # the user's object. Only the rank `host` has it, and only until the next sample
     host: int | None = None
     observation: str = ""  # what the environment added to the prompt's last message
@@ -75,6 +76,11 @@ class Rollout:
         ids, scored = self.branches[-1] if self.branches else (self.ids, self.scored)
         first = len(ids) - scored[::-1].index(False) if False in scored else 0
         return ids[first : None if self.stop_id is None else -1]
+
+    @property
+    def messages(self) -> list[dict[str, Any]] | None:
+        """The reply as parsed messages, if it is an episode or has calls."""
+        return self.episode.messages if self.episode else [self.calling_turn] if self.calling_turn else None
 
     @property
     def finish(self) -> str:

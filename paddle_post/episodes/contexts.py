@@ -78,9 +78,9 @@ def observed(turns: Turns, observation: str) -> Turns:
 
 
 def conversation_after(prompt: Turns, reply: Rollout) -> Turns:
-    if not reply.episode:
+    if not reply.messages:
         return with_reply(prompt, reply.text)
-    return with_turns(observed(prompt, reply.observation), turns_of(reply.episode.messages))
+    return with_turns(observed(prompt, reply.observation), turns_of(reply.messages))
 
 
 class Shortening:

@@ -68,10 +68,9 @@ class ToolTurns:
         return Episode(list(map(message_fields, self._messages)), self._calls, self._failures, self._cut)
 
     def _parse(self, context: list[int], sampled: list[int]) -> Message:
-        parser, schemas, last = self._text.parser, self._opening.context.tools, self._opening.turns[-1]
-        if last.role == "assistant" and not self._messages:  # the prompt has begun this turn
-            return parser.parse_text(last.content + self._text.vocabulary.decode(sampled), "", schemas)
-        return parser.parse(sampled, context, schemas)
+        last = self._opening.turns[-1]
+        begun = last.content if last.role == "assistant" and not self._messages else ""
+        return self._text.parser.parse(sampled, context, self._opening.context.tools, begun)
 
     def _after(self, results: list[Message]) -> NextTurn | None:
         turns, context, prompt_ids, shorten = self._opening

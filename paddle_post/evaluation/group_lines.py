@@ -61,7 +61,9 @@ class GroupLines:
             **request,
             # As messages, so that a reply which looks like JSON stays text.
             "responses": [
-                reply.episode.messages if reply.episode else begun | {"content": begun["content"] + reply.text}
+                reply.episode.messages
+                if reply.episode
+                else reply.calling_turn or begun | {"content": begun["content"] + reply.text}
                 for reply in kept
             ],
             "scores": scores,
@@ -94,7 +96,7 @@ class GroupLines:
             return "cut_off"
         if reply.episode and reply.episode.cut:
             return "unanswered"
-        if not reply.text.strip():
+        if not reply.text.strip() and not reply.calling_turn:
             return "empty"
         if self._rewards.names and math.isnan(reply.reward):
             return "unscored"

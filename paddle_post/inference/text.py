@@ -54,12 +54,15 @@ class ReplyText:
         return self._vocabulary.control_text.sub(lambda found: found[0] * (found[0] not in self.hidden_tokens), text)
 
     @cached_property
+    def parser(self) -> ReplyParser | None:
+        with suppress(TemplateRefusal):
+            return ReplyParser(self.tokenizer)
+        return None
+
+    @cached_property
     def _own_markers(self) -> ReplyParser | None:
         """The parser, for a model with thinking markers of its own, such as gpt-oss, unless the user has named them."""
-        with suppress(TemplateRefusal):
-            parser = ReplyParser(self.tokenizer)
-            return None if parser.has_think_tags or self._thinking != Thinking() else parser
-        return None
+        return None if not self.parser or self.parser.has_think_tags or self._thinking != Thinking() else self.parser
 
     def opens_in_thought(self, prompt_ids: Sequence[int] | Ints) -> bool:
         """Whether the reply to this prompt starts inside a thought that the template or a prefill opened."""

@@ -1,13 +1,12 @@
 """What `compare` found, as text and as a page with the replies side by side."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from paddle_post.common.tables import text_table
+from paddle_post.report.rendering import render
 
 PAGE_OPENING = b'initial-scale=1">\n<title>Comparison: '
 _MOST_SHOWN = 300
@@ -43,7 +42,22 @@ def _tables(models: Sequence[dict[str, Any]]) -> list[list[list[str]]]:
         [model["name"], f"{model['mean_tokens']:.1f}", f"{model['median_tokens']:g}", f"{model['never_stopped']:.0%}"]
         for model in models
     ]
-    return [*tables, [["replies", "mean tokens", "median", "never stopped"], *lengths]]
+    header = ["replies", "mean tokens", "median", "never stopped"]
+    if "tools/call_frequency" in first:
+        header += ["calls an episode", "calls that failed"]
+        for row, model in zip(lengths, models, strict=True):
+            row += [f"{model['tools/call_frequency']:.2f}", f"{model['tools/failure_frequency']:.0%}"]
+    if _is_chained(models):
+        for table in tables:
+            for row, cell in zip(
+                table, ["against", "", *(models[one["against"]]["name"] for one in others)], strict=True
+            ):
+                row.insert(2, cell)
+    return [*tables, [header, *lengths]]
+
+
+def _is_chained(models: Sequence[dict[str, Any]]) -> bool:
+    return any(model["against"] for model in models)
 
 
 def comparison_text(results: dict[str, Any]) -> str:
@@ -51,11 +65,11 @@ def comparison_text(results: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, [*blocks, "\n".join(results["notes"])]))
 
 
-def _largest_changes_first(entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def _largest_changes_first(entries: Sequence[dict[str, Any]], baselines: list[int]) -> list[dict[str, Any]]:
     """Sorts by the largest change of a score, in standard deviations, then by changes of stopping, length and text."""
 
     def changes(values: Any) -> np.ndarray:
-        return np.nan_to_num(np.abs(values - values[:, :1])).max(axis=1)
+        return np.nan_to_num(np.abs(values - values[:, baselines])).max(axis=1)
 
     def table(key: str) -> list[list[Any]]:
         return [[model[key] for model in entry["models"]] for entry in entries]
@@ -71,13 +85,14 @@ def _largest_changes_first(entries: Sequence[dict[str, Any]]) -> list[dict[str, 
 
 
 def comparison_page(results: dict[str, Any]) -> str:
-    """The page has no script and fetches nothing, and all text in it is escaped."""
-    loader = FileSystemLoader(Path(__file__).parent / "templates")
-    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters["number"] = _number
-    return environment.get_template("comparison.html.jinja").render(
+    models = results["models"]
+    return render(
+        "comparison.html.jinja",
+        {"number": _number},
+        {},
         results=results,
-        names=[model["name"] for model in results["models"]],
-        tables=_tables(results["models"]),
-        entries=_largest_changes_first(results["replies"])[:_MOST_SHOWN],
+        names=[model["name"] for model in models],
+        tables=_tables(models),
+        is_chained=_is_chained(models),
+        entries=_largest_changes_first(results["replies"], [model["against"] for model in models])[:_MOST_SHOWN],
     )

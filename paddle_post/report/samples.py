@@ -18,6 +18,10 @@ class LoggedReply(NamedTuple):
     row: int
     completion: str
     reward: float | None
+    prompt_digest: int  # a row may give several prompts
+    prompt: list[dict[str, Any]]  # these three are logged only where tools are on offer
+    tools: list[dict[str, Any]]
+    messages: list[dict[str, Any]]
 
 
 class Group(NamedTuple):
@@ -43,7 +47,9 @@ def read_groups(folder: Path) -> list[Group]:
     """One group from each of a few steps, which are evenly spread from the first to the last."""
     groups = []
     for _, rollouts in groupby(read_step_log(folder / ROLLOUTS, _rollout), lambda rollout: rollout.step):
-        by_row = (list(members) for _, members in groupby(rollouts, lambda rollout: rollout.row))
+        by_row = (
+            list(members) for _, members in groupby(rollouts, lambda rollout: (rollout.row, rollout.prompt_digest))
+        )
         groups.append(max(map(_group, by_row), key=lambda group: (group.best.reward or 0) - (group.worst.reward or 0)))
     count = min(len(groups), _MOST_GROUPS)
     return [groups[round(place * (len(groups) - 1) / max(count - 1, 1))] for place in range(count)]
@@ -51,7 +57,12 @@ def read_groups(folder: Path) -> list[Group]:
 
 def _rollout(line: dict[str, Any]) -> LoggedReply:
     reward = None if line["reward"] is None else float(line["reward"])
-    return LoggedReply(line["step"], int(line["row"]), shortened(str(line["completion"])), reward)
+    text, digest = shortened(str(line["completion"])), hash(tuple(line.get("prompt_ids", ())))
+    has_tools = "prompt_messages" in line  # otherwise a reward may have logged anything under these names
+    prompt, tools, messages = (
+        line.get(key, []) if has_tools else [] for key in ("prompt_messages", "tools", "messages")
+    )
+    return LoggedReply(line["step"], int(line["row"]), text, reward, digest, prompt, tools, messages)
 
 
 def _group(members: list[LoggedReply]) -> Group:

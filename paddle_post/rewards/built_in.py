@@ -12,6 +12,7 @@ from paddle_post.data.example import PromptRow
 from paddle_post.inference.thinking import Thinking
 from paddle_post.rewards.math_checker import Attempt, MathChecker
 from paddle_post.rewards.scorer import Answered, Purpose, RewardLog, Scorer, StepState
+from paddle_post.rewards.tool_calls import ToolCallMatch
 
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han, where each character counts as a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
@@ -133,5 +134,5 @@ class _Length(Scorer):
 
 
 BUILT_IN: dict[str, Callable[[RewardOptions], Scorer]] = {
-    kind.name: kind for kind in (_Math, _ExactMatch, _Agreement, _Pattern, _Length)
+    kind.name: kind for kind in (_Math, _ExactMatch, _Agreement, _Pattern, _Length, ToolCallMatch)
 }

@@ -18,8 +18,10 @@ from paddle_post.data.example import PromptRow
 from paddle_post.rewards.correctness import purpose_of_function
 from paddle_post.rewards.scorer import ENVIRONMENTS, Answered, RewardLog, Scorer, StepState
 from paddle_post.rewards.text_or_messages import Text, expects_messages
+from paddle_post.rewards.tool_calls import due_calls
 from paddle_post.rewards.user_code import UserFunction, keeping_directory, unwrapped, what_was_raised
 
+_EXPECTED_CALLS = "expected_tool_calls"  # given only to a function that names it
 _ANSWER_COLUMNS = {"answer", "answers", "solution", "solutions", "ground_truth", "target", "label", "reward_model"}
 
 
@@ -50,7 +52,7 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 class RewardFunction(Scorer):
     always_given: tuple[str, ...] = (
         *("prompts", "completions", "completion_ids"),
-        *("trainer_state", "log_extra", "log_metric"),
+        *("trainer_state", "log_extra", "log_metric", _EXPECTED_CALLS),
     )
 
     def __init__(self, found: UserFunction, keywords: Mapping[str, Any] = MappingProxyType({})) -> None:
@@ -77,7 +79,7 @@ class RewardFunction(Scorer):
         self._columns = set(self._required)  # passed in every call, even if no row of that call has them
         self._noticed: set[str] | None = None
         self._takes_messages = False  # whether it needs messages even for a plain-text prompt
-        self.purpose = purpose_of_function(name, not self._accepted.isdisjoint(_ANSWER_COLUMNS))
+        self.purpose = purpose_of_function(name, not self._accepted.isdisjoint({*_ANSWER_COLUMNS, _EXPECTED_CALLS}))
 
     def code(self) -> str:
         return self._function.digest
@@ -132,7 +134,11 @@ class RewardFunction(Scorer):
         data["prompts"] = [
             self._turn(row, row.prompt, "user") if isinstance(row.prompt, str) else row.prompt for row in rows
         ]
-        data["completions"] = [reply.messages or self._turn(reply.prompt, reply.text, "assistant") for reply in replies]
+        data["completions"] = [
+            reply.messages or self._turn(reply.prompt, reply.text, "assistant", reply.tool_calls) for reply in replies
+        ]
+        if _EXPECTED_CALLS in self._accepted and not any(_EXPECTED_CALLS in row.columns for row in rows):
+            data[_EXPECTED_CALLS] = list(map(due_calls, rows))
         data["completion_ids"] = [reply.ids for reply in replies]
         data |= {"trainer_state": state, "log_extra": log.log_extra, "log_metric": log.log_metric}
         return data
@@ -161,10 +167,9 @@ class RewardFunction(Scorer):
     def _values(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> list[Any]:
         return self._listed(self._arguments(replies, state, log))
 
-    def _turn(self, row: PromptRow, text: str, role: str) -> Text | list[dict[str, str]]:
-        if isinstance(row.prompt, str) and not self._takes_messages:
-            return Text.of(text, role)
-        return [{"role": role, "content": text}]
+    def _turn(self, row: PromptRow, text: str, role: str, calls: Sequence[Any] = ()) -> Text | list[dict[str, Any]]:
+        message = {"role": role, "content": text, **({"tool_calls": list(calls)} if calls else {})}
+        return Text.of(message) if isinstance(row.prompt, str) and not self._takes_messages else [message]
 
     def _call(self, replies: Sequence[Answered], state: StepState, log: RewardLog) -> list[float | None]:
         try:

@@ -7,7 +7,9 @@ import numpy as np
 from paddle_post.common.errors import RunError, SamplingFailed
 from paddle_post.common.ranks import ONE_PROCESS, Ranks
 from paddle_post.data.example import common_length
+from paddle_post.data.formats.prompts import conversation_of
 from paddle_post.data.rollout import ReplyGroup, Rollout
+from paddle_post.data.tokens.prompts import message_fields
 from paddle_post.inference.text import ReplyText
 from paddle_post.rewards.scorer import ENVIRONMENTS, Answered
 from paddle_post.rewards.weighted import Rewards
@@ -26,6 +28,7 @@ def reward_groups(
 
     A group is scored on the rank that holds its environments. The ranks share the others, or leave them to the first.
     """
+    _read_calls(groups, codec)
     shares: list[list[ReplyGroup]] = [[] for _ in range(ranks.count)]
     for number, group in enumerate(groups, 1):
         rank = (number * ranks.count - 1) // len(groups) if is_shared else 0
@@ -56,6 +59,18 @@ def _final_ids(rollout: Rollout) -> list[int]:
     return path[common_length(np.array(rollout.prompt_ids), np.array(path)) :]
 
 
+def _read_calls(groups: Sequence[ReplyGroup], codec: ReplyText) -> None:
+    """Parses the replies whose prompts offer tools that nothing runs."""
+    for _, rollouts, row in groups:
+        if not (row and (row.tools or row.calls is not None) and codec.parser):
+            continue
+        last = conversation_of(row)[0][-1]
+        begun = last.content if last.role == "assistant" else ""
+        for rollout in (one for one in rollouts if not one.episode):
+            turn = codec.parser.parse(rollout.ids_before_stop, rollout.prompt_ids, row.tools or (), begun)
+            rollout.calling_turn = message_fields(turn) if turn.tool_calls else None
+
+
 def _answered(groups: Sequence[ReplyGroup], codec: ReplyText) -> Iterator[Answered]:
     for row, rollouts, prompt in groups:
         assert prompt
@@ -66,4 +81,5 @@ def _answered(groups: Sequence[ReplyGroup], codec: ReplyText) -> Iterator[Answer
             opening, reply = map(codec.tokenizer.vocabulary.decode, (rollout.prompt_ids, ids := _final_ids(rollout)))
             rendered = opening, opening + reply
             messages = rollout.episode.messages if rollout.episode else ()
-            yield Answered(row, seen, rollout.text, ids, in_thought, rollout.stopped, rendered, messages)
+            calls = rollout.calling_turn["tool_calls"] if rollout.calling_turn else ()
+            yield Answered(row, seen, rollout.text, ids, in_thought, rollout.stopped, rendered, messages, calls)

@@ -20,6 +20,7 @@ class Answered(NamedTuple):
     stopped: bool = True  # false if the length limit cut it off
     rendered: tuple[str, str] = ("", "")  # the prompt, and the prompt with the reply, with their special tokens
     messages: Sequence[dict[str, Any]] = ()  # of an episode, whose last turn is `text`
+    tool_calls: Sequence[dict[str, Any]] = ()  # that are written in `text`, where no tool is run
 
 
 class StepState(NamedTuple):

@@ -1,5 +1,6 @@
 """Where a row's prompt is plain text, a reward function may be written for text or for messages. Both must work."""
 
+import copy
 import re
 from typing import Any
 
@@ -12,18 +13,18 @@ class Text(str):
     Many functions catch their errors and return 0, so waiting for an error would not show which form they expect.
     """
 
-    role: str
+    message: dict[str, Any]
 
     @classmethod
-    def of(cls, text: str, role: str) -> "Text":
-        made = cls(text)
-        made.role = role
+    def of(cls, message: dict[str, Any]) -> "Text":
+        made = cls(message["content"])
+        made.message = message
         return made
 
     def __getitem__(self, key: Any) -> str:
         if isinstance(key, int) and key in (0, -1):
             end = _End(super().__getitem__(key) if self else "")
-            end.message = {"role": self.role, "content": str(self)}
+            end.message = copy.deepcopy(self.message)
             return end
         return super().__getitem__(key)
 
@@ -38,9 +39,9 @@ class Text(str):
 class _End(str):
     """The first or last character of a `Text`, which stands for its message too."""
 
-    message: dict[str, str]
+    message: dict[str, Any]
 
-    def __getitem__(self, key: Any) -> str:
+    def __getitem__(self, key: Any) -> Any:
         return self.message[key] if isinstance(key, str) else super().__getitem__(key)
 
     def get(self, key: str, default: Any = None) -> Any:

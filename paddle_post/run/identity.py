@@ -41,6 +41,7 @@ class RunIdentity:
     batch_per_replica: int | None  # these two are None with a global_batch_size
     batch_per_step: int | None
     date: str  # what chat templates take for today
+    asks_at_calls: bool = False  # whether that is the default of its prompt_turns, which it was not in earlier releases
     commits: dict[str, str] = field(default_factory=dict)  # of hub names; only their content is compared
 
     @classmethod

@@ -77,8 +77,8 @@ def _launch(
     # 1. Check the settings, read the data, describe the models and start Paddle.
     options, trackers = save_options(settings), ranks.leader(lambda: tracker_names(settings))
     upload = _on_hub(settings, ranks)
-    named, date = _look_ahead(settings, ranks, config_files)
-    run = _prepare(settings, ranks, commits, date, named)
+    named, date, asks_at_calls = _look_ahead(settings, ranks, config_files)
+    run = _prepare(settings, ranks, commits, date, named, asks_at_calls)
     from paddle_post.training.start import gpu_start  # imports Paddle
 
     # 2. Lock the output folder, and decide whether the run is new, resumes or has finished.
@@ -165,8 +165,10 @@ def _on_hub(settings: Settings, ranks: Ranks) -> Callable[[Callable[[HubUpload],
     return lambda step: ranks.each(lambda: step(upload) if upload else None)
 
 
-def _look_ahead(settings: Settings, ranks: Ranks, config_files: Sequence[Path]) -> tuple[Path | None, datetime.date]:
-    """Finds the named checkpoint and the run's date, which reading the data needs.
+def _look_ahead(
+    settings: Settings, ranks: Ranks, config_files: Sequence[Path]
+) -> tuple[Path | None, datetime.date, bool]:
+    """Finds the named checkpoint, the run's date and its `asks_at_calls`, which reading the data needs.
 
     Reading may fail, so no folder is created yet.
     """
@@ -182,16 +184,24 @@ def _look_ahead(settings: Settings, ranks: Ranks, config_files: Sequence[Path]) 
     ranks.each(refuse_inputs)
     # A run keeps its first day's date, or a template that writes the date would change its examples.
     earlier = (named and identity_in(named)) or folder.identity
-    return named, datetime.date.fromisoformat(earlier.date) if earlier else ranks.leader(datetime.date.today)
+    date = datetime.date.fromisoformat(earlier.date) if earlier else ranks.leader(datetime.date.today)
+    resumed = folder.identity if settings.training.ignore_load_lr_and_optim else earlier
+    return named, date, resumed is None or resumed.asks_at_calls
 
 
 def _prepare(
-    settings: Settings, ranks: Ranks, commits: dict[str, str], date: datetime.date, named: Path | None
+    settings: Settings,
+    ranks: Ranks,
+    commits: dict[str, str],
+    date: datetime.date,
+    named: Path | None,
+    asks_at_calls: bool,
 ) -> _Prepared:
+    settings = settings if asks_at_calls else settings.with_last_turns()
     job = Job.prepare(settings, ranks, date, train=settings.training.do_train, dev=settings.evaluates)
     from paddle_post.training.loop import evaluator_class  # imports Paddle
 
-    identity = replace(_identity(job, date, named), commits=commits)
+    identity = replace(_identity(job, date, named), commits=commits, asks_at_calls=asks_at_calls)
     prompts = ranks.each(lambda: DevPrompts.of(job, date))
     code = RunCode(job, prompts)
     identity = code.added_to(identity)
@@ -202,13 +212,14 @@ def _prepare(
 def _prepare_as_new(
     run: _Prepared, start: StartingPoint, settings: Settings, named: Path | None
 ) -> tuple[_Prepared, StartingPoint]:
-    """A run that replaces another does not inherit its date or its hub commits."""
+    """A run that replaces another does not inherit its date, its hub commits or its default of prompt_turns."""
     ranks, commits = run.job.ranks, run.identity.commits
     today = ranks.leader(datetime.date.today)
     newest = agree_on_commits(settings, {}, ranks) if commits and not named else commits
-    if (run.identity.date, commits) == (today.isoformat(), newest):
+    asks_at_calls = run.identity.asks_at_calls or not start.restores_optimizer
+    if (run.identity.date, commits, run.identity.asks_at_calls) == (today.isoformat(), newest, asks_at_calls):
         return run, start
-    run = _prepare(settings, ranks, newest, today, named)
+    run = _prepare(settings, ranks, newest, today, named, asks_at_calls)
     return run, start if start.restores_optimizer else replace(start, identity=run.identity)
 
 

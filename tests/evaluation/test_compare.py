@@ -278,7 +278,7 @@ def test_a_failing_judge_is_retried_then_counted_and_loses_nothing(compare, serv
     assert [entry["models"][1]["rewards"]["judge"] for entry in found["replies"]] == [None, None, *shares[2:]]
     figures = found["models"][1]["rewards"]["judge"]
     assert (figures["unscored"], figures["mean"]) == (2, pytest.approx(np.mean(shares[2:])))
-    assert set(server.asked.values()) == {3} and "left 2 of 12 replies without a score" in compare.out
+    assert set(server.asked.values()) == {3} and "judge left 2 of 12 replies of" in compare.out
     assert (
         "2 of 24 questions: no answer within" in compare.err and "2 of 24 questions: its answer had no" in compare.err
     )

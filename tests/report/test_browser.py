@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from paddle_post.cli import main
-from paddle_post.report import page
+from paddle_post.report import rendering
 from tests.report.helpers import Page
 from tests.tiers import slow
 from tests.tiny import make_rows, run, write_rows
@@ -70,11 +70,11 @@ def test_markup_in_rows_and_names_stays_text(browser, marked_run, tmp_path):
     assert not ids(seen) and not {"script", "img", "marquee"} & {tag for tag, _, _ in seen.elements}
     assert [ROW in text for text in seen.texts("pre")] == [True, False, False, *[True] * 4]  # two are the model's
     assert {markup("run"), markup("source"), "dev " + markup("dev")} <= set(seen.texts("bdi"))
-    assert {"Loss", "Reward accuracy", "Reward margin", "Tokens a second"} <= set(seen.texts("figcaption"))
+    assert {"Loss", "Reward margin", "Tokens a second"} <= set(seen.texts("figcaption"))
     assert not any({"src", "href"} & attributes.keys() for _, attributes, _ in seen.elements)
 
 
 def test_unescaped_markup_would_be_seen_and_still_could_not_run(browser, marked_run, tmp_path, monkeypatch):
-    real = page.Environment
-    monkeypatch.setattr(page, "Environment", lambda **options: real(**options | {"autoescape": False}))
+    real = rendering.Environment
+    monkeypatch.setattr(rendering, "Environment", lambda **options: real(**options | {"autoescape": False}))
     assert ids(as_browser_sees(browser, marked_run, tmp_path)) == {"row", "run", "source", "dev"}

@@ -36,14 +36,17 @@ def test_curves_lie_on_their_axes(tmp_path):
 def test_runs_of_different_tasks_and_dev_sets_share_a_page(tmp_path):
     evaluation = {"eval_examples": 5, "eval_sft_loss": 3, "eval_my_set_examples": 2, "eval_my_set_loss": 0.125}
     tied = {"rewards/margins": 0, "rewards/accuracies": 0}  # no accuracy to draw
-    first = write_run(tmp_path / "a/out", [{"step": 1, "loss": 1, **tied}, {"step": 1, **evaluation}])
+    later = {"step": 2, "loss": 0.5, **tied}
+    first = write_run(tmp_path / "a/out", [{"step": 1, "loss": 1, **tied}, {"step": 1, **evaluation}, later])
     second = write_run(tmp_path / "b/out", [{"step": 1, "loss": math.nan, "mine": 1e-9, "note": "text", "mfu": None}])
     with (second / "metrics.jsonl").open("a") as file:
         file.write('{"step": 2, "lo')  # it is still running
     page, _ = report(tmp_path, first, second, first)
-    assert page.texts("figcaption") == ["Loss", "Reward margin", "examples", "sft_loss", "mine"]
+    assert page.texts("figcaption") == ["Loss"]  # no single dot, and no flat line
+    figures = {"Reward margin, training", "examples, dev", "examples, dev my_set", "sft_loss, dev", "mine, training"}
+    assert figures <= set(page.texts("th")) and "1e-09" in page.texts("td")
     assert "a/out, step 1: 1\na/out, dev my_set, step 1: 0.125" in page.texts("title")
-    assert page.texts("bdi")[:3] == ["a/out", "b/out", "a/out"]
+    assert set(page.texts("bdi")) == {"a/out", "b/out", "dev", "dev my_set"}
 
 
 def test_the_summary_starts_from_the_first_evaluation(tmp_path):
@@ -123,7 +126,9 @@ def test_the_page_describes_the_step_that_was_saved(tmp_path):
 def test_a_run_that_samples_is_shown_by_its_rewards_and_replies(tmp_path):
     keys = """kl clip_ratio/region_mean entropy completions/clipped_ratio completions/mean_length frac_reward_zero_std
         rewards/{0}<b>/std rewards/{0}<b>/mean reward_std reward"""
-    lines = [{"step": 0, "eval_pass@4": 0.5}, {"step": 50, "eval_pass@4": 0.75, **dict.fromkeys(keys.split(), 0.5)}]
+    lines = [
+        {"step": step, **dict.fromkeys(("eval_pass@4", *keys.split()), value)} for step, value in [(0, 0.5), (50, 0.75)]
+    ]
     folder = write_run(tmp_path / "a", lines, task="grpo")
     groups = [(1, [1, 1, None]), (2, [0.5, None, 2, -1])]
     rollouts = [

@@ -30,8 +30,11 @@ def is_mask_key(key: str, value: Any) -> bool:
 
 
 def with_masks(message: Message, masks: Row, name: str, reading: Reading) -> Message:
-    if not reading.trains:
-        return message
+    if not reading.trains:  # only to keep a masked turn from being asked for, so nothing is refused
+        known = (
+            truth_of(value) in (None, _MESSAGE_MASKS[key]) for key, value in masks.items() if key in _MESSAGE_MASKS
+        )
+        return message._replace(trained=message.role != "assistant" or all(known))
     trained = True
     for key, value in masks.items():
         if key not in _MESSAGE_MASKS:

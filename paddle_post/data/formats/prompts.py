@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from paddle_post.arguments import DataArgument
@@ -27,6 +28,7 @@ from paddle_post.data.formats.hh_rlhf import awaits_reply, transcript_turns
 from paddle_post.data.formats.instructions import ALPACA
 from paddle_post.data.formats.mapping import MISSING, found_at, look_up
 from paddle_post.data.formats.paddlenlp import PADDLENLP
+from paddle_post.data.formats.prompt_turns import DueTurn, earlier_turns, expected_calls
 from paddle_post.data.formats.raw import PRETOKENIZED, TEXT
 from paddle_post.data.formats.samples import SampleReader
 from paddle_post.data.formats.shared_fields import LABEL_KEYS
@@ -81,29 +83,65 @@ class PromptReader(SampleReader):
     def _with_columns(self, rows: dict[int, Row], format: Format | None) -> Sequence[Sample]:
         row = next(iter(rows.values()))
         samples, read = self._read(rows, format)
-        key = _prompt_key(row, read)
-        for sample in samples:
-            sample_row = rows[sample.row]
-            assert isinstance(sample_row, _MappedRow)
-            given, best = sample_row.given, sample.candidates[0].turns
-            turns = _keep_prompt(sample, self._begun_reply(row, read))
-            reply = best[-1].content if format and len(turns) < len(best) else row.get(first_key(row, _REPLY_KEYS))
-            is_undesirable = sample.label is False or truth_of(row.get(first_key(row, LABEL_KEYS))) is False
-            answer = self._answer(given, None if is_undesirable else reply)
-            sample.columns = RowColumns(self._other_columns(given, key), answer, _is_text(row.get(key), turns))
-            sample.label = None
+        prompts = self._asked(samples, rows, format, read, self.reading.options.prompt_turns)
         self.reading.unused_fields.difference_update(row)  # the rewards get them
-        return samples
+        return prompts
 
     def prompts(self, rows: dict[int, Row], with_columns: bool = False) -> Sequence[Sample]:
-        """Read the prompts of a row or a group, ignoring any split column. Each sample's one candidate is a prompt."""
+        """Read the prompts of a row or a group, ignoring any split column. Each sample's one candidate is a prompt.
+
+        Without columns nothing can judge a call, so by default a conversation gives one prompt.
+        """
         format = self._format_or_none(next(iter(rows.values())))
         if with_columns:
             return self._with_columns(rows, format)
         samples, read = self._read(rows, format)
+        return self._asked(samples, rows, format, read, self.reading.options.prompt_turns or "last", False)
+
+    def _asked(
+        self,
+        samples: Sequence[Sample],
+        rows: dict[int, Row],
+        format: Format | None,
+        read: Collection[str],
+        setting: str | None,
+        with_columns: bool = True,
+    ) -> list[Sample]:
+        """Turn each sample into its prompts, in the order of the conversation."""
+        prompts, seen = [], set[str]()
         for sample in samples:
-            _keep_prompt(sample, self._begun_reply(rows[sample.row], read))
-        return samples
+            row, best, is_list = rows[sample.row], sample.candidates[0].turns, len(sample.candidates) > 1
+            last = len(_keep_prompt(sample, self._begun_reply(row, read)))
+            is_undesirable = sample.label is False or truth_of(row.get(first_key(row, LABEL_KEYS))) is False
+            # The history that leads up to ranked replies, or to none, is given as a prompt and not as an example.
+            is_split = setting == "all" or not (is_list or is_undesirable or last == len(best))
+            earlier = earlier_turns(best, last, setting, bool(self._source.tools)) if is_split else []
+            for due in (*earlier, DueTurn(last, len(best) - 1)):
+                if due.place < last:
+                    if (history := repr(best[: due.place])) in seen:  # the threads of a tree share their start
+                        continue
+                    seen.add(history)
+                candidate = sample.candidates[0]._replace(turns=best[: due.place])
+                prompt = replace(sample, candidates=[candidate], notes=set(sample.notes), label=None)
+                if with_columns:
+                    replied = best if format and not is_undesirable else best[:last]
+                    prompt.columns = self._columns(row, _prompt_key(row, read), prompt, replied, due, is_undesirable)
+                prompts.append(prompt)
+        return prompts
+
+    def _columns(
+        self, row: Row, key: str, prompt: Sample, whole: Turns, due: DueTurn, is_undesirable: bool
+    ) -> RowColumns:
+        """`whole` is the conversation, as far as it is an example. The row's answer belongs to its last turn."""
+        assert isinstance(row, _MappedRow)
+        if due.answer_place is None or due.answer_place < len(whole) - 1:
+            answer = None if due.answer_place is None else whole[due.answer_place].content or None
+        else:
+            reply = whole[-1].content if due.place < len(whole) else row.get(first_key(row, _REPLY_KEYS))
+            answer = self._answer(row.given, None if is_undesirable else reply)
+        is_text = _is_text(row.get(key), prompt.candidates[0].turns)
+        calls = expected_calls(whole, due.place, bool(prompt.context.tools))
+        return RowColumns(self._other_columns(row.given, key), answer, is_text, calls)
 
     def _begun_reply(self, row: Row, read: Collection[str]) -> Message | None:
         """Return the assistant turn that ends the prompt field, if any. One that ends `messages` is a reply instead."""

@@ -33,12 +33,16 @@ class ReplyParser:
         self.has_think_tags = self._opening == thoughts.OPEN and not self._has_channels
         self.call_end_ids = frozenset(() if tokenizer.call_end_id is None else [tokenizer.call_end_id])
 
-    def parse(self, ids: Sequence[int], prompt_ids: Sequence[int] = (), tools: Tools | None = ()) -> Message:
+    def parse(
+        self, ids: Sequence[int], prompt_ids: Sequence[int] = (), tools: Tools | None = (), begun: str = ""
+    ) -> Message:
         """Parse one turn's sampled ids, with or without the token that stopped it.
 
         The prompt says whether the reply starts inside a thought. The tools' schemas give bare values their types.
-        With `tools` None, calls are not looked for.
+        With `tools` None, calls are not looked for. `begun` is the start of the turn, where the prompt has that.
         """
+        if begun:
+            return self.parse_text(begun + self._decode(ids), "", tools)
         return self.parse_text(self._decode(ids), self._decode(prompt_ids), tools)
 
     def parse_text(self, text: str, prompt: str = "", tools: Tools | None = ()) -> Message:

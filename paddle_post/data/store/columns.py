@@ -13,7 +13,7 @@ from paddle_post.data.sources import Source
 from paddle_post.data.tokens.length import Fitted
 
 STORE_VERSION = 2  # of the layout. A store of another version does not open
-READING_VERSION = 4  # only part of the cache key. Raise it when the same input would give other examples
+READING_VERSION = 5  # only part of the cache key. Raise it when the same input would give other examples
 STORE_KIND = "paddle-post prepared data"
 MANIFEST = "manifest.json"
 SKIPPED = "skipped"  # JSON Lines
@@ -58,8 +58,11 @@ def columns_of(source: Source) -> dict[str, str]:
 class ColumnBuilder:
     """Collects the arrays of one batch. Its `_ends` columns count from the start of the batch."""
 
-    def __init__(self, columns: dict[str, str]) -> None:
-        self._columns = columns
+    def __init__(self, source: Source) -> None:
+        self._columns = columns = columns_of(source)
+        self._digests_calls = (
+            source.options.prompt_turns != "last"
+        )  # with which stored runs must keep their fingerprints
         self._values: dict[str, list[Any]] = {name: [] for name in columns}
         self._examples: list[tuple[Any, ...]] = []
         self._tokens = self._detail_bytes = 0
@@ -72,6 +75,8 @@ class ColumnBuilder:
         values["margins"].append(example.margin)
         if example.prompt:
             digest.update(_as_json(example.prompt))
+            if example.prompt.calls and self._digests_calls:
+                digest.update(json.dumps(example.prompt.calls).encode())
             details = _stored_json(example.prompt)
             self._detail_bytes += len(details)
             values["details"].append(details)
@@ -113,9 +118,10 @@ class ColumnBuilder:
 def _as_json(row: PromptRow) -> bytes:
     """Serialize a row for its fingerprint.
 
-    Stored runs hold fingerprints, so this must keep omitting nulls and bytes.
+    Stored runs hold fingerprints, so this must keep omitting nulls, bytes and the calls.
     """
-    return json.dumps(row, default=lambda value: None if isinstance(value, bytes) else str(value)).encode()
+    parts = row.prompt, row.columns, row.answer, row.request
+    return json.dumps(parts, default=lambda value: None if isinstance(value, bytes) else str(value)).encode()
 
 
 def _stored_json(row: PromptRow) -> bytes:

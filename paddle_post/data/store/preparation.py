@@ -83,7 +83,8 @@ def _made_with(source: Source, tokenizer: ChatTokenizer) -> dict[str, Any]:
     """Return everything, apart from the data itself, that decides the examples."""
     options = source.options
     given = {key.name: getattr(options, key.name) for key in fields(options) if key.metadata.get("per_source")}
-    limits = {"prompt_limit": source.prompt_limit} if source.has_prompts else {}
+    turns = given.pop("prompt_turns") or "calls"
+    limits: dict[str, Any] = {"prompt_limit": source.prompt_limit, "prompt_turns": turns} if source.has_prompts else {}
     if options.max_conversation_len and not source.has_prompts:
         limits["max_conversation_len"] = options.max_conversation_len
     return {
@@ -119,6 +120,8 @@ def _open_given_store(folder: Path, source: Source, wanted: dict[str, Any], dige
     for name, value in wanted["options"].items():
         if name != "skip_invalid" and value not in (getattr(type(source.options), name), made["options"].get(name)):
             faults.append(f"with another {name}")
+    if source.has_prompts and source.options.prompt_turns not in (None, made.get("prompt_turns", "last")):
+        faults.append("with another prompt_turns")
     if wanted.get("max_conversation_len") not in (None, made.get("max_conversation_len")):
         faults.append("with another max_conversation_len")
     if (longest := prepared.tally.totals["longest"]) > wanted["max_seq_len"]:

@@ -15,7 +15,7 @@ from paddle_post.data.example import Reply
 from paddle_post.data.formats.prompts import reader_for
 from paddle_post.data.sources import Source
 from paddle_post.data.store.batches import RowChunk, Unit
-from paddle_post.data.store.columns import ColumnBuilder, columns_of
+from paddle_post.data.store.columns import ColumnBuilder
 from paddle_post.data.tally import ASKED_FOR, Tally
 from paddle_post.data.tokens.encoding import Draft, SampleEncoder
 from paddle_post.data.tokens.length import Fitted, LengthFitter
@@ -59,7 +59,7 @@ class RowCounter:
 class ChunkProcessor:
     def __init__(self, source: Source, split_by_column: bool, tokenizer: ChatTokenizer, date: datetime.date) -> None:
         self._reader = reader_for(source, split_by_column)
-        self._column_kinds = columns_of(source)
+        self._source = source
         self._encoder = encoder = (
             PromptEncoder(tokenizer, source, date)
             if source.has_prompts
@@ -71,7 +71,7 @@ class ChunkProcessor:
     def process(self, batch: RowChunk) -> ProcessedChunk:
         if batch.characters > HUGE_CHARACTERS:
             gc.collect()  # dropped rows' errors keep their texts alive in cycles, and a worker seldom collects
-        self._tally, self._columns, self._skipped = Tally(), ColumnBuilder(self._column_kinds), list[str]()
+        self._tally, self._columns, self._skipped = Tally(), ColumnBuilder(self._source), list[str]()
         works = []
         for unit in batch.units:
             try:

@@ -80,13 +80,13 @@ class PromptFitter:
 
 def prompt_row(sample: Sample) -> PromptRow:
     assert sample.columns
-    turns, (others, answer, is_text) = sample.candidates[0].turns, sample.columns
+    turns, (others, answer, is_text, calls) = sample.candidates[0].turns, sample.columns
     messages = list(map(message_fields, turns))
     request = None
     if sample.context != NO_CONTEXT or (is_text and len(turns) > 1):
         parts = {"prompt": messages, "tools": sample.context.tools, "chat_template_kwargs": sample.context.variables}
         request = {name: value for name, value in parts.items() if value}
-    return PromptRow(turns[-1].content if is_text else messages, others, answer, request)
+    return PromptRow(turns[-1].content if is_text else messages, others, answer, request, calls)
 
 
 def message_fields(turn: Message) -> dict[str, Any]:

@@ -28,7 +28,8 @@ def held_out_questions(folder: Path, toolbox: Toolbox | None = None) -> list[Que
         raise InputError(f"--prompts: the run in {folder} had tools. Give the same --tools or --environment_factory.")
     try:
         date, tools = datetime.date.fromisoformat(identity.date), toolbox.offered if toolbox and had_tools else None
-        datasets = load_datasets(settings, date, train=bool(data.dev_fraction), dev=True, tools=tools)
+        as_read = settings if identity.asks_at_calls else settings.with_last_turns()
+        datasets = load_datasets(as_read, date, train=bool(data.dev_fraction), dev=True, tools=tools)
     except InputError as error:
         raise InputError(f"--prompts: cannot read the dev set of the run in {folder}. {error}") from None
     if datasets.train and identity.steps.get("data") not in (None, datasets.train.fingerprint):

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import Progress, logger
+from paddle_post.common.tables import listed
 from paddle_post.data.rollout import ReplyGroup, Rollout
 from paddle_post.evaluation.answers import KeptAnswers, pin_date
 from paddle_post.evaluation.compare.judges import Contest, Judge
@@ -30,6 +31,12 @@ class ComparisonJob:
     with_total: bool
     judge: Judge | None
     cache_dir: Path | None
+    against: Literal["first", "previous"] = "first"
+
+    @property
+    def _baselines(self) -> list[int]:
+        """The model that each is compared with. The first is compared with itself."""
+        return [max(place - 1, 0) if self.against == "previous" else 0 for place in range(len(self.generators))]
 
     def run(self, questions: Sequence[Question]) -> dict[str, Any]:
         """Returns the output file's content. Models are loaded one at a time, and only for uncached replies."""
@@ -42,30 +49,36 @@ class ComparisonJob:
         replies = [self._answer(one, asked, own) for one, own in zip(self.generators, prompts, strict=True)]
         scores = ranks.leader(lambda: self._reward(asked, replies))
         names = [generator.model.name for generator in self.generators]
-        models = list(map(ModelReplies, names, replies, scores))
+        models = list(map(ModelReplies, names, replies, scores, self._baselines))
         judged = None
         if self.judge:
             contests = [
                 Contest(question.turns, first.text, other.text)
-                for others in replies[1:]
-                for question, first, other in zip(asked, replies[0], others, strict=True)
+                for one in models[1:]
+                for question, first, other in zip(asked, replies[one.baseline], one.replies, strict=True)
             ]
             judged = self.judge.judge(contests)
-        found = results(asked, models, left_out, judged)
+        with_tools = [question._replace(context=self.generators[0].context(question)) for question in asked]
+        found = results(with_tools, models, left_out, judged)
         return found | {"notes": [*found["notes"], *self._other_wordings(prompts)]}
 
     def _other_wordings(self, prompts: Sequence[Sequence[Prompt]]) -> list[str]:
         """Notes on models whose template words the prompts differently, which could pass for an effect of training."""
-        first, *others = (
+        texts = [
             [generator.model.codec.tokenizer.vocabulary.decode(prompt.ids.tolist()) for prompt in model_prompts]
             for generator, model_prompts in zip(self.generators, prompts, strict=True)
-        )
-        return [
-            f"{generator.model.name} was asked in other words than {self.generators[0].model.name}, as its chat "
-            "template or default system prompt differs. --system and --chat_template_kwargs hold for all the models."
-            for generator, texts in zip(self.generators[1:], others, strict=True)
-            if texts != first
         ]
+        names, by_baseline = [generator.model.name for generator in self.generators], dict[int, list[str]]()
+        for place, baseline in enumerate(self._baselines):
+            if texts[place] != texts[baseline]:
+                by_baseline.setdefault(baseline, []).append(names[place])
+        cases = [
+            f"{listed(others)} {'were' if others[1:] else 'was'} asked in other words than {names[baseline]}"
+            for baseline, others in by_baseline.items()
+        ]
+        cause = "as the chat template or the default system prompt differs"
+        remedy = "--system and --chat_template_kwargs hold for all the models."
+        return [f"{'; '.join(cases)}, {cause}. {remedy}"] if cases else []
 
     def _prompts(self, questions: Sequence[Question]) -> tuple[list[Question], list[list[Prompt]], list[int]]:
         """The questions, once for each sample; each model's prompts for them; and the rows that are left out."""

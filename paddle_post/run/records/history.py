@@ -176,7 +176,7 @@ def _read_curves(path: Path) -> dict[str, Curve]:
     points: dict[str, dict[int, float]] = {}
     for line in _read_lines(path, dict):
         for key, value in line.items():
-            if key not in ("step", "elapsed") and _is_number(value) and not _all_tied(line, key):
+            if key not in ("step", "elapsed") and _is_number(value) and not all_tied(line, key):
                 points.setdefault(key, {})[line["step"]] = value
     return {key: Curve(*np.array(sorted(values.items()), float).T) for key, values in points.items()}
 
@@ -185,7 +185,7 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
-def _all_tied(line: dict[str, Any], key: str) -> bool:
+def all_tied(line: dict[str, Any], key: str) -> bool:
     """While the policy is still the reference, an accuracy of 0 only says that no reward differs."""
     return key.endswith("rewards/accuracies") and line[key] == line.get(key.removesuffix("accuracies") + "margins") == 0
 

@@ -22,6 +22,7 @@ class DevReply:
     target_ids: list[int] | None = None
     reward: float | None = None
     messages: list[dict[str, Any]] | None = None  # of an episode, whose last turn is the completion
+    tools: list[dict[str, Any]] | None = None  # on offer
 
     @classmethod
     def from_line(cls, line: dict[str, Any]) -> "DevReply":
@@ -38,6 +39,7 @@ class DevReply:
             target_ids=None if target_ids is None else list(map(int, target_ids)),
             reward=None if reward is None else float(reward),
             messages=line.get("messages"),
+            tools=line.get("tools"),
         )
 
 

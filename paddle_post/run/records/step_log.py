@@ -1,4 +1,4 @@
-"""Files of JSON lines in the order of their steps: sampled replies, and the starting model's results."""
+"""Files of JSON lines in the order of their steps: sampled replies, and results on the dev sets."""
 
 import json
 import os
@@ -13,10 +13,12 @@ from paddle_post.common.ownership import is_ours, json_lines
 from paddle_post.run.written_files import set_aside
 
 ROLLOUTS, REPLIES, DEV_START = "rollouts.jsonl", "replies.jsonl", "dev_start.jsonl"
+DEV_GROUPS = "dev_groups.jsonl"
 _KEYS = {  # that every line has
     ROLLOUTS: {"step", "row", "completion"},
     REPLIES: {"step", "row", "completion"},
     DEV_START: {"step", "dev_set", "fingerprint", "metrics"},
+    DEV_GROUPS: {"step", "dev_set", "measure", "basis"},
 }
 
 

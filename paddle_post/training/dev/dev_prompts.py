@@ -1,6 +1,7 @@
 """The dev prompts that each evaluation answers. They are chosen, and their rewards checked, before the model loads."""
 
 import datetime
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,10 +14,14 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import value_digest
 from paddle_post.common.log import logger
 from paddle_post.data import Example, Examples
+from paddle_post.data.conversation import json_text
 from paddle_post.data.example import common_length, permutation
+from paddle_post.data.formats.prompt_turns import is_asked
 from paddle_post.data.sources import Source, dev_sources, train_sources
 from paddle_post.data.store.preparation import prepare
 from paddle_post.episodes.toolbox import rewards_with
+from paddle_post.inference.text import ReplyText
+from paddle_post.inference.thinking import Thinking
 from paddle_post.packing import StepPlan
 from paddle_post.packing.trie import Ints
 from paddle_post.rewards import Rewards
@@ -36,7 +41,8 @@ class DevPrompt(NamedTuple):
 
     @property
     def answer(self) -> str | None:
-        return self.example.prompt.answer if self.example.prompt else None
+        row = self.example.prompt
+        return (row.answer or (json_text(row.calls) if row.calls else None)) if row else None
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ class DevPrompts:
         is_asked_for |= "replies/" in (options.metric_for_best_model or "") or bool(
             toolbox and not task.samples_replies
         )
-        prompts = _choose(data, options.eval_replies or (_TO_REWARD if has_dev_rewards else _TO_READ), settings)
+        prompts = _choose(data, options.eval_replies or (_TO_REWARD if has_dev_rewards else _TO_READ), job, name)
         rewards = job.rewards if task.trains_on_rewards and not job.rollout_function else None
         if (has_dev_rewards or toolbox) and not task.samples_replies:
             prompts = _with_columns(prompts, job, name, date)
@@ -113,34 +119,45 @@ def _why_costly(job: Job, plan: StepPlan | None) -> str | None:
     return "evaluations are frequent" if evaluations > max(_FEW_EVALUATIONS, plan.total_steps / _MANY_STEPS) else None
 
 
-def _choose(data: Examples, count: int, settings: Settings) -> list[DevPrompt]:
+def _choose(data: Examples, count: int, job: Job, name: str) -> list[DevPrompt]:
     """Picks distinct prompts, independently of the run's seed, so that runs can be compared.
 
     Rows labelled undesirable are used only if there are too few others.
     """
     wanted: dict[bytes, DevPrompt] = {}
     spare: dict[bytes, DevPrompt] = {}
+    settings, codec = job.settings, ReplyText(job.datasets.tokenizer, Thinking())
+    sources = _sources(settings, name)
     for index in permutation(len(data), 0).tolist():
-        prompt = _prompt_of(data[index], settings.task_row.examples)
-        if prompt and len(prompt.ids) < settings.data.max_seq_len:
-            (spare if prompt.example.label is False else wanted).setdefault(prompt.ids.tobytes(), prompt)
-        if len(wanted) == count:
+        example = data[index]
+        setting = sources[example.source_name].options.prompt_turns
+        for prompt in _prompts_of(example, settings.task_row.examples, setting, codec):
+            if len(prompt.ids) < settings.data.max_seq_len:
+                (spare if example.label is False else wanted).setdefault(prompt.ids.tobytes(), prompt)
+        if len(wanted) >= count:
             break
     chosen = [*wanted.values(), *(prompt for key, prompt in spare.items() if key not in wanted)][:count]
     return sorted(chosen, key=lambda prompt: (prompt.example.source, prompt.example.row))
 
 
-def _prompt_of(example: Example, kind: str) -> DevPrompt | None:
-    """Returns the prefix that ranked replies share, or else everything before a conversation's last reply."""
+def _prompts_of(example: Example, kind: str, setting: str | None, codec: ReplyText) -> Iterator[DevPrompt]:
+    """Yields the prefix that ranked replies share, or else all that precedes each turn that `prompt_turns` asks for."""
     if kind == "prompt":
-        return DevPrompt(example, example.prompt_ids, None)
-    turn = 0 if kind == "ranked" else -1
-    path = example.replies[0][turn]
-    start, end = np.flatnonzero(np.diff(path.scored, prepend=False, append=False)).reshape(-1, 2)[turn]
-    if start <= 1:  # all of it is scored
-        return None
-    target_ids = None if example.label is False else path.input_ids[start : end - 1].tolist()
-    return DevPrompt(example, np.array(path.input_ids[:start]), target_ids)
+        yield DevPrompt(example, example.prompt_ids, None)
+        return
+    turns = [
+        (path.input_ids[:start], path.input_ids[start : end - 1].tolist())
+        for path in example.replies[0]
+        for start, end in np.flatnonzero(np.diff(path.scored, prepend=False, append=False)).reshape(-1, 2)
+    ]
+    *earlier, last = turns[:1] if kind == "ranked" else turns if kind == "single" else turns[-1:]
+
+    def makes_calls(prompt_ids: Ints, ids: list[int]) -> bool:
+        return bool(codec.parser and codec.parser.parse(ids, prompt_ids.tolist()).tool_calls)
+
+    for ids, target_ids in (*(turn for turn in earlier if is_asked(setting, makes_calls(*turn))), last):
+        if len(ids) > 1:  # or else all of it is scored
+            yield DevPrompt(example, np.array(ids), None if example.label is False else target_ids)
 
 
 def _with_columns(prompts: list[DevPrompt], job: Job, name: str, date: datetime.date) -> list[DevPrompt]:
@@ -179,5 +196,6 @@ def _sources(settings: Settings, name: str) -> dict[str, Source]:
 
 
 def _distance(ids: Ints, others: Ints) -> int:
-    """Counts the tokens outside the common prefix. This picks among the several prompts of a tree's row."""
-    return len(ids) + len(others) - 2 * common_length(ids, others)
+    """Counts the tokens outside the common start and end. This picks among a row's prompts, whatever their tools."""
+    shared = common_length(ids, others) + common_length(ids[::-1], others[::-1])
+    return len(ids) + len(others) - 2 * min(shared, len(ids), len(others))

@@ -1,16 +1,20 @@
 """Evaluates the objective on the dev sets, and formats the table that ends a run."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from paddle_post.common.log import Progress
+from paddle_post.data.example import Example, untied_pairs
 from paddle_post.objectives.base import FORWARD_KL, REVERSE_KL, SCORE, TokenTerms
+from paddle_post.objectives.supervised import Supervised
 from paddle_post.packing import Batch
 from paddle_post.parallel.engine import BatchOutput
 from paddle_post.run.records.dev_scores import Rewarded, write_dev_scores
 from paddle_post.run.records.metrics import DIVISOR, add_to, means
 from paddle_post.training.dev.dev_results import DevResults, Metrics, eval_prefix
+from paddle_post.training.dev.group_scores import record_dev_set
 from paddle_post.training.loss import BatchLoss, ReferenceScoring, total_counts
 from paddle_post.training.start.job import Job, ObjectiveExamples
 from paddle_post.training.trainer import Trainer
@@ -18,6 +22,12 @@ from paddle_post.training.trainer import Trainer
 Forward = Callable[..., BatchOutput]  # as `Engine.forward`
 
 _SHOWN = ("loss", "accuracy", "rewards/accuracies", "rewards/margins")
+
+
+class _Measured(NamedTuple):
+    metrics: Metrics
+    rewarded: list[Rewarded]  # only on the first rank, as is the next
+    by_example: np.ndarray  # each example's part of the loss or of the accuracy, and its weight
 
 
 class Evaluator:
@@ -40,8 +50,11 @@ class Evaluator:
         job, rewarded = self._job, {}
         line: Metrics = {"step": step}
         for name, data in job.dev.items():
-            results, rewarded[name] = (untrained and self._of_reference(data)) or self._of_policy(data)
+            results, rewarded[name], by_example = (untrained and self._of_reference(data)) or self._of_policy(data)
             line |= self._results.record(step, untrained, name, results, _SHOWN)
+            if not job.settings.reference_update_steps:  # a reference that follows the policy is no common yardstick
+                measure = "loss" if isinstance(job.objective, Supervised) else "accuracy"
+                record_dev_set(job, step, name, measure, *by_example.T)
         folder, tokenizer = job.settings.output_dir, job.datasets.tokenizer
         job.ranks.leader(lambda: write_dev_scores(folder, step, rewarded, tokenizer, self._starting_results()))
         return line
@@ -57,14 +70,14 @@ class Evaluator:
                 self._results.before[name] = known[0]
         return self._results.before
 
-    def _of_reference(self, data: ObjectiveExamples) -> tuple[Metrics, list[Rewarded]] | None:
+    def _of_reference(self, data: ObjectiveExamples) -> _Measured | None:
         """The starting model's results, where the reference is that model."""
         reference = self._reference
         if reference is None or not self._reference_gives_start:
             return None
         return self._measure(data, lambda batch, *_: BatchOutput({SCORE: reference.scores.of_batch(batch)}))
 
-    def _of_policy(self, data: ObjectiveExamples) -> tuple[Metrics, list[Rewarded]]:
+    def _of_policy(self, data: ObjectiveExamples) -> _Measured:
         def forward(batch: Batch, *terms: TokenTerms) -> BatchOutput:
             self._check_stop()
             return self._engine.forward(batch, *terms)
@@ -74,17 +87,23 @@ class Evaluator:
 
     def _measure(
         self, data: ObjectiveExamples, forward: Forward, advance: Callable[[int], None] = lambda count: None
-    ) -> tuple[Metrics, list[Rewarded]]:
+    ) -> _Measured:
         totals: Metrics = {}
         rewarded: list[Rewarded] = []
+        objective, by_example = self._job.objective, np.zeros((len(data), 2))
         for batch, loss, output in _scored(
             self._job, data, forward, self._reference.scores.of_batch if self._reference else None
         ):
             add_to(totals, loss.sums(output))
-            if self._job.ranks.leads and (rewards := self._job.objective.rewards(loss.scores(output))):
-                rewarded += [(data.original[i], np.array(row)) for i, row in zip(batch.indices, rewards, strict=True)]
+            if isinstance(objective, Supervised):
+                weights = [objective.weight([example]) for example in batch.examples()]
+                by_example[list(batch.indices)] = np.stack([objective.score_weight * output.scores, weights], axis=1)
+            elif self._job.ranks.leads and (rewards := objective.rewards(loss.scores(output))):
+                scored = [(data.original[i], np.array(row)) for i, row in zip(batch.indices, rewards, strict=True)]
+                by_example[list(batch.indices)] = [(_right(*each) * each[0].weight, each[0].weight) for each in scored]
+                rewarded += scored
             advance(len(batch))
-        return means(totals), rewarded
+        return _Measured(means(totals), rewarded, by_example)
 
     @staticmethod
     def metric_names(job: Job) -> list[str]:
@@ -102,6 +121,13 @@ class Evaluator:
                     break
             names += [eval_prefix(name) + metric for metric in means(totals)]
         return names
+
+
+def _right(example: Example, rewards: np.ndarray) -> float:
+    """The share of an example's pairs that are in the right order, or whether a labelled reply has the right sign."""
+    if example.label is not None:
+        return float(rewards[0] > 0 if example.label else rewards[0] < 0)
+    return float(np.mean([rewards[better] > rewards[worse] for better, worse in untied_pairs(example)]))
 
 
 def _scored(

@@ -12,6 +12,7 @@ from paddle_post.data import Examples
 from paddle_post.data.rollout import ReplyGroup
 from paddle_post.rewards.rollouts import mean_metrics
 from paddle_post.training.dev.dev_results import DevResults, Metrics, eval_prefix
+from paddle_post.training.dev.group_scores import record_dev_set
 from paddle_post.training.online.group_sampler import GroupSampler, sample_metrics
 from paddle_post.training.start.job import Job
 from paddle_post.training.trainer import Trainer
@@ -49,14 +50,14 @@ class OnlineEvaluator:
 
     def evaluate(self, step: int, untrained: bool = False) -> Metrics:
         line: Metrics = {"step": step}
-        for name, data in self._job.datasets.dev.items():
-            results = self._measure(data, step)
+        for name in self._job.dev:
+            results = self._measure(name, step)
             shown = [metric for metric in results if metric in ("reward", "loss") or metric.startswith("pass@")]
             line |= self._results.record(step, untrained, name, results, shown)
         return line
 
     def measure_start(self) -> None:
-        self._results.measure_start(lambda name: self._measure(self._job.datasets.dev[name], 0))
+        self._results.measure_start(lambda name: self._measure(name, 0))
 
     def summary(self) -> str:
         return self._results.tables(self._results.before, self.cells)
@@ -73,13 +74,15 @@ class OnlineEvaluator:
                 yield self._sampler.sample([data[index] for index in indices], seeds, count, step)
                 progress.advance(len(indices))
 
-    def _measure(self, data: Examples, step: int) -> Metrics:
+    def _measure(self, name: str, step: int) -> Metrics:
         job, count, groups, logged = self._job, _replies_a_prompt(self._options), [], []
+        data = job.datasets.dev[name]
         for sampled in self._samples(data, step):
             logged.append(self._sampler.reward(sampled, step))
             groups += sampled
         rewards = np.ma.masked_invalid([group.rewards for group in groups])
         metrics = sample_metrics(groups, mean_metrics(logged), job.rewards.names)
+        record_dev_set(job, step, name, "reward", rewards.filled(0).sum(axis=1), rewards.count(axis=1))
         if len(means := rewards.mean(axis=1).compressed()) > 1:
             metrics["reward_stderr"] = standard_error(means)
         correct = job.rewards.correctness.of(np.array([one.rewards for group in groups for one in group.rollouts]))

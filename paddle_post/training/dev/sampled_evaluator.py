@@ -3,12 +3,12 @@
 import numpy as np
 
 from paddle_post.common.statistics import standard_error
-from paddle_post.data import Examples
 from paddle_post.objectives.online import OnlineObjective
 from paddle_post.packing.batch import batches_of
 from paddle_post.run.records.metrics import add_to, means
 from paddle_post.training.dev.dev_results import Metrics, eval_prefix
 from paddle_post.training.dev.evaluator import loss_cells
+from paddle_post.training.dev.group_scores import record_dev_set
 from paddle_post.training.dev.online_evaluator import LENGTH_METRICS, OnlineEvaluator, length_cells
 from paddle_post.training.loss import BatchLoss
 from paddle_post.training.online.group_sampler import sample_metrics
@@ -25,8 +25,8 @@ class SampledEvaluator(OnlineEvaluator):
     def cells(metrics: Metrics) -> dict[str, str]:
         return (loss_cells(metrics) if "loss" in metrics else {}) | length_cells(metrics)
 
-    def _measure(self, data: Examples, step: int) -> Metrics:
-        job, objective = self._job, self._job.objective
+    def _measure(self, name: str, step: int) -> Metrics:
+        job, objective, data = self._job, self._job.objective, self._job.datasets.dev[name]
         assert isinstance(objective, OnlineObjective)
         groups = [group for sampled in self._samples(data, step) for group in sampled]
         metrics = sample_metrics(groups, {}, []) | {"examples": len(data)}
@@ -42,6 +42,7 @@ class SampledEvaluator(OnlineEvaluator):
         metrics = means(totals) | metrics
         owners = np.repeat(np.arange(len(groups)), [len(of_prompt) for of_prompt in by_prompt])
         losses, weights = np.bincount(owners, scores, len(groups)), np.array(list(map(objective.weight, by_prompt)))
+        record_dev_set(job, step, name, "loss", losses, weights)
         if len(groups) > 1:  # the loss is a ratio of two sums over the prompts
             metrics["loss_stderr"] = standard_error((losses - metrics["loss"] * weights) / weights.mean())
         return metrics

@@ -19,6 +19,7 @@ from paddle_post.run.records.history import read_history
 from paddle_post.run.records.replies import DevReply, reply_metrics
 from paddle_post.run.records.step_log import REPLIES, StepLog
 from paddle_post.run.verdict.verdict import judge
+from paddle_post.training.dev import group_scores
 from paddle_post.training.dev.dev_prompts import DevPrompts
 from paddle_post.training.online.sampler import policy_sampler
 from paddle_post.training.start.job import Job
@@ -51,6 +52,7 @@ class Watch:
             groups = in_groups([prompt.example for prompt in asked.prompts], rollouts)
             ranks = self._job.ranks
             reward_groups(asked.rewards, groups, sampler.codec, ranks, step, self._total_steps, is_shared=False)
+            self._record_rewards(step, asked, np.array([rollout.reward for rollout in rollouts]))
         return self._job.ranks.leader(lambda: self._record(step, asked, sampler, rollouts))
 
     def warn(self, step: int, is_evaluated: bool) -> None:
@@ -65,6 +67,15 @@ class Watch:
             if verdict and verdict.warns and verdict.grade not in self._warned_of:
                 logger.warning("%s", verdict)
                 self._warned_of.add(verdict.grade)
+
+    def _record_rewards(self, step: int, asked: DevPrompts, rewards: np.ndarray) -> None:
+        """Runs of any task can be ranked by these, if they were asked the same prompts and have the same rewards."""
+        assert asked.rewards
+        job, prompts = self._job, [(one.ids.tolist(), one.answer) for one in asked.prompts]
+        basis = [prompts, asked.digest, asked.rewards.code_digest, job.toolbox and job.toolbox.digest]
+        rows = np.array([f"{one.example.source} {one.example.row}" for one in asked.prompts])
+        name, is_scored = next(iter(job.dev)), ~np.isnan(rewards)
+        group_scores.record(job, step, name, "replies/reward", basis, rows, np.nan_to_num(rewards), is_scored)
 
     def _record(self, step: int, asked: DevPrompts, sampler: Sampler, rollouts: list[Rollout]) -> dict[str, float]:
         of_rewards = {}
@@ -85,7 +96,8 @@ class Watch:
                 target=prompt.answer if prompt.target_ids is None else sampler.text(prompt.target_ids),
                 target_ids=prompt.target_ids,
                 reward=None if math.isnan(rollout.reward) else rollout.reward,
-                messages=rollout.episode.messages if rollout.episode else None,
+                messages=rollout.messages,
+                tools=prompt.example.prompt.tools if prompt.example.prompt else None,
             )
             for prompt, rollout in zip(asked.prompts, rollouts, strict=True)
         ]

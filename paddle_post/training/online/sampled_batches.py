@@ -12,7 +12,9 @@ import numpy as np
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.data import Example, TokenPath
+from paddle_post.data.formats.prompts import conversation_of
 from paddle_post.data.rollout import ReplyGroup, Rollout
+from paddle_post.data.tokens.prompts import message_fields
 from paddle_post.objectives.online import OnlineObjective, is_trainable
 from paddle_post.packing import Batch, StepPlan
 from paddle_post.packing.plan import around_prefix
@@ -184,8 +186,11 @@ def _lines(groups: Sequence[ReplyGroup], step: int, reward_names: Sequence[str])
             }
             if rollout.episode or not all(rollout.scored):
                 line["tool_mask"] = list(map(int, rollout.scored))
-            if rollout.episode:
-                line["messages"] = rollout.episode.messages
+            if rollout.messages:
+                line["messages"] = rollout.messages
+            if group.prompt and (rollout.messages or group.prompt.tools):
+                turns = conversation_of(group.prompt.with_observation(rollout.observation))[0]
+                line |= {"prompt_messages": list(map(message_fields, turns)), "tools": group.prompt.tools or []}
             if rollout.branches:
                 line["branches"] = [{"ids": ids, "tool_mask": list(map(int, mask))} for ids, mask in rollout.branches]
             yield line | {name: value for name, value in rollout.logged.items() if name not in line}

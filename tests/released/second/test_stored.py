@@ -59,7 +59,9 @@ def test_a_comparison_reuses_its_replies_and_verdicts_and_replaces_its_files(sto
     before = snapshot(restore("compare-cache"))
     assert main([*COMPARE, "outputs/compared.json"]) == 0
     assert snapshot(Path("compare-cache")) == before
-    assert_holds(read_json(Path("outputs/compared.json")), read_json(stored / "outputs/compared.json"))
+    expected = read_json(stored / "outputs/compared.json")
+    del expected["notes"]  # they are messages, and that commit repeated one for each model
+    assert_holds(read_json(Path("outputs/compared.json")), expected)
     assert set(released()["outputs"]["compare"]) <= set(file_keys(Path("outputs/compared.json")))
 
 
