@@ -59,7 +59,7 @@ class Checked(Gpu):
     ("family", "sizes", "keys"),
     [
         ("gemma3_text", {"sliding_window": 4}, {}),
-        ("deepseek_v3", {}, {}),
+        pytest.param("deepseek_v3", {}, {}, marks=pytest.mark.thorough),
         ("qwen3_moe", {"hidden_size": 64, "moe_intermediate_size": 64}, {"lora": True, "weight_quantize_algo": "nf4"}),
     ],
 )

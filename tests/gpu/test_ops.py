@@ -8,9 +8,11 @@ from paddle_post import ops
 from paddle_post.doctor.op_cases import cases
 from paddle_post.ops import gpu, parity, reference
 from tests.gpu.stand_ins import H100, RTX, V100, Gpu
+from tests.tiers import in_tier
 
 BF16, FP16 = ops.Precision("bfloat16"), ops.Precision("float16")
-EVERY_CASE = [(precision, name) for precision in (ops.FLOAT32, FP16, BF16) for name in cases(precision, on_gpu=True)]
+PRECISIONS = in_tier([ops.FLOAT32, FP16, BF16], thorough=[FP16])
+EVERY_CASE = [(precision, name) for precision in PRECISIONS for name in cases(precision, on_gpu=True)]
 # These are sized for FlashMask. In float32 the interpreter would take seconds, and tests/kernels has smaller ones.
 EVERY_CASE.remove((ops.FLOAT32, "attention, a long pack, heads of 128"))
 EVERY_CASE.remove((ops.FLOAT32, "attention, grouped heads of 64"))

@@ -72,7 +72,7 @@ def test_the_ranks_status_is_passed_on(stand_in, theirs, ours):
         main(["train", *JOB])
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.thorough), signal.SIGTERM])
 def test_a_signal_is_passed_on_and_gives_the_shells_status(stand_in, tmp_path, number):
     wait = "for _ in $(seq 500); do sleep 0.02; done"
     stand_in(f"trap 'touch {tmp_path}/told; exit {number:d}' {number:d}; kill -{number:d} {os.getpid()}; {wait}")

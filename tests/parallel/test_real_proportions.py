@@ -23,7 +23,7 @@ WITHOUT_MACHINE_CHECKS = """
 from paddle_post.doctor import examination
 examination._machine_checks = lambda *_: dict()
 """
-SEEDS = {2: [353, 1596], 6: [323]}  # of the sweep, by the number of ranks
+SEEDS = {2: in_tier([353, 1596], plain=[353]), 6: [323]}  # of the sweep, by the number of ranks
 NO_TENSOR, EXPERTS = {"tensor_parallel_degree": 1}, {"expert_parallel_degree": 2}
 # Each shipped config's ranks here, its family, its degrees as cut to those ranks, and the layout that they give.
 SHIPPED = {

@@ -204,6 +204,7 @@ def test_any_text_gets_a_verdict():
         assert verdict(Attempt(reply, rng.choice(["918273", "J"]), is_whole=rng.random() < 0.8)) == 0
 
 
+@pytest.mark.thorough
 def test_gsm8k_in_each_common_form():
     """A wrong answer is another number of the working, or a near one. The right number is in the working too."""
     rows = list(map(json.loads, shared_file("data/gsm8k_test.jsonl").read_text().splitlines()))[:500]

@@ -82,6 +82,7 @@ def assert_saved_its_last_step(output):
     assert step == logged_steps(output) and find_damage(checkpoint) is None
 
 
+@pytest.mark.thorough
 def test_sigterm_to_the_launcher_makes_all_ranks_save(tiny, tmp_path):
     config = endless(tiny, tmp_path / "out")
     with started(launch_command(2, config), config) as process:
@@ -126,7 +127,10 @@ def test_a_rank_that_leaves_between_two_jobs_is_not_waited_for(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("ranks", "changes"),
-    [(1, {"unified_checkpoint_config": "async_save"}), (2, {"tensor_parallel_degree": 2})],
+    [
+        (1, {"unified_checkpoint_config": "async_save"}),
+        pytest.param(2, {"tensor_parallel_degree": 2}, marks=pytest.mark.thorough),
+    ],
     ids=["in the background", "two ranks"],
 )
 def test_a_full_disk_is_named_and_loses_no_checkpoint(tiny, tmp_path, ranks, changes):
