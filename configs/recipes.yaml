@@ -142,3 +142,26 @@ arithmetic_grpo:
   do_eval: true
   eval_on_start: true
   num_generations_eval: 1
+
+# A small model learns a larger one's distribution, on its own replies to the same word problems.
+arithmetic_distill:
+  <<: &student
+    model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+    lora: true
+    lora_rank: 16
+    global_batch_size: 8
+    learning_rate: 5e-4
+  teacher_model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct
+  train_dataset_path: data/arithmetic/train.jsonl
+  output_dir: output/arithmetic_distill
+  distill_beta: 0.5
+  max_completion_length: 24
+  max_steps: 16
+
+# The baseline for it: SFT on replies that the teacher wrote.
+teacher_replies_sft:
+  <<: *student
+  train_dataset_path: output/teacher_replies.jsonl
+  output_dir: output/teacher_replies_sft
+  last_turn_only: true
+  num_train_epochs: 1

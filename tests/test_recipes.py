@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from paddle_post.arguments import TASKS
 from paddle_post.cli import main
 from tests.models.families import folder_of
+from tests.online.jobs import ending_often
 from tests.shared_data import ROOT
 from tests.tiny import make_rows, metrics, read_lines, weights, write_model, write_rows
 
@@ -192,3 +193,17 @@ def test_grpo(tiny, here, monkeypatch):
     assert list(metrics(here / "output/arithmetic_grpo", "eval_rewards/math/mean")) == [0, 3]
     assert json.loads((here / "output/arithmetic.json").read_text())["prompts"] == 3
     assert json.loads((here / "output/arithmetic_grpo/data_report.json").read_text())["dev"]["prompts_in_train"] == 0
+
+
+def test_distillation(tiny, here, monkeypatch, capsys):
+    shutil.copytree(ending_often(tiny.model()), here / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    shutil.copytree(ending_often(tiny.model(seed=1)), here / "HuggingFaceTB/SmolLM2-360M-Instruct")
+    put(here / "data/arithmetic/train.jsonl", [{"prompt": f"{number} + 1?"} for number in range(12)])
+    put(here / "data/arithmetic/dev50.jsonl", [{"prompt": f"{number} + 2?"} for number in range(6)])
+    follow("Distillation")
+    files = ["output/teacher_replies_sft.kl.jsonl", "output/arithmetic_distill.kl.jsonl"]
+    monkeypatch.setattr("sys.argv", ["closeness.py", *files])
+    capsys.readouterr()
+    runpy.run_path(str(ROOT / "examples/distillation/closeness.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("from the first (95%") == 2
+    assert metrics(here / "output/arithmetic_distill", "kl/reverse") and metrics(here / "output/teacher_replies_sft")

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from paddle_post.common import machine
 
-_TRAINERS = {"dpo": "DPO", "sft": "SFT", "rm": "Reward", "grpo": "GRPO"}
+_TRAINERS = {"dpo": "DPO", "sft": "SFT", "rm": "Reward", "grpo": "GRPO", "distill": "Distillation"}
 _PAGES_A_REPLY = 5  # of 256 tokens, with its prompt. Left to itself, the paged cache takes half the free memory.
 
 
@@ -49,6 +49,9 @@ def make_trainer(
         for key in keys.keys() & {"reward_funcs", "tools"}:
             functions = (name.rsplit(":", 1) for name in keys[key])
             parts[key] = [runpy.run_path(file)[function] for file, function in functions]
+    elif task == "distill":
+        options["max_completion_length"] = keys["max_completion_length"]
+        parts["teacher_model"] = AutoModelForCausalLM.from_pretrained(keys["teacher_model_name_or_path"], **loading)
     else:
         options["max_length"] = None
     if keys.get("lora"):  # the reference is then the model with its adapter turned off
