@@ -50,7 +50,7 @@ class Gemma4Attention(Attention):
         self.values_are_keys = spec.values_are_keys
         self.ones = (paddle.ones([spec.head_dim], "float32"),)  # in a tuple, or the layer would take it for state
 
-    def forward(self, hidden: Tensor, context: Context, *reused: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def forward(self, hidden: Tensor, context: Context, *reused: Tensor) -> tuple[Tensor, ...]:
         """Takes any keys and values that it reuses. Returns its output, then its own if those are reused."""
         spec, positions = self.spec, context.positions
         assert spec.rope is not None and spec.q_norm is not None

@@ -87,7 +87,7 @@ def _layer_type(config: HFConfig, index: int) -> str:
 
 def _heads(config: HFConfig, index: int) -> tuple[int, int, int]:
     """Layers with full attention have wider heads. transformers reads that from two fields, and writes it by layer."""
-    by_layer, changes = config.values.get("per_layer_config", {}), {}
+    by_layer, changes = config.values.get("per_layer_config", {}), dict[str, Any]()
     if by_layer != _BY_LAYER_TYPE:
         is_sound = isinstance(by_layer, dict) and all(
             str(key).isdecimal() and isinstance(own, dict) and own.keys() <= {"head_dim", "num_key_value_heads"}
@@ -132,9 +132,8 @@ def _attention(config: HFConfig, index: int, name: str) -> Gemma4AttentionSpec:
         reuses=source,
         values_are_keys=values_are_keys,
     )
-    return whole_rope(
-        config, mixer, config.count("sliding_window") if kind == SLIDING else None, layer_type=kind, dim=dim
-    )
+    rope = whole_rope(config, mixer, layer_type=kind, dim=dim).rope
+    return replace(mixer, rope=rope, window=config.count("sliding_window") if kind == SLIDING else None)
 
 
 def _experts(config: HFConfig, name: str, shared: MLPSpec) -> Gemma4ExpertsSpec:
