@@ -93,7 +93,7 @@ def _linear_attention(job: PlannedJob, spec: LinearAttentionSpec, tokens: float)
     linears = sum(_inputs(job, linear, tokens) + _adapter(job, linear, tokens) for linear in spec.linears())
     kept, at_work = channels + 2 * values, 2 * channels + 2 * values
     if job.device == "gpu":  # each chunk's state and its gradient, and what the delta rule solves for
-        at_work += 2 * math.prod(heads.state_shape) / CHUNK + heads.is_delta * (2 * values + 3 * heads.heads * CHUNK)
+        at_work += 2 * math.prod(heads.state_shape) // CHUNK + heads.is_delta * (2 * values + 3 * heads.heads * CHUNK)
     return Activations(linears + (2 if job.precision == "bf16" else low) * tokens * kept, low * tokens * at_work)
 
 
