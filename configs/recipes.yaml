@@ -165,3 +165,31 @@ teacher_replies_sft:
   output_dir: output/teacher_replies_sft
   last_turn_only: true
   num_train_epochs: 1
+
+# An agent: a short SFT teaches it to write calls, and GRPO teaches it which call solves a problem. The rows come from
+# examples/calculator/write.py.
+calculator_sft:
+  model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+  train_dataset_path: data/calculator/warmup.jsonl
+  output_dir: output/calculator_sft
+  lora: true
+  lora_rank: 16
+  global_batch_size: 4
+  learning_rate: 1e-3
+  lr_scheduler_type: constant
+
+calculator_grpo:
+  model_name_or_path: output/calculator_sft
+  train_dataset_path: data/calculator/train.jsonl
+  output_dir: output/calculator_grpo
+  lora: true
+  tools: [examples/calculator/calculator.py:calculate]
+  max_tool_calling_iterations: 1
+  reward_funcs: [exact_match]
+  num_generations: 4
+  max_completion_length: 80
+  global_batch_size: 8
+  max_steps: 12
+  learning_rate: 1e-4  # at a constant 5e-4, it stopped subtracting and dividing within three steps
+  adam_beta1: 0.5
+  log_completions: true

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from paddle_post.arguments import TASKS
 from paddle_post.cli import main
+from paddle_post.episodes.schemas import function_schema
 from tests.models.families import folder_of
 from tests.online.jobs import ending_often
 from tests.shared_data import ROOT
@@ -207,3 +208,20 @@ def test_distillation(tiny, here, monkeypatch, capsys):
     runpy.run_path(str(ROOT / "examples/distillation/closeness.py"), run_name="__main__")
     assert capsys.readouterr().out.count("from the first (95%") == 2
     assert metrics(here / "output/arithmetic_distill", "kl/reverse") and metrics(here / "output/teacher_replies_sft")
+
+
+def test_an_agent_with_a_calculator(tiny, here, monkeypatch):
+    shutil.copytree(tiny.model(), here / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.syspath_prepend(shutil.copytree(ROOT / "examples/calculator", here / "examples/calculator"))
+    monkeypatch.setattr("sys.argv", ["write.py", "data/calculator"])
+    script = runpy.run_path("examples/calculator/write.py", run_name="__main__")
+    warmup, train, dev = (read_lines(here / f"data/calculator/{name}.jsonl") for name in ("warmup", "train", "dev"))
+    questions = [(row.get("prompt") or row["messages"])[0]["content"] for row in warmup + train + dev]
+    assert len({tuple(re.findall(r"\d+", question)) for question in questions}) == 712
+    assert warmup[0]["tools"] == [function_schema(script["calculate"], "calculate")["function"]]
+    for name, rows in ("train", train), ("dev", dev):
+        put(here / f"data/calculator/{name}.jsonl", rows[:4])
+    follow("An agent with a calculator", compare=["--max_new_tokens", "4"])
+    assert list(metrics(here / "output/calculator_grpo", "tools/call_frequency")) == [1, 2, 3]
+    compared = json.loads((here / "output/calculator.json").read_text())
+    assert compared["prompts"] == 4 and list(compared["models"][1]["rewards"]) == ["exact_match", "right_call"]
