@@ -78,6 +78,7 @@ def whole_run(config, cluster, *flags, task="dpo"):
         ("--sharding stage3", (0.75, 0.5, 1)),
         ("--tensor_parallel_degree 4 --sharding stage1", (1, 1, 1)),
         ("--offload_optim", (6, 4, 0)),
+        ("--optim adamw_8bit", (6, 4, 2)),
         ("--device cpu --emulate_precision", (4, 4, 8)),
     ],
 )
