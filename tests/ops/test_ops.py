@@ -129,7 +129,15 @@ def test_norm_rope_and_swiglu(rows, width):
 
 
 @pytest.mark.parametrize(
-    "name", ["experts", "attention over a cache", "attention over a cache, in a window", *recurrence_cases.CASES]
+    "name",
+    [
+        "experts",
+        "attention over a cache",
+        "attention over a cache, in a window",
+        *recurrence_cases.CASES,
+        "divergence from a teacher",
+        "divergence from a teacher's top tokens",
+    ],
 )
 @pytest.mark.parametrize("precision", [ops.FLOAT32, BFLOAT16])
 def test_the_doctors_case(name, precision):
