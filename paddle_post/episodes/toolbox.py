@@ -125,7 +125,7 @@ class Toolbox:
         factory = self._factories[name]
         return self._value(self.caller.call_now(factory), f"environment_factory: {factory.name}", failure)
 
-    def _get_rewards(self, kind: type, environments: Sequence[Any]) -> list[Any]:
+    def _get_rewards(self, kind: type[Any], environments: Sequence[Any]) -> list[Any]:
         outcomes = [self.caller.call_now(one.get_reward) if type(one) is kind else CallResult() for one in environments]
         for outcome in outcomes:
             if isinstance(outcome.error, OutOfTime):
