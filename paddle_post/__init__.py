@@ -50,6 +50,7 @@ __all__ = [
     "KTOModelArgument",
     "KTOTrainer",
     "KTOTrainingArguments",
+    "LoadedModel",
     "OnlineDPODataArgument",
     "OnlineDPOModelArgument",
     "OnlineDPOTrainer",
@@ -59,12 +60,17 @@ __all__ = [
     "RMModelArgument",
     "RMTrainer",
     "RMTrainingArguments",
+    "Reply",
     "Run",
     "RunError",
     "SFTDataArgument",
     "SFTModelArgument",
     "SFTTrainer",
     "SFTTrainingArguments",
+    "compare",
+    "generate",
+    "load_model",
+    "merge_lora",
     "register_format",
     "register_loss",
 ]
@@ -76,10 +82,18 @@ _LAZY = {
     **dict.fromkeys(("Callback", "Run"), "training.control.callbacks"),
     **dict.fromkeys(("Pairs", "register_loss"), "objectives"),
     "register_format": "data.custom_formats",
+    **dict.fromkeys(("LoadedModel", "generate", "load_model"), "api.generation"),
+    "Reply": "evaluation.reply_file",
+    "compare": "api.comparison",
+    "merge_lora": "api.merging",
 }
 
 if TYPE_CHECKING:
+    from paddle_post.api.comparison import compare
+    from paddle_post.api.generation import LoadedModel, generate, load_model
+    from paddle_post.api.merging import merge_lora
     from paddle_post.data.custom_formats import register_format
+    from paddle_post.evaluation.reply_file import Reply
     from paddle_post.objectives import Pairs, register_loss
     from paddle_post.training.api import (
         DistillationTrainer,

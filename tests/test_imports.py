@@ -14,7 +14,7 @@ from tests.tiny import run
 ORDER = [
     *("common", "arguments", "data", "packing", "kernels"),
     *("ops", "models", "objectives", "parallel", "weights", "inference", "rewards", "episodes", "run", "training"),
-    *("planning", "evaluation", "report", "doctor", "cli"),
+    *("planning", "evaluation", "report", "doctor", "cli", "api"),
 ]
 ORACLES = {"torch", "transformers", "trl", "datasets", "peft"}
 EXTRAS = {"triton", "paddlenlp", "lm_eval", "visualdl", "tensorboard", "tensorboardX", "wandb"}

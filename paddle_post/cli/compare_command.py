@@ -22,7 +22,7 @@ from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.files import atomic_file, make_folder, write_json
 from paddle_post.common.log import logger
 from paddle_post.common.ownership import marked, refuse_foreign_output
-from paddle_post.common.ranks import Ranks
+from paddle_post.common.ranks import Ranks, launched_rank
 
 if TYPE_CHECKING:
     from paddle_post.episodes.toolbox import Toolbox
@@ -60,12 +60,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from paddle_post.report.comparison import comparison_text  # not needed for --help
+
+    results = comparison(args)
+    if launched_rank() == 0:
+        print(comparison_text(results))
+
+
+def comparison(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the results on every rank, and writes them if there is an `output`."""
     from paddle_post.episodes.toolbox import rewards_with  # not needed for --help
     from paddle_post.evaluation.compare.job import ComparisonJob
     from paddle_post.inference.sampling import SAMPLING_KEYS
 
-    output = args.output.expanduser()
-    page = _check_output(output)
+    output = args.output and args.output.expanduser()
+    page = output and _check_output(output)
     _refuse_idle_flags(args)
     cache_dir = cache_dir_of(args)
     toolbox = toolbox_of(args)
@@ -84,7 +93,8 @@ def run(args: argparse.Namespace) -> None:
         generators = reply_generators(args, [toolbox] * len(args.models), sampling=sampling, seed=seed)
         ranks = generators[0].model.ranks
         judge = _judge(args, cache_dir, ranks)
-        make_folder(output.parent, "--output")
+        if output:
+            make_folder(output.parent, "--output")
         job = ComparisonJob(
             generators=generators,
             rewards=rewards,
@@ -94,7 +104,9 @@ def run(args: argparse.Namespace) -> None:
             against=args.against or "first",
         )
         results = job.run(questions)
-    ranks.leader(lambda: _write(results, output, page))
+    if output:
+        ranks.leader(lambda: _write(results, output, page))
+    return results
 
 
 def _holds_comparison(file: BinaryIO) -> bool:
@@ -192,7 +204,7 @@ def _judge(args: argparse.Namespace, cache_dir: Path | None, ranks: Ranks) -> "J
 
 
 def _write(results: dict[str, Any], output: Path, page: Path) -> None:
-    from paddle_post.report.comparison import comparison_page, comparison_text
+    from paddle_post.report.comparison import comparison_page
 
     try:
         write_json(output, results)
@@ -200,5 +212,4 @@ def _write(results: dict[str, Any], output: Path, page: Path) -> None:
             file.write(comparison_page(results).encode(errors="backslashreplace"))
     except OSError as error:
         raise RunError(f"Cannot write {output} and its page: {error.strerror}.") from None
-    print(comparison_text(results))
     logger.info("The figures are in %s, and the replies side by side in %s", output, page)

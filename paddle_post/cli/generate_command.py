@@ -1,7 +1,7 @@
 """The flags of `generate`, some of which `compare` shares."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,9 @@ from paddle_post.data.formats.generated import EPISODE_KEY, GENERATED_KEYS, LOGP
 
 if TYPE_CHECKING:
     from paddle_post.episodes.toolbox import Toolbox
+    from paddle_post.evaluation.prompt_files import Question
     from paddle_post.evaluation.replies import ReplyGenerator
+    from paddle_post.inference.model import LanguageModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,19 +74,35 @@ def toolbox_of(args: argparse.Namespace) -> "Toolbox | None":
 
 
 def reply_generators(
-    args: argparse.Namespace, toolboxes: Sequence["Toolbox | None"], **overrides: Any
+    args: argparse.Namespace,
+    toolboxes: Sequence["Toolbox | None"],
+    loaded: Mapping[int, "LanguageModel"] = {},
+    **overrides: Any,
 ) -> list["ReplyGenerator"]:
-    """`toolboxes` has one for each model."""
+    """`toolboxes` has one for each model. `loaded` has the models that are in memory already, by their place."""
     from paddle_post.evaluation.replies import GenerationOptions, ReplyGenerator  # not needed for --help
     from paddle_post.inference.model import InferenceOptions, LanguageModel
 
     settings, options = from_flags(GenerationOptions, args, **overrides), from_flags(InferenceOptions, args)
-    pairs = zip(args.models, toolboxes, strict=True)
-    return [ReplyGenerator(LanguageModel(name, options), settings, toolbox) for name, toolbox in pairs]
+    models = (loaded.get(place) or LanguageModel(name, options) for place, name in enumerate(args.models))
+    return [ReplyGenerator(model, settings, toolbox) for model, toolbox in zip(models, toolboxes, strict=True)]
 
 
 def run(args: argparse.Namespace) -> None:
     from paddle_post.evaluation import console  # not needed for --help
+
+    generators, questions = prepare(args)
+    if questions:
+        console.answer(generators, questions, args.output)
+    else:
+        console.chat(generators)
+
+
+def prepare(
+    args: argparse.Namespace, loaded: Mapping[int, "LanguageModel"] = {}
+) -> tuple[list["ReplyGenerator"], list["Question"]]:
+    """Checks the flags, reads the prompts and finds the models. A chat has no questions yet."""
+    from paddle_post.evaluation.console import typed_turn  # not needed for --help
     from paddle_post.evaluation.prompt_files import Question, read_questions
     from paddle_post.inference.sampling import SAMPLING_KEYS
 
@@ -97,14 +115,11 @@ def run(args: argparse.Namespace) -> None:
         tools = toolboxes[0].offered if toolboxes[0] else None
         questions = read_questions(args.prompts.expanduser(), args.raw, row_options(args), bool(tools), tools)
     for number, text in enumerate(args.prompt or (), 1):
-        questions.append(Question((console.typed_turn(text, "--prompt"),), "--prompt", number))
-    generators = reply_generators(args, toolboxes, sampling={key: getattr(args, key) for key in SAMPLING_KEYS})
+        questions.append(Question((typed_turn(text, "--prompt"),), "--prompt", number))
+    generators = reply_generators(args, toolboxes, loaded, sampling={key: getattr(args, key) for key in SAMPLING_KEYS})
     if args.output:
         make_folder(args.output.parent, "--output")
-    if questions:
-        console.answer(generators, questions, args.output)
-    else:
-        console.chat(generators)
+    return generators, questions
 
 
 def _refuse_conflicts(args: argparse.Namespace) -> None:

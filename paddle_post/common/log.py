@@ -1,14 +1,18 @@
 """Log messages and progress bars, written to standard error."""
 
+import html
+import io
 import logging
 import re
 import sys
 import time
+from typing import Any
 
 from tqdm import tqdm
 
 logger = logging.getLogger("paddle_post")
 
+_our_level = logging.NOTSET  # the last that `show_messages` set
 _SECONDS_BETWEEN_LINES = 10.0
 _HTTP_LIBRARIES = ("httpx", "httpx2")  # they log every request at the level that Paddle sets on the root logger
 _LOGGERS_OF_URLS = (
@@ -27,18 +31,42 @@ def _hide_signatures(record: logging.LogRecord) -> bool:
     return True
 
 
+def _in_notebook() -> bool:
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel") if "IPython" in sys.modules else False
+
+
+class _NotebookBar(tqdm):
+    """A bar that is redrawn in place in a cell's output. tqdm's own needs ipywidgets, and is lost when saved."""
+
+    _output: Any = None
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        figures = self.format_meter(**(self.format_dict | {"ncols": 0}))
+        bar = f'<progress value="{self.n}" max="{self.total}"></progress> {html.escape(figures)}'
+        content = {"text/html": bar, "text/plain": figures}
+        if self._output:
+            self._output.update(content, raw=True)
+        else:
+            self._output = sys.modules["IPython"].display.display(content, raw=True, display_id=True)
+
+
 class _AboveBarHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        if not _in_notebook():
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        else:  # a notebook shows standard error in red
+            print(prefix + record.getMessage(), file=sys.stderr if prefix else sys.stdout, flush=True)
 
 
 def show_messages(level: int = logging.INFO) -> None:
-    """Send our messages to standard error, unless the calling program has given the logger a handler."""
+    """Send our messages to standard error. A handler or a higher level that the calling program has set is kept."""
+    global _our_level
     if not logger.handlers:
         logger.addHandler(_AboveBarHandler())
         logger.propagate = False  # Paddle puts a handler on the root logger, which would repeat each line
-    logger.setLevel(level)
+    if logger.level == _our_level or logger.level < level:
+        logger.setLevel(_our_level := level)
     for name in _LOGGERS_OF_URLS:
         (library_logger := logging.getLogger(name)).addFilter(_hide_signatures)
         if name in _HTTP_LIBRARIES and library_logger.level == logging.NOTSET:
@@ -46,14 +74,18 @@ def show_messages(level: int = logging.INFO) -> None:
 
 
 class Progress:
-    """Shows a progress bar on a terminal. Elsewhere, or when `plain` is set, it logs a line every few seconds."""
+    """Shows a progress bar on a terminal or in a notebook. Elsewhere, or with `plain`, it logs a line at times."""
 
     def __init__(self, title: str, total: int, unit: str, done: int = 0, plain: bool = False) -> None:
         self._title, self._total, self._unit = title, total, unit
         self._done = self._done_at_start = done
         self._started = self._last_line = time.monotonic()
-        self._bar = None
-        if sys.stderr.isatty() and not plain and logger.isEnabledFor(logging.INFO):
+        self._bar: tqdm[Any] | None = None
+        if plain or not logger.isEnabledFor(logging.INFO):
+            return
+        if _in_notebook():  # on closing, tqdm writes a newline to its file
+            self._bar = _NotebookBar(desc=title, total=total, initial=done, unit=unit, file=io.StringIO())
+        elif sys.stderr.isatty():
             self._bar = tqdm(desc=title, total=total, initial=done, unit=unit, dynamic_ncols=True, leave=False)
 
     def advance(self, count: int = 1, note: str = "") -> None:

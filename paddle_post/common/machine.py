@@ -103,6 +103,13 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def release_freed_memory() -> None:
+    """Hand back to the system what `keep_freed_memory` has kept."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(ctypes.c_size_t(0))
+        use_huge_pages.cache_clear()  # the marked end of the heap has gone too, so the next job marks it again
+
+
 @cache
 def use_huge_pages() -> None:
     """Mark the heap's next addresses for 2 MiB pages, which take 512 times fewer faults and lookups.

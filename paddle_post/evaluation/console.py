@@ -1,31 +1,31 @@
 """The console of `generate`. Replies go to standard output, and everything else to standard error."""
 
-import json
 import shutil
 import sys
 import textwrap
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import starmap, zip_longest
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
-from paddle_post.common.errors import InputError, RunError
-from paddle_post.common.files import atomic_file
-from paddle_post.common.log import Progress, logger
-from paddle_post.data.conversation import InvalidRow, Message, TemplateInputs, Turns, json_text
+from paddle_post.common.errors import InputError
+from paddle_post.common.log import logger
+from paddle_post.data.conversation import InvalidRow, Message, Turns, json_text
 from paddle_post.data.formats.fields import as_text
-from paddle_post.data.formats.generated import EPISODE_KEY, LOGPROBS_KEY, REQUEST_KEYS
 from paddle_post.data.rollout import Rollout
-from paddle_post.data.tokens.prompts import message_fields
-from paddle_post.episodes.contexts import conversation_after, observed
+from paddle_post.episodes.contexts import conversation_after
 from paddle_post.episodes.sampler import continuing
 from paddle_post.evaluation.prompt_files import Question
 from paddle_post.evaluation.replies import ReplyGenerator
+from paddle_post.evaluation.reply_file import replies_to, report_cuts, sample_with_progress
 from paddle_post.inference.requests import Prompt
 
 _BETWEEN_COLUMNS = " | "
+_HELP = """\
+/help   Show this list.
+/reset  Start a new conversation.
+/exit   Quit. Ctrl-D does the same.
+Any other line is your next message. The system message and sampling are set by flags: paddle-post generate --help"""
 _show = partial(print, end="", flush=True)
 
 
@@ -40,28 +40,21 @@ def typed_turn(text: str, where: str) -> Message:
 
 def answer(generators: Sequence[ReplyGenerator], questions: Sequence[Question], output: Path | None) -> None:
     """Prints or saves each model's replies to the questions. The models are loaded one at a time."""
-    prompts = [[prompt for question in questions for prompt in generator.prompts(question)] for generator in generators]
-    if len(generators) == len(prompts[0]) == 1 and output is None:
-        _stream(generators[0], prompts[0][0])
-        return
-    replies = []
-    for generator, model_prompts in zip(generators, prompts, strict=True):
-        replies.append(_generate(generator, model_prompts))
-        generator.model.unload()
-
-    samples = len(prompts[0]) // len(questions)
-    asked = [(question, sample) for question in questions for sample in range(samples)]
-    if output:
-        generators[0].model.ranks.leader(lambda: _save(output, generators, asked, replies))
-        return
-    for (question, _), by_model in zip(asked, zip(*replies, strict=True), strict=True):
-        print(textwrap.indent(_asked(question), "> ", lambda line: True))
-        print(_side_by_side(generators, by_model) if len(generators) > 1 else by_model[0].text, end="\n\n")
+    if len(generators) == len(questions) == 1 and output is None:
+        prompt, *more_samples = generators[0].prompts(questions[0])
+        if not more_samples:
+            _stream(generators[0], prompt)
+            return
+    replies = replies_to(generators, questions, output)
+    for first in () if output else range(0, len(replies), len(generators)):
+        texts = [reply.text for reply in replies[first : first + len(generators)]]
+        print(textwrap.indent(replies[first].prompt, "> ", lambda line: True))
+        print(_side_by_side(generators, texts) if len(generators) > 1 else texts[0], end="\n\n")
 
 
 def chat(generators: Sequence[ReplyGenerator]) -> None:
     """Runs a chat in which each input line is a turn. Each model sees only the replies that it gave."""
-    logger.info("Type one message per line. /reset starts a new conversation, and /exit or Ctrl-D quits.")
+    logger.info("Type one message per line. /help lists the commands, and /exit or Ctrl-D quits.")
     histories: list[Turns] = [()] * len(generators)
     fresh = [generator.sampler for generator in generators]
     for number, line in enumerate(_typed_lines(), 1):
@@ -71,6 +64,8 @@ def chat(generators: Sequence[ReplyGenerator]) -> None:
             histories = [()] * len(generators)
             for generator, sampler in zip(generators, fresh, strict=True):
                 generator.sampler = sampler
+        elif line.strip() == "/help":
+            print(_HELP, file=sys.stderr)
         elif line.strip():
             try:
                 asked = [(*history, typed_turn(line, f"Line {number}")) for history in histories]
@@ -87,17 +82,13 @@ def chat(generators: Sequence[ReplyGenerator]) -> None:
                 replies = [_stream(generators[0], prompts[0])]
             else:
                 replies = [
-                    _generate(generator, [prompt])[0] for generator, prompt in zip(generators, prompts, strict=True)
+                    sample_with_progress(generator, [prompt])[0]
+                    for generator, prompt in zip(generators, prompts, strict=True)
                 ]
-                print(_side_by_side(generators, replies), end="\n\n", flush=True)
+                print(_side_by_side(generators, [reply.text for reply in replies]), end="\n\n", flush=True)
             histories = list(map(conversation_after, asked, replies))
             for generator, reply in zip(generators, replies, strict=True):
                 generator.sampler = continuing(generator.sampler, reply)
-
-
-def _asked(question: Question) -> str:
-    """The last message that is not the assistant's, since a prompt may already have begun the reply."""
-    return next(turn.content for turn in reversed(question.turns) if turn.role != "assistant")
 
 
 def _typed_lines() -> Iterator[str]:
@@ -121,7 +112,7 @@ def _stream(generator: ReplyGenerator, prompt: Prompt) -> Rollout:
     else:
         reply = generator.stream(prompt, _show)
     _show("\n")
-    _report_cuts(generator, [reply])
+    report_cuts(generator, [reply])
     return reply
 
 
@@ -133,28 +124,7 @@ def _show_calls(reply: Rollout) -> None:
             print(f"[result] {message['content']}", file=sys.stderr)
 
 
-def _generate(generator: ReplyGenerator, prompts: Sequence[Prompt]) -> list[Rollout]:
-    with Progress(generator.model.name, len(prompts), "reply") as progress:
-        replies = generator.sampler.sample(prompts, progress.advance)
-    _report_cuts(generator, replies)
-    return replies
-
-
-def _report_cuts(generator: ReplyGenerator, replies: Sequence[Rollout]) -> None:
-    if unanswered := sum(bool(reply.episode and reply.episode.cut) for reply in replies):
-        logger.warning(
-            "%d of %d replies end with a call that got no result. See --max_new_tokens and "
-            "--max_tool_calling_iterations.",
-            *(unanswered, len(replies)),
-        )
-    counts = Counter(reply.finish for reply in replies)
-    for finish, cause in (("length", "--max_new_tokens"), ("context", generator.model.limit)):
-        if counts[finish]:
-            which = f"{counts[finish]} of {counts.total()} replies" if counts.total() > 1 else "The reply"
-            logger.warning("%s ran into %s.", which, cause)
-
-
-def _side_by_side(generators: Sequence[ReplyGenerator], replies: Sequence[Rollout]) -> str:
+def _side_by_side(generators: Sequence[ReplyGenerator], texts: Sequence[str]) -> str:
     width = max((shutil.get_terminal_size((120, 0)).columns + len(_BETWEEN_COLUMNS)) // len(generators), 23)
     width -= len(_BETWEEN_COLUMNS)
 
@@ -163,49 +133,5 @@ def _side_by_side(generators: Sequence[ReplyGenerator], replies: Sequence[Rollou
         lines = zip_longest(*columns, fillvalue="")
         return [_BETWEEN_COLUMNS.join(cell.ljust(width) for cell in line).rstrip() for line in lines]
 
-    names, texts = (generator.model.name for generator in generators), (reply.text for reply in replies)
+    names = (generator.model.name for generator in generators)
     return "\n".join([*wrapped(*names), *wrapped(*["-" * width] * len(generators)), *wrapped(*texts)])
-
-
-def _request(turns: Turns, context: TemplateInputs) -> dict[str, Any]:
-    """What the model saw beyond a user's message, so that `score` sees the same."""
-    parts = (list(map(message_fields, turns)) if len(turns) > 1 else None, *context)
-    return {key: part for key, part in zip(REQUEST_KEYS, parts, strict=True) if part}
-
-
-def _logprobs(generator: ReplyGenerator, reply: Rollout) -> list[dict[str, Any]]:
-    def entry(token: int, logprob: float) -> dict[str, Any]:
-        return {"id": token, "token": generator.model.codec.tokenizer.vocabulary.decode([token]), "logprob": logprob}
-
-    return [
-        entry(token, logprob) | ({"top": list(starmap(entry, top))} if top else {})
-        for token, logprob, top in reply.logprobs
-    ]
-
-
-def _save(
-    path: Path,
-    generators: Sequence[ReplyGenerator],
-    asked: Sequence[tuple[Question, int]],
-    replies: Sequence[Sequence[Rollout]],
-) -> None:
-    try:
-        with atomic_file(path) as file:
-            for number, (question, sample) in enumerate(asked):
-                for generator, model_replies in zip(generators, replies, strict=True):
-                    reply = model_replies[number]
-                    line = {"row": question.row, "sample": sample + 1, "model": generator.model.name}
-                    line |= {
-                        "prompt": _asked(question) + reply.observation,
-                        "reply": reply.text,
-                        "finish": reply.finish,
-                    }
-                    line |= {"token_ids": reply.ids_before_stop}
-                    line |= _request(
-                        observed(generator.turns(question), reply.observation), generator.context(question)
-                    )
-                    line |= {EPISODE_KEY: reply.episode.messages} if reply.episode else {}
-                    line |= {LOGPROBS_KEY: _logprobs(generator, reply)} if reply.logprobs else {}
-                    file.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,5 +1,6 @@
 """A model that generates and scores on request. Every fault in it is found before its weights are read."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -144,8 +145,13 @@ class LanguageModel:
 
         return load_prefiller(self._model, self.max_length, self.dtype, self._layout, self.ranks)
 
+    def load(self) -> None:
+        with self.ranks.together(), self._explaining_out_of_memory(rows=1):
+            _ = self.prefiller
+
     def unload(self) -> None:
-        self.__dict__.pop("prefiller", None)
+        if self.__dict__.pop("prefiller", None):
+            gc.collect()  # its layers and their hooks refer to one another
 
     def score(self, requests: Sequence[Continuation]) -> Iterator[dict[int, Likelihood]]:
         """Yields the likelihoods, some at a time, by the number of their request."""

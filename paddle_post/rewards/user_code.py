@@ -7,7 +7,7 @@ import os
 import re
 import reprlib
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,19 @@ def register(function: Callable[..., Any], key: str = "reward_funcs") -> str:
         number += 1
         entry = f"{_IN_PYTHON}:{name_of(function)}_{number}"
     return entry
+
+
+def as_setting(code: Any, key: str) -> Any:
+    """The value of the setting `key` for functions or their names: one, several, or a table of environments."""
+
+    def entry(one: Any) -> str:
+        return os.fsdecode(one) if isinstance(one, str | os.PathLike) else register(one, key)
+
+    if key == "environment_factory" and isinstance(code, Mapping):
+        return {name: entry(one) for name, one in code.items()}
+    if key not in ("reward_funcs", "tools"):
+        return entry(code)
+    return list(map(entry, [code] if isinstance(code, str) or not isinstance(code, Iterable) else code))
 
 
 def unwrapped(function: Callable[..., Any]) -> Any:

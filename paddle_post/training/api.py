@@ -9,13 +9,16 @@ from typing import Any, Generic, TypeVar
 from paddle_post.arguments import DataArgument, ModelArgument, Settings, TrainingArguments, tasks, validate
 from paddle_post.arguments.online_options import OnlineOptions
 from paddle_post.arguments.paddlenlp_object import is_paddlenlp_arguments, with_paddlenlp_arguments
+from paddle_post.arguments.reward_options import RewardOptions
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import show_messages
+from paddle_post.common.memory import giving_memory_back
 from paddle_post.data.rows import Rows, store_rows
-from paddle_post.rewards import register
+from paddle_post.rewards.user_code import as_setting
 from paddle_post.training.control.callbacks import Callback, Run
 from paddle_post.training.control.paddlenlp_callbacks import PaddleNLPCallback, is_paddlenlp_callback
 from paddle_post.training.launch import train
+from paddle_post.training.trl_arguments import refusing_trl_arguments
 
 Model = TypeVar("Model", bound=ModelArgument)
 Data = TypeVar("Data", bound=DataArgument)
@@ -32,17 +35,19 @@ _RIVALS = {
 class _Trainer(Generic[Model, Data, Training]):
     _task: str
 
+    @refusing_trl_arguments
     def __init__(
         self,
         model_args: Model,
         data_args: Data,
         training_args: Training,
         *,
+        reward_funcs: Code | Iterable[Code] | None = None,
         train_rows: Rows | None = None,
         dev_rows: Rows | None = None,
         callbacks: Iterable[Callback] | Callback | None = None,
     ) -> None:
-        """Rows stand in for the data files, and `dev_rows` turns evaluation on.
+        """Rows stand in for the data files, and `dev_rows` turns evaluation on. `reward_funcs` takes functions.
 
         PaddleNLP's `TrainingArguments` and `TrainerCallback`s are accepted in the place of ours.
         """
@@ -53,6 +58,9 @@ class _Trainer(Generic[Model, Data, Training]):
             settings = with_paddlenlp_arguments(model_args, data_args, training_args, self._task)
         if settings.task != self._task:
             raise InputError(f"{type(self).__name__} takes the {self._task.upper()} argument classes.")
+        if reward_funcs is not None and not isinstance(settings.training, RewardOptions):
+            raise InputError(f"{type(self).__name__} trains a model that writes no replies. Remove reward_funcs.")
+        settings = replace(settings, training=_with_code(settings.training, reward_funcs=reward_funcs))
         if dev_rows is not None and isinstance(settings.training, TrainingArguments):
             settings = replace(settings, training=replace(settings.training, do_eval=True))
         settings = validate(settings).with_fastest_attention(model_args.given_keys)
@@ -60,6 +68,7 @@ class _Trainer(Generic[Model, Data, Training]):
         listed = callbacks if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
         self._callbacks = list(map(self._as_callback, listed))
 
+    @giving_memory_back
     def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> dict[str, float]:
         """Run or resume the job. Returns the latest value of each metric, with any `best_step` and `best_metric`."""
         settings = self._settings
@@ -81,6 +90,13 @@ class _Trainer(Generic[Model, Data, Training]):
             events = ", ".join(name for name in vars(Callback) if name.startswith("on_"))
             raise InputError(f"{type(callback).__name__}.{unknown[0]} would never be called. The events are {events}.")
         return callback
+
+
+def _with_code(training_args: Training, **code: Any) -> Training:
+    given = {key: as_setting(value, key) for key, value in code.items() if value is not None}
+    if twice := [key for key in given if getattr(training_args, key)]:
+        raise InputError(f"{twice[0]} is given to the trainer and in its training arguments. Keep one.")
+    return replace(training_args, **given) if given else training_args
 
 
 def _with_rows(settings: Settings, split: str, rows: Rows | None) -> Settings:
@@ -117,11 +133,8 @@ class RMTrainer(_Trainer[tasks.RMModelArgument, tasks.RMDataArgument, tasks.RMTr
     _task = "rm"
 
 
-def _entry(code: Code, key: str) -> str:
-    return str(code) if isinstance(code, str | Path) else register(code, key)
-
-
 class _OnlineTrainer(_Trainer[Model, Data, Training]):
+    @refusing_trl_arguments
     def __init__(
         self,
         model_args: Model,
@@ -137,23 +150,15 @@ class _OnlineTrainer(_Trainer[Model, Data, Training]):
         callbacks: Iterable[Callback] | Callback | None = None,
     ) -> None:
         """The first four keywords stand in for the settings of those names, and take Python objects too."""
-        given: dict[str, Any] = {}
-        for key, code in ("reward_funcs", reward_funcs), ("tools", tools):
-            if code is not None:
-                listed = [code] if isinstance(code, str | Path) or not isinstance(code, Iterable) else code
-                given[key] = [_entry(one, key) for one in listed]
-        if rollout_func is not None:
-            given["rollout_func"] = register(rollout_func, "rollout_func")
-        if isinstance(factory := environment_factory, Mapping):
-            given["environment_factory"] = {name: _entry(one, "environment_factory") for name, one in factory.items()}
-        elif factory is not None:
-            given["environment_factory"] = _entry(factory, "environment_factory")
-        if twice := [key for key in given if getattr(training_args, key, None)]:
-            raise InputError(f"{twice[0]} is given to the trainer and in its training arguments. Keep one.")
-        if isinstance(training_args, OnlineOptions):
-            training_args = replace(training_args, **given)
+        code = {"rollout_func": rollout_func, "tools": tools, "environment_factory": environment_factory}
         super().__init__(
-            model_args, data_args, training_args, train_rows=train_rows, dev_rows=dev_rows, callbacks=callbacks
+            model_args,
+            data_args,
+            _with_code(training_args, **code) if isinstance(training_args, OnlineOptions) else training_args,
+            reward_funcs=reward_funcs,
+            train_rows=train_rows,
+            dev_rows=dev_rows,
+            callbacks=callbacks,
         )
 
 

@@ -38,11 +38,13 @@ def test_every_export_loads_without_paddle():
 def test_the_manuals_examples_run(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("paddle_post.arguments.settings.user_cache_path", tmp_path.joinpath)
+    monkeypatch.setattr("paddle_post.cli.model_flags.user_cache_path", tmp_path.joinpath)
     source = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL))
     names = {"__name__": "examples"}
     exec(source.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny.model())), names)
     outputs = sorted((tmp_path / "output").iterdir())
-    assert [path.name for path in outputs] == ["callback", "format", "loss", "rows"] and all(map(weights, outputs))
+    assert [path.name for path in outputs] == ["adapter", "callback", "format", "loss", "merged", "rows"]
+    assert all(map(weights, outputs)) and names["compared"]["prompts"] == 4
     assert names["result"]["eval_examples"] == 4 and len(metrics(tmp_path / "output/callback")) < 50
 
 

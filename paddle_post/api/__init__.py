@@ -1,0 +1,1 @@
+"""`generate`, `compare` and `merge-lora` as Python functions. Each shares its flags and its work with its command."""
