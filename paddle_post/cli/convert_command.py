@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help="A model, checkpoint or LoRA adapter: a folder or a Hugging Face name.")
     add("destination", metavar="DST", type=Path, help="A new or empty folder.")
-    add("--to", required=True, choices=("hf", "paddlenlp"), help="Whose files to write. Ours are hf.")
+    about = "Whose files to write. Ours are hf, and vllm is for an adapter on experts."
+    add("--to", required=True, choices=("hf", "paddlenlp", "vllm"), help=about)
     add("--dtype", choices=DTYPES, help="The weights' dtype. Default: the source's.")
     add("--max_shard_size", type=byte_size, metavar="SIZE", help="As in 500MB or 2GiB. Default: 5GB of weights.")
     add("--weights_only", action="store_true", help="Leave a checkpoint's optimizer and run state out.")

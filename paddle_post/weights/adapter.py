@@ -74,15 +74,20 @@ def _only_merged(spec: ModelSpec) -> dict[str, LinearSpec]:
     return linears
 
 
+def rows_of_a(linear: LinearSpec, rows_of_b: range, rank: int) -> range:
+    """The rows of A that go with a projection's rows of B: all of them, or those of its expert."""
+    first = rows_of_b.start * linear.experts // linear.outputs * rank
+    return range(first, first + rank)
+
+
 def _merged_weights(linear: LinearSpec, tensors: Tensors, scaling: float) -> dict[str, Readable]:
     """Returns the merged weight of each module that `linear` covers."""
     runs: dict[str, list[tuple[Readable, range]]] = defaultdict(list)
     for module, rows, adapter_rows, adapter in linear.projections():
         a, b, name = tensors[f"{adapter}.{LORA_A}"], tensors[f"{adapter}.{LORA_B}"], f"{module}.weight"
-        first = adapter_rows.start * linear.experts // linear.outputs * b.shape[1]  # of this expert's rows of A
-        parts = ((tensors[name], rows), (a, range(first, first + b.shape[1])), (b, adapter_rows))
-        weight, rows_of_a, rows_of_b = (Stacked([part]) for part in parts)
-        merged: Readable = MergedWeight(weight, rows_of_a, rows_of_b, scaling)
+        parts = ((tensors[name], rows), (a, rows_of_a(linear, adapter_rows, b.shape[1])), (b, adapter_rows))
+        weight, part_of_a, part_of_b = (Stacked([part]) for part in parts)
+        merged: Readable = MergedWeight(weight, part_of_a, part_of_b, scaling)
         if magnitudes := tensors.get(f"{adapter}.{MAGNITUDES}"):
             merged = WithMagnitudes(merged, magnitudes)
         runs[name].append((merged, range(len(rows))))

@@ -1,4 +1,4 @@
-"""Converts a model, a training checkpoint or an adapter to Hugging Face's files or PaddleNLP's."""
+"""Converts a model, a training checkpoint or an adapter to Hugging Face's files or PaddleNLP's, or for vLLM."""
 
 import math
 import shutil
@@ -33,6 +33,7 @@ from paddle_post.weights.paddlenlp.training_state import WITHOUT_STATE, StepScal
 from paddle_post.weights.peft import peft_config, to_peft
 from paddle_post.weights.saved_config import saved_config
 from paddle_post.weights.tensor_files import SHARD_BYTES, shape_faults
+from paddle_post.weights.vllm import to_vllm
 
 _SCALAR_OPTIONS = ("adam_beta1", "adam_beta2", "next_learning_rate")
 
@@ -66,13 +67,19 @@ class ConvertOptions:
 
 def convert(source: str, destination: Path, options: ConvertOptions) -> None:
     """`source` is a folder or a hub name. `destination` appears whole or not at all."""
-    if options.to == "hf":
-        options.refuse(("fuse_attention_qkv", "fuse_attention_ffn", "pdparams", *_SCALAR_OPTIONS), "with --to hf")
+    if options.to != "paddlenlp":
+        options.refuse(
+            ("fuse_attention_qkv", "fuse_attention_ffn", "pdparams", *_SCALAR_OPTIONS), f"with --to {options.to}"
+        )
+    if options.to == "vllm":
+        options = replace(options, weights_only=True)  # no run resumes from this form
     destination = checked_destination(source, destination)
     if options.base_model:
         named = NamedModel(options.base_model, "--base_model", options.model_revision, given_adapter=(source, "SRC"))
     else:
         named = NamedModel(source, "SRC", options.model_revision)
+    if options.to == "vllm" and not named.adapter:
+        raise InputError(f"--to vllm is for an adapter, and {source} is a whole model. vLLM loads what --to hf writes.")
     name, key = named.adapter or named.base
     weightless = hub.model_folder(name, key, also=SLOW_TOKENIZER)
     if options.to == "paddlenlp" and not named.adapter:
@@ -81,7 +88,7 @@ def convert(source: str, destination: Path, options: ConvertOptions) -> None:
     refuse_damage(folder)
     with staged(destination) as staging:
         export = Export(staging, options.to == "paddlenlp", options.max_shard_size or SHARD_BYTES)
-        copy_companions(folder, staging, options.to)
+        copy_companions(folder, staging, "paddlenlp" if export.paddlenlp else "hf")
         if config_path := hub.adapter_config_path(folder):
             written = _convert_adapter(config_path, named, export, options)
         else:
@@ -238,8 +245,11 @@ def _convert_adapter(config_path: Path, named: NamedModel, export: Export, optio
     else:
         unknown = {} if adapter.records_its_training(folder) else {adapter.ALGORITHM_KEY: None}
         write_json(export.folder / adapter.BASE_CONFIG, raw | unknown)
-        write_json(export.folder / hub.PEFT_CONFIG, peft_config(lora, spec, recorded))
-        tensors = to_peft(found.tensors, lora, spec)
+        if options.to == "vllm":
+            config, tensors = to_vllm(found, recorded)
+        else:
+            config, tensors = peft_config(lora, spec, recorded), to_peft(found.tensors, lora, spec)
+        write_json(export.folder / hub.PEFT_CONFIG, config)
         digests = export.safetensors("adapter_model", tensors, dtype)
         if state:
             _finish_checkpoint(folder, state, export, digests)
