@@ -147,7 +147,8 @@ class Planner:
             for stage, sampling, reference in zip(job.stages, samplings, references, strict=True)
         )
         sample_seconds = self._sample_seconds(job, step, work)
-        if teacher := self.frozen.teacher and TeacherWork(job, self.frozen.teacher, step):
+        teacher = TeacherWork(job, self.frozen.teacher, step) if self.frozen.teacher else None
+        if teacher:
             memories = (teacher.added_to(memory, number) for number, memory in enumerate(memories))
             sample_seconds += 0 if teacher.top_k else teacher.seconds(self.cluster)
         return LayoutEstimate(

@@ -61,7 +61,7 @@ def describe_teacher(
         replace(model.spec, vocab_size=student.vocab_size),
         with_vocabulary(model.tensors, student.vocab_size),
     )
-    return TeacherModel(**vars(model) | {"spec": spec, "tensors": tensors}, shared_vocabulary=shared)
+    return TeacherModel(**vars(replace(model, spec=spec, tensors=tensors)), shared_vocabulary=shared)
 
 
 def _difference(student: dict[str, int], teacher: dict[str, int]) -> str | None:
