@@ -88,7 +88,7 @@ def comparison_page(results: dict[str, Any]) -> str:
     models = results["models"]
     return render(
         "comparison.html.jinja",
-        {"number": _number},
+        {"number": _number, "short": str},  # replies are shown whole
         {},
         results=results,
         names=[model["name"] for model in models],

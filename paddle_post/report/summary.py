@@ -40,8 +40,9 @@ def summary(runs: Sequence[RunRecord], dev_names: Sequence[str]) -> Table:
         for key in ("reward", *passes, *_DEV_METRICS):
             title = "Reward of greedy replies" if key == "replies/reward" else metric(key).title
             add(f"{title} on {dev_title(name)}", key, [_dev_change(curves, key) for curves in judged])
-    rates = (run.train.get("tokens_per_second") for run in runs)
-    rows["Tokens a second, median"] = [number(float(np.median(rate.values))) if rate else "" for rate in rates]
+    speeds = (run.train.get("tokens_per_second") for run in runs)
+    rates = (speed.values[speed.values > 0] if speed else () for speed in speeds)  # a step may have nothing to learn
+    rows["Tokens a second, median"] = [number(float(np.median(rate))) if len(rate) else "" for rate in rates]
     return {title: cells for title, cells in rows.items() if any(cells)}
 
 
