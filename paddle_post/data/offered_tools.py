@@ -10,7 +10,14 @@ ENVIRONMENT = "environment"  # the column that picks one of several environments
 
 class OfferedTools(NamedTuple):
     schemas: dict[str | None, list[dict[str, Any]]]  # by the name of an environment, or under None for every row
-    has_environments: bool
+    reset_fields: dict[str | None, list[str]]  # for each environment, the names that its `reset` mentions
+
+    @property
+    def has_environments(self) -> bool:
+        return bool(self.reset_fields)
+
+    def read_by_reset(self, row: Mapping[str, Any]) -> list[str]:
+        return self.reset_fields.get(None) or self.reset_fields.get(str(row.get(ENVIRONMENT)), [])
 
     def environment_of(self, columns: Mapping[str, Any]) -> str | None:
         if None in self.schemas:

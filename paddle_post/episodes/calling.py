@@ -6,15 +6,21 @@ import copy
 import ctypes
 import dis
 import inspect
+import re
 import signal
+import subprocess
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from paddle_post.common.threads import in_daemon_thread
 from paddle_post.rewards.fingerprint import reached_values
 from paddle_post.rewards.functions import event_loop
 from paddle_post.rewards.user_code import keeping_directory
@@ -25,7 +31,13 @@ _MAIN_THREAD_NAMES = frozenset(
     """alarm setitimer sqlite3 sync_playwright run_until_complete chdir redirect_stdout redirect_stderr
     eval exec pow Pow factorial sympify parse_expr""".split()  # noqa: SIM905
 )
+# What sqlite3, signal, greenlet, asyncio and math-verify say in another thread. A library may hide its use of them.
+_WRONG_THREAD = re.compile(
+    "can only be used in that same thread|only works in main thread|switch to a different thread"
+    "|no current event loop in thread|support threaded environment"
+)
 _LOOP_SECONDS = 1.0  # an event loop that takes longer to answer is blocked
+_in_async_call = ContextVar("in_async_call", default=False)
 
 
 class OutOfTime(BaseException):
@@ -35,6 +47,18 @@ class OutOfTime(BaseException):
 class CallResult(NamedTuple):
     value: Any = None
     error: BaseException | None = None
+    needed_main_thread: bool = False  # it failed because it ran in another
+
+
+class _AbandoningExecutor(ThreadPoolExecutor):
+    """Runs `asyncio.to_thread`. A pool would lose a thread to each call that hangs, and wait for them all at exit."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> "Future[Any]":
+        work = partial(function, *arguments, **keywords)
+        return in_daemon_thread(work) if _in_async_call.get() else super().submit(work)
+
+
+_EXECUTOR = _AbandoningExecutor()
 
 
 def main_thread_reason(code: Any) -> str | None:
@@ -92,9 +116,10 @@ class Caller:
         thread.start()
         thread.join(self.seconds)
         if outcomes:
-            return outcomes[0]
+            return outcomes[0]._replace(needed_main_thread=_blames_the_thread(outcomes[0]))
         # An endless loop would slow down the rest of the run. This ends it as soon as it runs Python code.
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(OutOfTime))
+        _kill_awaited_process(thread)
         return CallResult(error=OutOfTime())
 
     def _in_this_thread(self, call: Callable[[], Any]) -> CallResult:
@@ -120,6 +145,23 @@ def _caught(call: Callable[[], Any], *kinds: type[BaseException]) -> CallResult:
         return CallResult(error=error)
 
 
+def _blames_the_thread(outcome: CallResult) -> bool:
+    """Many tools catch their own exceptions, and return the message."""
+    said = outcome.error.args if outcome.error else (outcome.value,)
+    parts = (part for one in said for part in (one.values() if isinstance(one, dict) else (one,)))
+    return any(isinstance(part, str) and _WRONG_THREAD.search(part[:2000]) for part in parts)
+
+
+def _kill_awaited_process(thread: threading.Thread) -> None:
+    """No exception reaches a thread that waits for a process, and that process would outlive the run."""
+    if innermost := sys._current_frames().get(thread.ident or 0):
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_globals is vars(subprocess) and isinstance(
+                owner := frame.f_locals.get("self"), subprocess.Popen
+            ):
+                owner.kill()
+
+
 @contextlib.contextmanager
 def _alarm(seconds: float) -> Iterator[None]:
     def interrupt(_: int, frame: FrameType | None) -> None:
@@ -136,6 +178,8 @@ def _alarm(seconds: float) -> Iterator[None]:
 
 
 async def _awaited(result: Any) -> CallResult:
+    _in_async_call.set(True)
+    asyncio.get_running_loop().set_default_executor(_EXECUTOR)
     try:
         return CallResult(await result)
     except (Exception, SystemExit, asyncio.CancelledError) as error:  # SystemExit would stop the loop

@@ -86,9 +86,9 @@ class EpisodeSampler(Sampler):
             observation = observations.get(number, "")
             if (key := (id(prompt.row), observation)) not in openings:
                 openings[key] = self._opening(prompt, observation)
-            opening, name = openings[key], self.toolbox.offered.environment_of(_row_of(prompt).columns)
+            opening = openings[key]
             limit = min(self.max_new_tokens, self.max_length - len(opening.ids))
-            tools = self.toolbox.tools_of(name, environments.get(number))
+            tools = self.toolbox.tools_of(environments.get(number))
             turns = ToolTurns(self.episode_text, self.toolbox, tools, opening, limit)
             episodes.append(
                 replace(prompt, ids=np.array(opening.ids, np.int32), max_new_tokens=limit, interaction=turns)
@@ -104,6 +104,11 @@ class EpisodeSampler(Sampler):
         if (read := text.renderer.prerendered.prompt(turns, context)) and read.turns:
             turns = read.turns
         turns = observed(turns, observation)
+        if not any(turn.content.strip() for turn in turns):
+            raise SamplingFailed(
+                "A row has no prompt, and its environment's reset returned no text. Return the task from reset, or set "
+                "field_human to the column that holds it."
+            )
         context = self.toolbox.offered.added_to(context, row.columns)
         try:
             ids = shorten(whole if (turns, context) == stored else text.ids(turns, context))

@@ -10,6 +10,7 @@ import re
 import types
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from paddle_post.data.formats.tools import Schema
@@ -27,13 +28,14 @@ class NoSchema(Exception):
 
 
 def function_schema(function: Callable[..., Any], name: str) -> Schema:
-    inner = unwrapped(function)
+    """The model is not told of the arguments that a partial has set."""
+    inner, bound = unwrapped(function), function.keywords if isinstance(function, partial) else {}
     if not (docstring := inspect.getdoc(inner)):
         raise NoSchema("has no docstring. Write one that tells the model what it does")
     description, *rest = _HEADING.split(docstring)
     sections = dict(reversed(list(zip(rest[::2], rest[1::2], strict=True))))
     try:
-        parameters = inspect.signature(function).parameters
+        parameters = {key: one for key, one in inspect.signature(function).parameters.items() if key not in bound}
         hints = get_type_hints(inner if inspect.isroutine(inner) else inner.__call__)
     except (NameError, TypeError, ValueError) as error:
         raise NoSchema(f"has a signature that cannot be read ({error}). Wrap it in a plain function") from None

@@ -3,10 +3,10 @@
 import inspect
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,11 +27,6 @@ from paddle_post.rewards.user_code import UserFunction, find_function, name_of, 
 _NOT_TOOLS = ("reset", "get_reward")
 
 
-class Tool(NamedTuple):
-    function: Callable[..., Any]
-    needs_main_thread: bool
-
-
 class Toolbox:
     """Environments are made as they are needed, and then reset for later episodes, as in TRL."""
 
@@ -46,18 +41,18 @@ class Toolbox:
         # Of the code and the settings that decide what the tools answer.
         self.digest = value_digest([[one.digest for one in self._code], list(entries), self.max_iterations])
 
-        names = [name_of(one.function) for one in functions]
+        names = [getattr(one.function, "__name__", name_of(one.function)) for one in functions]
         schemas = [_schema(one.function, name, "tools") for one, name in zip(functions, names, strict=True)]
-        self._tools = {
-            name: Tool(one, _needs_main_thread(name, one.function, one))
-            for one, name in zip(functions, names, strict=True)
-        }
+        self._tools = dict(zip(names, functions, strict=True))
+        self.in_main_thread: set[str] = set()  # the tools that run in no other
+        for name, one in self._tools.items():
+            self._choose_thread([name], name, one.function, one)
         self._idle: dict[str | None, list[Any]] = defaultdict(list)
         self._busy: list[tuple[str | None, Any]] = []
-        self._in_main_thread: dict[str | None, bool] = {}
         self._rewarding: dict[type, None] = {}
         by_environment = {name: [*schemas, *self._probe(name)] for name in self._factories}
-        self.offered = OfferedTools(by_environment or {None: schemas}, bool(self._factories))
+        reset_fields = {name: _mentioned(self._idle[name][0].reset) for name in self._factories}
+        self.offered = OfferedTools(by_environment or {None: schemas}, reset_fields)
         for offered in self.offered.schemas.values():
             names = [schema["function"]["name"] for schema in offered]
             if twice := [name for name in names if names.count(name) > 1]:
@@ -72,9 +67,13 @@ class Toolbox:
         """A reward function for each class of environment that has `get_reward`, named after that class."""
         return [UserFunction(partial(self._get_rewards, kind), kind.__name__, "get_reward") for kind in self._rewarding]
 
-    def tools_of(self, name: str | None, environment: Any) -> dict[str, Tool]:
-        methods = _methods(environment).items() if self._factories else ()
-        return self._tools | {key: Tool(method, self._in_main_thread[name]) for key, method in methods}
+    def tools_of(self, environment: Any) -> dict[str, Callable[..., Any]]:
+        return {**self._tools, **(_methods(environment) if self._factories else {})}
+
+    def move_to_main_thread(self, tools: Collection[str], cause: str) -> None:
+        if not self.in_main_thread.issuperset(tools):
+            self.in_main_thread.update(tools)
+            logger.info("%s, so its calls run in the main thread, one at a time.", cause)
 
     def start(self, row: PromptRow, seed: Sequence[int]) -> tuple[Any, str]:
         """Returns an environment that has been reset for this row, and the text that joins the prompt."""
@@ -109,13 +108,17 @@ class Toolbox:
         for function in self._code:
             function.close()
 
+    def _choose_thread(self, tools: Collection[str], owner: str, code: Any, found: UserFunction) -> None:
+        if reason := "chdir" if found.directory else main_thread_reason(code):
+            self.move_to_main_thread(tools, f"{owner} uses {reason}")
+
     def _probe(self, name: str | None) -> list[Schema]:
         environment = self._make(name, InputError)
         kind = type(environment)
         if not callable(getattr(environment, "reset", None)):
             raise InputError(f"environment_factory: {kind.__name__} has no method `reset`. Add `reset(self, **row)`.")
         self._idle[name].append(environment)
-        self._in_main_thread[name] = _needs_main_thread(kind.__name__, environment, self._factories[name])
+        self._choose_thread(_methods(environment), kind.__name__, environment, self._factories[name])
         if callable(getattr(environment, "get_reward", None)):
             self._rewarding[kind] = None
         setting = f"environment_factory: {kind.__name__}'s public methods are its tools"
@@ -184,10 +187,11 @@ def _schema(function: Callable[..., Any], name: str, setting: str) -> Schema:
         raise InputError(f"{setting}: {name} {lack}.") from None
 
 
-def _needs_main_thread(name: str, code: Any, found: UserFunction) -> bool:
-    if reason := "chdir" if found.directory else main_thread_reason(code):
-        logger.info("%s uses %s, so its calls run in the main thread, one at a time.", name, reason)
-    return bool(reason)
+def _mentioned(reset: Callable[..., Any]) -> list[str]:
+    """Its parameters, and the words that it quotes, as in `row["question"]`."""
+    code = getattr(inspect.unwrap(reset), "__code__", None)
+    quoted = (one for one in (code.co_consts if code else ()) if isinstance(one, str) and one.isidentifier())
+    return sorted({*inspect.signature(reset).parameters, *quoted})
 
 
 @contextmanager

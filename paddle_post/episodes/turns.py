@@ -13,7 +13,7 @@ from paddle_post.data.rollout import Episode
 from paddle_post.data.tokens.prompts import message_fields
 from paddle_post.episodes.calling import CallResult, OutOfTime, with_arguments
 from paddle_post.episodes.contexts import EpisodeText
-from paddle_post.episodes.toolbox import Tool, Toolbox, text_of
+from paddle_post.episodes.toolbox import Toolbox, text_of
 from paddle_post.inference.requests import Completion, NextTurn
 from paddle_post.rewards.user_code import what_was_raised
 
@@ -33,7 +33,7 @@ class ToolTurns:
     """The `Interaction` of a reply that may call tools. `limit` is the tokens that all turns and results may take."""
 
     def __init__(
-        self, text: EpisodeText, toolbox: Toolbox, tools: Mapping[str, Tool], opening: Opening, limit: int
+        self, text: EpisodeText, toolbox: Toolbox, tools: Mapping[str, Callable[..., Any]], opening: Opening, limit: int
     ) -> None:
         self._text, self._toolbox, self._tools, self._opening, self._limit = text, toolbox, tools, opening, limit
         self._messages: list[Message] = []
@@ -54,9 +54,9 @@ class ToolTurns:
             self._cut = "length"
         else:
             self._iterations, self._calls = self._iterations + 1, self._calls + len(message.tool_calls)
-            known = [(self._tools[call.name], call) for call in message.tool_calls if call.name in self._tools]
-            calls = [with_arguments(tool.function, call.arguments) for tool, call in known]
-            self._outcomes = self._toolbox.caller.start(calls, any(tool.needs_main_thread for tool, _ in known))
+            known = [call for call in message.tool_calls if call.name in self._tools]
+            needs_main_thread = any(call.name in self._toolbox.in_main_thread for call in known)
+            self._outcomes = self._toolbox.caller.start(list(map(self._bound, known)), needs_main_thread)
         return self._outcomes
 
     def next_turn(self) -> NextTurn | Episode:
@@ -66,6 +66,9 @@ class ToolTurns:
                 self._messages += results
                 return turn
         return Episode(list(map(message_fields, self._messages)), self._calls, self._failures, self._cut)
+
+    def _bound(self, call: ToolCall) -> Callable[[], Any]:
+        return with_arguments(self._tools[call.name], call.arguments)
 
     def _parse(self, context: list[int], sampled: list[int]) -> Message:
         last = self._opening.turns[-1]
@@ -90,7 +93,10 @@ class ToolTurns:
         """Takes the call's outcome from the start of `outcomes`. The errors have TRL's form."""
         text, cause, detail = f"Tool {call.name} not found.", "unknown_tool", ""
         if call.name in self._tools:
-            value, error = outcomes.pop(0)
+            value, error, needed_main_thread = outcomes.pop(0)
+            if needed_main_thread:
+                self._toolbox.move_to_main_thread([call.name], f"{call.name} fails in another thread")
+                value, error, _ = self._toolbox.caller.call_now(self._bound(call))
             try:
                 text = text_of(value) or text_of(str(error or value)) or ""
             except Exception as failure:
@@ -99,7 +105,7 @@ class ToolTurns:
             if isinstance(error, OutOfTime):
                 detail = f"took over {self._toolbox.caller.seconds:g} seconds"
                 text, cause = f"The tool {detail}.", "timeout"
-                self._toolbox.discard(getattr(self._tools[call.name].function, "__self__", None))
+                self._toolbox.discard(getattr(self._tools[call.name], "__self__", None))
         if len(text) > self._limit and len(self._text.vocabulary.head(text, self._limit + 1)[0]) > self._limit:
             detail = f"gave {len(text):,} characters, which is more than a whole reply may hold"
             text, cause = f"The result is too long: {len(text)} characters.", "too_long"

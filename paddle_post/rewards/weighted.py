@@ -1,9 +1,8 @@
 """Several rewards, and their weighted sum."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
-from threading import Thread
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +10,13 @@ import numpy as np
 from paddle_post.arguments.reward_options import RewardOptions
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import value_digest
+from paddle_post.common.threads import in_daemon_thread
 from paddle_post.data.example import PromptRow
 from paddle_post.rewards.built_in import NeedsAnswer
 from paddle_post.rewards.correctness import Correctness
 from paddle_post.rewards.finding import CHOICES, find_rewards
 from paddle_post.rewards.functions import RewardFunction
-from paddle_post.rewards.scorer import ENVIRONMENTS, Answered, RewardLog, Scorer, StepState
+from paddle_post.rewards.scorer import ENVIRONMENTS, Answered, RewardLog, StepState
 from paddle_post.rewards.user_code import UserFunction, keeping_directory
 
 
@@ -52,20 +52,6 @@ def _numbered(names: Iterable[str]) -> list[str]:
             candidate = f"{name}_{number}"
         distinct.append(candidate)
     return distinct
-
-
-def _in_background(scorer: Scorer, *arguments: Any) -> "Future[Sequence[float | None]]":
-    """Scores in a daemon thread. A pool's thread would keep the process alive after Ctrl-C."""
-    future: Future[Sequence[float | None]] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(scorer.score(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    Thread(target=work, daemon=True).start()
-    return future
 
 
 class Rewards:
@@ -122,7 +108,9 @@ class Rewards:
             return Scored(np.zeros((len(replies), len(self.names))), np.full(len(replies), np.nan), {}, {})
         state, logs = StepState(step, total_steps), {scorer: RewardLog() for scorer in self._scorers}
         with keeping_directory():
-            waiting = {one: _in_background(one, replies, state, log) for one, log in logs.items() if one.is_async}
+            waiting = {
+                one: in_daemon_thread(partial(one.score, replies, state, logs[one])) for one in logs if one.is_async
+            }
             done = {one: one.score(replies, state, log) for one, log in logs.items() if not one.is_async}
             done |= {one: future.result() for one, future in waiting.items()}
         by_function = np.array([done[one] for one in self._scorers], np.float64).T  # None becomes NaN

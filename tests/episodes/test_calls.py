@@ -1,12 +1,16 @@
 """What follows a turn that calls tools. The turns are given, so no model runs."""
 
+import argparse
 import asyncio
+import concurrent.futures.thread
 import datetime
 import signal
 import sqlite3
+import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import pytest
 
@@ -18,10 +22,12 @@ from paddle_post.episodes import calling
 from paddle_post.episodes.contexts import EpisodeText, Shortening
 from paddle_post.episodes.toolbox import Toolbox
 from paddle_post.episodes.turns import Opening, ToolTurns
+from paddle_post.evaluation.prompt_files import read_questions
 from paddle_post.inference.requests import Completion, SampledTurn
 from paddle_post.rewards import register
 from tests.data.helpers import real_template, write_tokenizer
 from tests.episodes.jobs import call_text
+from tests.tiny import write_rows
 
 QUESTION = (Message("user", "Well?"),)
 CALL = call_text("work", {})
@@ -47,7 +53,7 @@ def begin(text, toolbox, sampled=None):
     """The episode after its first turn, and its ids so far."""
     context = TemplateInputs(toolbox.offered.schemas[None])
     ids, sampled = text.ids(QUESTION, context), sampled or text.vocabulary.ids_of(CALL + "<|im_end|>")
-    turns = ToolTurns(text, toolbox, toolbox.tools_of(None, None), Opening(QUESTION, context, ids, list), LIMIT)
+    turns = ToolTurns(text, toolbox, toolbox.tools_of(None), Opening(QUESTION, context, ids, list), LIMIT)
     turns.start_calls(Completion(sampled[:-1], True, sampled[-1], turns=[SampledTurn(ids, sampled)]))
     return turns, ids + sampled
 
@@ -132,6 +138,74 @@ def test_tools_that_work_only_in_the_main_thread_run_there(text):
 
     for function, result in (lambda: database.execute("select 6").fetchall(), "[(6,)]"), (with_its_own_alarm, "True"):
         assert finish(text, begin(text, toolbox_of(function, tool_timeout=5))[0]).messages[1]["content"] == result
+
+
+@pytest.mark.parametrize("catches", [False, True])
+def test_a_tool_whose_library_refuses_its_thread_moves_to_the_main_thread(text, catches):
+    hidden, threads = argparse.ArgumentParser(), []  # the search of a tool's code stops at a library's object
+    hidden.query = sqlite3.connect(":memory:").execute
+
+    def query():
+        threads.append(threading.current_thread() is threading.main_thread())
+        try:
+            return hidden.query("select 6").fetchall()
+        except Exception as error:
+            if not catches:
+                raise
+            return {"error": f"Failed: {error}"}
+
+    toolbox = toolbox_of(query, tool_timeout=5)
+    for _ in range(2):
+        episode = finish(text, begin(text, toolbox)[0])
+        assert (episode.messages[1]["content"], episode.failures) == ("[(6,)]", [])
+    assert threads == [False, True, True]
+
+
+def test_a_call_that_runs_out_of_time_leaves_no_process_and_no_thread_to_wait_for(text):
+    released, threads = threading.Event(), []
+
+    async def hang():
+        await asyncio.to_thread(lambda: threads.append(threading.current_thread()) or released.wait())
+
+    with subprocess.Popen(["sleep", "30"]) as process:
+        for function in hang, lambda: process.wait():
+            assert finish(text, begin(text, toolbox_of(function, tool_timeout=0.3))[0]).failures == ["timeout"]
+        is_awaited_at_exit = threads[0] in concurrent.futures.thread._threads_queues
+        released.set()
+        process.wait(10)  # raises unless the process was killed
+    assert not is_awaited_at_exit
+
+
+def test_the_model_is_not_told_of_what_a_partial_has_set():
+    def search(query: str, index, top: int = 3):
+        """Search.
+
+        Args:
+            query: What to find.
+            top: How many.
+        """
+
+    tools = [partial(search, index={}), partial(search, index={}, top=1)]
+    tools[1].__name__ = "best"
+    schemas = [one["function"] for one in Toolbox(ToolOptions(tools=list(map(register, tools)))).offered.schemas[None]]
+    offered = {one["name"]: list(one["parameters"]["properties"]) for one in schemas}
+    assert offered == {"search": ["query", "top"], "best": ["query"]}
+
+
+@pytest.mark.parametrize(
+    ("reset", "prompt"),
+    [
+        (lambda self, question, **row: f"Q: {question}", "Q: Why?"),
+        (lambda self, **row: "Q: " + row.get("question", "none"), "Q: Why?"),
+        (lambda self, answer, **row: " Think.", "Why? Think."),
+    ],
+)
+def test_a_column_that_reset_reads_is_not_taken_for_the_prompt(tmp_path, reset, prompt):
+    toolbox = Toolbox(ToolOptions(environment_factory=register(type("Quiz", (), {"reset": reset}))))
+    path = write_rows(tmp_path / "rows.jsonl", [{"question": "Why?", "answer": "So."}])
+    (question,) = read_questions(path, for_rewards=True, tools=toolbox.offered)
+    assert question.turns[-1].content + toolbox.start(question.prompt, (0,))[1] == prompt
+    assert question.prompt.answer == "So."
 
 
 def test_sampled_ids_stay_and_a_marker_in_a_result_stays_text(text):

@@ -123,6 +123,7 @@ def test_an_environment_needs_no_data_and_distillation_takes_it(tiny, tmp_path):
     [
         ({"tools": [code("uses_tools")]}, 2, "tools: uses_tools has no docstring"),
         ({"environment_factory": code("Tally")}, 2, "Two tools are named add"),
+        ({"environment_factory": code("Silent"), "train_dataset_path": None}, 1, "reset returned no text"),
         ({"environment_factory": code("add")}, 2, "environment_factory: add raised TypeError"),
         ({"rollout_func": code("add")}, 2, "tools would never be called"),
         ({"reward_funcs": [code("tallied")]}, 2, "tallied requires `environments`"),

@@ -46,7 +46,7 @@ def test_the_turns_that_are_asked_for(tmp_path):
     assert asked(tmp_path, row, prompt_turns="all") == [(1, "Hello.", []), call, (5, "Three.", []), last]
     assert asked(tmp_path, row, for_rewards=False) == [(7,)]
     # An episode goes on to the answer that follows the result.
-    assert asked(tmp_path, row, OfferedTools({None: WRAPPED}, False)) == [(3, "Three.", [ADD]), last]
+    assert asked(tmp_path, row, OfferedTools({None: WRAPPED}, {})) == [(3, "Three.", [ADD]), last]
     assert asked(tmp_path, conversation(weight=0)) == [(7, "Bye.", [])]
     messages = row["messages"]
     assert asked(tmp_path, {"prompt": messages[:7]}) == [(7, None, None)]

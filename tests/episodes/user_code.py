@@ -65,6 +65,11 @@ class RandomTally(Tally):
         return super().reset(random.randrange(4) * 3)
 
 
+class Silent:
+    def reset(self, **kwargs):
+        return None
+
+
 def tallied(environments, prompts, **kwargs):
     assert all(str(one.goal) in prompt[-1]["content"] for one, prompt in zip(environments, prompts, strict=True))
     return [one.total % 2 for one in environments]

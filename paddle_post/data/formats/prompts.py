@@ -67,8 +67,12 @@ class PromptReader(SampleReader):
         value = record_value(record)
         given, row = self._given_and_mapped({"prompt": value} if isinstance(value, str) else value, filtered)
         mapped = _MappedRow((key, item) for key, item in row.items() if item is not None)
-        if self._source.has_environments and all(is_blank(mapped.get(key)) for key in _PROMPT_KEYS):
-            mapped["prompt"] = [{"role": "user", "content": ""}]
+        if (tools := self._source.tools) and tools.has_environments:
+            # As in TRL, an environment may write the prompt, from a column that would otherwise be taken for it.
+            taken = {*tools.read_by_reset(mapped)} & {*_ALONE_KEYS[1:]}
+            if all(is_blank(mapped.get(key)) for key in _PROMPT_KEYS if key not in taken):
+                mapped = _MappedRow(pair for pair in mapped.items() if pair[0] not in taken)
+                mapped["prompt"] = [{"role": "user", "content": ""}]
         mapped.given = given
         return mapped
 

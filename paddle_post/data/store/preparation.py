@@ -94,7 +94,7 @@ def _made_with(source: Source, tokenizer: ChatTokenizer) -> dict[str, Any]:
         "max_seq_len": options.max_seq_len,
         "max_prompt_len": options.max_prompt_len if options.long_samples == "truncate" else None,
         "long_samples": options.long_samples,
-        **({"tools": value_digest([*source.tools.schemas.items(), source.has_environments])} if source.tools else {}),
+        **({"tools": value_digest([[*table.items()] for table in source.tools])} if source.tools else {}),
     } | limits
 
 
