@@ -112,10 +112,6 @@ class Settings:
         return self.training
 
     @property
-    def field_answer(self) -> str | None:
-        return getattr(self.data, "field_answer", None)
-
-    @property
     def rollout_func(self) -> str | None:
         return getattr(self.training, "rollout_func", None) if self.task_row.samples_replies else None
 

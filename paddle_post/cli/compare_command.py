@@ -82,11 +82,7 @@ def comparison(args: argparse.Namespace) -> dict[str, Any]:
     options = _reward_options(args, questions, bool(toolbox and toolbox.rewards))
     with ExitStack() as stack:
         rewards = (
-            stack.enter_context(
-                closing(rewards_with(toolbox, options, args.device or "auto", field_answer=args.field_answer))
-            )
-            if options
-            else None
+            stack.enter_context(closing(rewards_with(toolbox, options, args.device or "auto"))) if options else None
         )
         sampling = {key: getattr(args, key) for key in SAMPLING_KEYS} | {"temperature": args.temperature or 0.0}
         seed = (args.seed or 0) if args.temperature else args.seed

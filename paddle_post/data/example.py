@@ -31,6 +31,7 @@ class PromptRow(NamedTuple):
     request: dict[str, Any] | None = None
     # The `name` and `arguments` of each call that is due. None where the row has no reply, or no tools.
     calls: list[dict[str, Any]] | None = None
+    answer_field: str | None = None  # its source's field_answer, which overrules the column that a reward would read
 
     @property
     def tools(self) -> list[dict[str, Any]] | None:

@@ -145,20 +145,10 @@ class Toolbox:
         return outcome.value
 
 
-def rewards_with(
-    toolbox: Toolbox | None,
-    options: RewardOptions,
-    device: str,
-    is_optional: bool = False,
-    field_answer: str | None = None,
-) -> Rewards:
+def rewards_with(toolbox: Toolbox | None, options: RewardOptions, device: str, is_optional: bool = False) -> Rewards:
     """The rewards of `reward_funcs`, and those of any environments."""
     return Rewards(
-        options,
-        device,
-        is_optional,
-        toolbox.rewards if toolbox and toolbox.offered.has_environments else None,
-        field_answer,
+        options, device, is_optional, toolbox.rewards if toolbox and toolbox.offered.has_environments else None
     )
 
 

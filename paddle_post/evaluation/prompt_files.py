@@ -80,7 +80,8 @@ def _questions(
             raise InputError(f"{files[record.file]}, line {record.line}: {error}.{hint}") from None
         promptless += 0 if samples else len(unit)
         for sample in samples:
-            record, prompt = records[sample.row], prompt_row(sample) if for_rewards else None
+            record = records[sample.row]
+            prompt = prompt_row(sample)._replace(answer_field=reader.field_answer) if for_rewards else None
             where = f"{files[record.file]}, line {record.line}"
             yield Question(sample.candidates[0].turns, where, sample.row, sample.context, prompt), record.line
     if promptless:

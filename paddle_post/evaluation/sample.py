@@ -46,9 +46,7 @@ def sample(settings: Settings, output: Path, overwrite: bool = False, config_fil
     if Inputs(settings, config_files, []).name_of(output):
         raise InputError(f"--output: {output} is one of this command's inputs. Give another file.")
     toolbox = ranks.each(lambda: Toolbox.of(options))
-    rewards = ranks.each(
-        lambda: rewards_with(toolbox, options, device, is_optional=True, field_answer=settings.field_answer)
-    )
+    rewards = ranks.each(lambda: rewards_with(toolbox, options, device, is_optional=True))
     with closing(rewards), closing(GroupFile(output, overwrite)) as file:
         date = ranks.leader(file.first_date)
         agree_on_commits(settings, {}, ranks)

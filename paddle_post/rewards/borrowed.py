@@ -71,7 +71,7 @@ class _Accuracy(NeedsAnswer, _OfOneReply):
         NeedsAnswer.__init__(self)
 
     def answer_of(self, prompt: PromptRow) -> str:
-        solution = None if self.answer_is_named else prompt.columns.get("solution")
+        solution = None if prompt.answer_field else prompt.columns.get("solution")
         return super().answer_of(prompt) if solution is None else str(solution).strip()
 
     def of(self, reply: Answered) -> float | None:

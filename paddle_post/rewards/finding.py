@@ -29,7 +29,7 @@ def names_reward_model(entry: str) -> bool:
     return is_on_hub or os.path.isdir(os.path.expanduser(entry))
 
 
-def find_rewards(options: RewardOptions, device: str, field_answer: str | None) -> list[Scorer]:
+def find_rewards(options: RewardOptions, device: str) -> list[Scorer]:
     entries, given = options.reward_funcs or [], options.reward_kwargs or {}
     # A function also goes by its name alone.
     names = [{entry, function_name(entry)} for entry in entries]
@@ -39,26 +39,22 @@ def find_rewards(options: RewardOptions, device: str, field_answer: str | None) 
         if not isinstance(keywords, Mapping):
             raise InputError(f'reward_kwargs: {name} needs a table of arguments, such as {{"max_len": 2000}}.')
     return [
-        _find(entry, given.get(entry) or given.get(min(each, key=len)) or {}, options, device, field_answer)
+        _find(entry, given.get(entry) or given.get(min(each, key=len)) or {}, options, device)
         for entry, each in zip(entries, names, strict=True)
     ]
 
 
-def _find(
-    entry: str, keywords: Mapping[str, Any], options: RewardOptions, device: str, field_answer: str | None
-) -> Scorer:
+def _find(entry: str, keywords: Mapping[str, Any], options: RewardOptions, device: str) -> Scorer:
     if (name := entry.removeprefix("trl.rewards.")) in BORROWED:
-        scorer = BORROWED[name](**_converted(name, keywords))
-        scorer.answer_is_named = bool(field_answer)
-        return scorer
+        return BORROWED[name](**_converted(name, keywords))
     if entry in BUILT_IN or names_reward_model(entry):
         if keywords:
             raise InputError(f"reward_kwargs: {entry} takes no arguments. Remove them.")
         return BUILT_IN[entry](options) if entry in BUILT_IN else RewardModel(entry, "reward_funcs", device)
     if names_function(entry):
-        return scorer_for(find_function(entry, "reward_funcs"), keywords, field_answer)
+        return scorer_for(find_function(entry, "reward_funcs"), keywords)
     if _IMPORT_PATH.fullmatch(entry):
-        return scorer_for(import_function(entry, "reward_funcs"), keywords, field_answer)
+        return scorer_for(import_function(entry, "reward_funcs"), keywords)
     near = difflib.get_close_matches(entry.lower(), [*BUILT_IN, *BORROWED], 1)
     raise InputError(f"reward_funcs: {entry!r} is not a reward.{f' Did you mean {near[0]}?' if near else ''} {CHOICES}")
 

@@ -61,7 +61,6 @@ class Scorer(ABC):
     name: str
     purpose = Purpose.GRADE
     is_async = False  # it mostly waits, so others can run meanwhile
-    answer_is_named = False  # field_answer is set, and takes the place of the column that this reward would read
 
     def identity(self) -> str:
         """Identifies the reward. The value stays the same when a function's code is fixed."""

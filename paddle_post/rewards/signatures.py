@@ -18,14 +18,14 @@ from paddle_post.rewards.scorer import Answered, RewardLog, StepState
 from paddle_post.rewards.user_code import UserFunction
 
 
-def scorer_for(found: UserFunction, keywords: Mapping[str, Any], field_answer: str | None) -> RewardFunction:
+def scorer_for(found: UserFunction, keywords: Mapping[str, Any]) -> RewardFunction:
     names: set[str] = set()
     with suppress(ValueError):  # `RewardFunction` reports a function that has no signature
         names = set(inspect.signature(found.function).parameters)
     if names.isdisjoint(("completions", "completion_ids")):
         for mark, kind in (("solution_str", _Verl), ("solution_strs", _VerlBatch), ("queries", _OpenRLHF)):
             if mark in names:
-                return kind(found, keywords, field_answer)
+                return kind(found, keywords)
     return RewardFunction(found, keywords)
 
 
@@ -34,14 +34,14 @@ class _Borrowed(RewardFunction):
     answer_column: ClassVar[str]
     reward_key: ClassVar[str]  # of a result that is a dict
 
-    def __init__(self, found: UserFunction, keywords: Mapping[str, Any], field_answer: str | None) -> None:
+    def __init__(self, found: UserFunction, keywords: Mapping[str, Any]) -> None:
         super().__init__(found, keywords)
         if self._required:
             raise InputError(
                 f"reward_funcs: {self.name} requires `{self._required[0]}`, but is called with "
                 f"{', '.join(self.always_given)}. Give it a default, or a value in reward_kwargs."
             )
-        self._field_answer, self._has_answer = field_answer, False
+        self._has_answer = False
         self.purpose = purpose_of_function(self.name, self.answer_parameter in self._accepted)
 
     def notice(self, row: int, prompt: PromptRow) -> None:
@@ -59,7 +59,7 @@ class _Borrowed(RewardFunction):
     def _answer(self, prompt: PromptRow) -> Any:
         """The answer as the file stores it, which may be a number, a list or a table."""
         value: Any = prompt.columns
-        for name in (self._field_answer or self.answer_column).split("."):
+        for name in (prompt.answer_field or self.answer_column).split("."):
             value = value.get(name) if isinstance(value, Mapping) else None
         return prompt.answer if value is None else value
 

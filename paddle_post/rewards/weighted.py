@@ -61,7 +61,6 @@ class Rewards:
         device: str = "auto",
         is_optional: bool = False,
         of_environments: Sequence[UserFunction] | None = None,
-        field_answer: str | None = None,
     ) -> None:
         """Finds and checks the rewards. A reward model's weights are loaded only when it first scores.
 
@@ -69,7 +68,7 @@ class Rewards:
         unless the replies act in environments, whose own rewards it then lists. Each has a weight of 1.
         """
         _check_options(options, is_optional or bool(of_environments))
-        self._scorers = find_rewards(options, device, field_answer)
+        self._scorers = find_rewards(options, device)
         weights = (options.reward_weights or [1] * len(self._scorers)) + [1] * len(of_environments or ())
         self._scorers += map(RewardFunction, of_environments or ())
         self._weights, self._has_environments = np.array(weights, np.float64), of_environments is not None

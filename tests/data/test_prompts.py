@@ -78,7 +78,7 @@ def test_ids_are_those_of_transformers(run, shipped, name):
 def test_a_row_gives_its_prompt_columns_and_answer(prompts, row, keys, expected):
     datasets = prompts([row], **keys)
     assert texts(datasets) == [FRAME.format(QUESTION)]
-    assert datasets.train[0].prompt == PromptRow(*expected)
+    assert datasets.train[0].prompt == PromptRow(*expected, answer_field=keys.get("field_answer"))
     assert datasets.train.report["unused_fields"] == []
 
 

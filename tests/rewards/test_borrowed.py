@@ -1,6 +1,7 @@
 """The rewards of TRL and open-r1 by name, and functions with the signatures of verl and OpenRLHF."""
 
 import asyncio
+import datetime
 import math
 import random
 from contextlib import closing
@@ -13,19 +14,24 @@ import torch
 import trl.rewards
 from trl.rewards import accuracy_rewards
 
+from paddle_post.arguments import load_settings
 from paddle_post.arguments.reward_options import RewardOptions
+from paddle_post.arguments.tasks import GRPODataArgument
 from paddle_post.common.errors import InputError, RunError
+from paddle_post.data import load_datasets
 from paddle_post.data.example import PromptRow
+from paddle_post.evaluation.prompt_files import read_questions
 from paddle_post.rewards import Answered, Rewards, register
-from tests.online.jobs import rollouts, run_job
+from tests.online.jobs import config, rollouts, run_job
+from tests.tiny import write_rows
 
 PIECES = ["<think>", "</think>", "\n", " so ", r"\boxed{\frac{1}{2}}", r"\boxed{0.5}", r"\boxed{3}", "0.5", "$3$"]
 SOLUTIONS = [r"\frac{1}{2}", r"$\frac{1}{2}$", r"First 7, and so \boxed{3}", "3", "Paris"]
 
 
-def scored(entries, replies, field_answer=None, **options):
+def scored(entries, replies, **options):
     entries = [entry if isinstance(entry, str) else register(entry) for entry in entries]
-    with closing(Rewards(RewardOptions(reward_funcs=entries, **options), field_answer=field_answer)) as rewards:
+    with closing(Rewards(RewardOptions(reward_funcs=entries, **options))) as rewards:
         rewards.check((reply.row, reply.prompt) for reply in replies)
         return rewards.score(replies)
 
@@ -85,12 +91,20 @@ def test_the_rewards_of_open_r1():
         assert values.tolist() == pytest.approx(expected[name]), name
 
 
-def test_field_answer_replaces_the_column_that_a_reward_would_read():
+def test_field_answer_replaces_the_column_that_a_reward_would_read(tiny, tmp_path):
     def compute_score(solution_str, ground_truth, **_):
         return ground_truth == 7
 
-    replies = replies_to({"solution": "3", "mine": 7, "reward_model": {"ground_truth": 3}}, r"\boxed{7}", answer="7")
-    assert scored(["accuracy_reward", compute_score], replies, "mine").by_function.tolist() == [[1, 1]]
+    row = {"prompt": "?", "solution": "3", "mine": 7, "reward_model": {"ground_truth": 3}}
+    path = write_rows(tmp_path / "rows.jsonl", [row])
+    sources = [{"name": "named", "path": str(path), "field_answer": "mine"}, {"name": "plain", "path": str(path)}]
+    settings = load_settings(
+        [str(config(tiny, tmp_path / "out", train_dataset_path=None, train_datasets=sources))], "grpo"
+    )
+    mixture = load_datasets(settings, datetime.date.today(), train=True, dev=False).train
+    (compared,) = read_questions(path, options=GRPODataArgument(field_answer="mine"), for_rewards=True)
+    replies = [Answered(1, one.prompt, r"\boxed{7}", [1]) for one in (mixture[0], mixture[1], compared)]
+    assert scored(["accuracy_reward", compute_score], replies).by_function.tolist() == [[1, 1], [0, 0], [1, 1]]
 
 
 @pytest.mark.parametrize(

@@ -53,11 +53,11 @@ class PromptReader(SampleReader):
         # Trees are read as for SFT, ranked or not. Labels and ties are ignored.
         self.reading.example_kind, self.reading.trains = "single", False
         self._keeps_transcripts = keeps_transcripts
-        self._field_answer: str | None = getattr(source.options, "field_answer", None)
+        self.field_answer: str | None = getattr(source.options, "field_answer", None)
 
     def expected(self) -> Expected:
         expected = super().expected()
-        fields = {*_ALONE_KEYS, *_ANSWER_KEYS, (self._field_answer or "answer").strip().lower()}
+        fields = {*_ALONE_KEYS, *_ANSWER_KEYS, (self.field_answer or "answer").strip().lower()}
         # A custom format's function gets a table's columns in lower case, whatever the task.
         return expected._replace(
             fields=expected.fields | fields, has_text_lines=True, keeps_case=not self._source.custom
@@ -192,8 +192,8 @@ class PromptReader(SampleReader):
 
     def _answer(self, given: Row, reply: Any) -> str | None:
         row = as_object(given, "the row")
-        if self._field_answer:
-            values = [found_at(row, self._field_answer, "field_answer")]
+        if self.field_answer:
+            values = [found_at(row, self.field_answer, "field_answer")]
         else:
             values = [*(look_up(row, key) for key in _ANSWER_KEYS if key not in self.reading.ignored_fields), reply]
         value = next((value for value in values if value is not MISSING and not is_blank(value)), None)

@@ -85,7 +85,8 @@ class PreparedData:
 
     def _prompt(self, index: int) -> PromptRow:
         span = self._items("detail_ends", index)
-        return stored_prompt(self._arrays["details"][span.start : span.stop].tobytes())
+        row = stored_prompt(self._arrays["details"][span.start : span.stop].tobytes())
+        return row._replace(answer_field=self.made_with["options"].get("field_answer"))
 
     def _path(self, index: int) -> TokenPath:
         tokens = self._items("path_ends", index)

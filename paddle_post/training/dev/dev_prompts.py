@@ -72,7 +72,7 @@ class DevPrompts:
         if (has_dev_rewards or toolbox) and not task.samples_replies:
             prompts = _with_columns(prompts, job, name, date)
         if has_dev_rewards:
-            rewards = rewards_with(toolbox, options, options.device, field_answer=settings.field_answer)
+            rewards = rewards_with(toolbox, options, options.device)
             rewards.check((one.example.row, one.example.prompt) for one in prompts if one.example.prompt)
         if not prompts and is_asked_for:
             raise InputError(

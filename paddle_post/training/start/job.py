@@ -97,9 +97,7 @@ class Job:
         if not self.settings.task_row.trains_on_rewards:
             return Rewards(RewardOptions(), is_optional=True)
         options = self.settings.sampling
-        rewards = rewards_with(
-            self.toolbox, options, self.settings.training.device, field_answer=self.settings.field_answer
-        )
+        rewards = rewards_with(self.toolbox, options, self.settings.training.device)
         for data in filter(None, (self.datasets.train, *self.datasets.dev.values())):
             examples = (data[index] for index in range(len(data)))
             prompts = ((example.row, example.prompt) for example in examples if example.prompt)
