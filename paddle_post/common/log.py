@@ -83,7 +83,8 @@ class Progress:
         self._bar: tqdm[Any] | None = None
         if plain or not logger.isEnabledFor(logging.INFO):
             return
-        if _in_notebook():  # on closing, tqdm writes a newline to its file
+        if _in_notebook() and total > 1:  # a cell keeps each bar, so a single reply gets none
+            # On closing, tqdm writes a newline to its file.
             self._bar = _NotebookBar(desc=title, total=total, initial=done, unit=unit, file=io.StringIO())
         elif sys.stderr.isatty():
             self._bar = tqdm(desc=title, total=total, initial=done, unit=unit, dynamic_ncols=True, leave=False)

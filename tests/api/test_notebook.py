@@ -44,4 +44,5 @@ def test_the_notebook_runs_and_draws_each_bar_in_place(tiny, tmp_path, monkeypat
     (table,) = (output.data["text/plain"] for output in outputs("post.compare", "execute_result"))
     assert "has_the_form" in table and "agreement" in table and "'replies'" not in table
     assert weights(tmp_path / "output/sums_merged").keys() == weights(tiny.model()).keys()
+    assert not outputs("load_model", "display_data")
     assert "What is 20 plus 5? " in "".join(output.text for output in outputs("load_model", "stream"))
