@@ -1,5 +1,6 @@
 """A flat slice of one parameter or of its optimizer state, and where it lies in the checkpoint's tensors."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from paddle import Tensor
 from paddle_post.models.placement import FlatRegion, Tensors
 
 _NUMPY_TYPES = {paddle.bfloat16: bfloat16, paddle.float16: np.float16, paddle.uint8: np.uint8, paddle.int8: np.int8}
+_NUMBERS_AT_ONCE = 1 << 26  # a read gives float32, and Gemma 4 has a table of more than 2^31 numbers
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,11 @@ class Shard:
     def read(self, tensors: Tensors, suffix: str, numpy_type: DTypeLike) -> np.ndarray:
         flat = np.zeros(int(self.tensor.size), numpy_type)
         for region in self.regions:
-            region.view(flat)[...] = tensors[region.name + suffix].read(region.region)
+            view, (rows, *rest) = region.view(flat), region.region
+            count = max(_NUMBERS_AT_ONCE // math.prod(view.shape[1:]), 1)
+            for first in range(0, len(view), count):
+                run = slice(rows.start + first, min(rows.start + first + count, rows.stop))
+                view[first : first + count] = tensors[region.name + suffix].read((run, *rest))
         return flat
 
     def fill(self, tensor: Tensor, values: np.ndarray) -> None:
