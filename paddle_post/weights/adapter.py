@@ -22,6 +22,7 @@ from paddle_post.weights.paddlenlp.stored_weights import StoredWeights
 from paddle_post.weights.paddlenlp.views import Stacked
 from paddle_post.weights.peft import MAGNITUDES, PARTS, from_peft, shared_config, target_names
 from paddle_post.weights.tensor_files import read_shards, shape_faults
+from paddle_post.weights.tensor_names import file_name, module_name
 
 PEFT_WEIGHTS = "adapter_model.safetensors"
 BASE_CONFIG = "base_config.json"  # under the name config.json, transformers would take the adapter for a model
@@ -142,10 +143,11 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
     )
     shapes, scalings = lora.tensor_shapes(config), {}
     for module in sorted(modules):
+        names = _names_in_peft(module, base)
         module_lora = replace(
             lora,
-            rank=for_module(raw, "rank_pattern", module, lora.rank),
-            alpha=for_module(raw, "alpha_pattern", module, lora.alpha),
+            rank=for_module(raw, "rank_pattern", names, lora.rank),
+            alpha=for_module(raw, "alpha_pattern", names, lora.alpha),
         )
         shapes |= module_lora.shapes_for(module, adaptable[module])
         shapes |= {f"{module}.{MAGNITUDES}": (adaptable[module].outputs,)} if raw.get("use_dora") else {}
@@ -181,13 +183,19 @@ def records_its_training(folder: Path) -> bool:
     return path.exists() and read_json_object(path).get(ALGORITHM_KEY, UNQUANTIZED) is not None
 
 
+def _names_in_peft(name: str, spec: ModelSpec) -> tuple[str, str]:
+    """Before transformers renamed a family's modules, they had the names of its files."""
+    return module_name(name, spec), file_name(name, spec)
+
+
 def _adapted_config(base: ModelSpec, raw: dict[str, Any], tensors: Tensors) -> ModelSpec:
     config = base.with_reward_head() if SCORE in tensors or raw.get("task_type") == "SEQ_CLS" else base
     if rows := [tensors[name].shape[0] for name in (EMBEDDING, HEAD) if name in tensors and tensors[name].shape]:
         config = replace(config, vocab_size=rows[0])
         # peft trains a copy of each module that it is told to save, and ties the copies only on request.
         saved = tuple(f"{name}.weight" for name in raw.get("modules_to_save") or ())
-        if (EMBEDDING.endswith(saved) or HEAD.endswith(saved)) and not raw.get("ensure_weight_tying"):
+        ends = (HEAD, *_names_in_peft(EMBEDDING, base))
+        if any(name.endswith(saved) for name in ends) and not raw.get("ensure_weight_tying"):
             config = replace(config, tied=False)
     return config
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,8 @@ def check_config(raw: dict[str, Any], path: Path) -> None:
                 raise InputError(f"{path}: {name} must be a positive number, not {value!r}. Restore the file.")
 
 
-def for_module(raw: dict[str, Any], key: str, module: str, default: Any) -> Any:
-    """As in peft, the first expression that matches the end of the module's name, from a dot on, decides."""
+def for_module(raw: dict[str, Any], key: str, names: Sequence[str], default: Any) -> Any:
+    """As in peft, the first expression that matches the end of one of a module's names, from a dot on, decides."""
     patterns = raw.get(key) or {}
-    matches = (value for text, value in patterns.items() if re.fullmatch(rf"(.*\.)?({text})", module))
+    matches = (own for text, own in patterns.items() for name in names if re.fullmatch(rf"(.*\.)?({text})", name))
     return next(matches, default)

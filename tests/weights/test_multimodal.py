@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -93,6 +93,18 @@ def test_its_adapter_loads_in_peft_and_merges(tiny, tmp_path, capsys, model_type
     assert any(not weight.equal(start[name]) for name, weight in theirs.state_dict().items())
     assert_same_update(load(tmp_path / "merged").state_dict(), theirs.state_dict(), start)
     assert_rest_is_as_it_came(tmp_path / "merged", base)
+
+
+def test_an_adapters_config_may_name_the_language_models_modules_in_full(tiny, tmp_path, capsys):
+    base, inside = folder_of("gemma4", tiny), "model.language_model."
+    query = f"{inside}layers.0.self_attn.q_proj"
+    names = {"target_modules": [query], "alpha_pattern": {query: 40}, "modules_to_save": [f"{inside}embed_tokens"]}
+    peer, ids = get_peft_model(load(base), LoraConfig(r=2, **names)), torch.tensor([[1, 17, 90, 33]])
+    for weight in peer.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    peer.save_pretrained(tmp_path / "adapter")
+    command(capsys, "merge-lora", tmp_path / "adapter", tmp_path / "merged")
+    torch.testing.assert_close(load(tmp_path / "merged")(ids).logits, peer.eval()(ids).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("model_type", CASES)
