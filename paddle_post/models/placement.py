@@ -21,6 +21,11 @@ class Readable(Protocol):
 Tensors = Mapping[str, Readable]
 
 
+def fits_bfloat16(tensor: Readable) -> bool:
+    """Whether a tensor says that bfloat16 holds its numbers exactly."""
+    return getattr(tensor, "fits_bfloat16", False)
+
+
 @dataclass(frozen=True)
 class Placement:
     """A box of a parameter. `source` is the same box in the named tensor."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from paddle_post.models.hybrid_specs import LinearAttentionSpec
 from paddle_post.models.placement import Readable, Region, Tensors
 from paddle_post.models.spec import LinearSpec, ModelSpec, TensorSpec
 from paddle_post.weights.paddlenlp.views import Flattened, Stacked, SwappedAxes
@@ -88,4 +89,14 @@ def file_form(spec: ModelSpec, others: Tensors, untrained: Tensors) -> FileForm:
         entries |= {bias: (f"{stored}_bias", _bias_shape(linear))} if linear.bias else {}
         transposed |= {weight} if linear.stored_as == "transposed" else set()
     copied = {**others, **{entries[name][0]: tensor for name, tensor in untrained.items()}}
-    return FileForm(entries, copied, frozenset(transposed))
+    return FileForm(entries, copied, frozenset(transposed), _never_rounded(spec))
+
+
+def _never_rounded(spec: ModelSpec) -> frozenset[str]:
+    """Small tensors that publishers store in float32 beside 16-bit weights, and that loaders keep so.
+
+    A decay's error compounds from token to token, and a router's makes it choose other experts.
+    """
+    mixers = (layer.mixer for layer in spec.layers if isinstance(layer.mixer, LinearAttentionSpec))
+    routers = (block.router for block in spec.routed.values() if block.correction_bias)
+    return frozenset(part.name for part in (*routers, *(own for m in mixers for own in (m.log_rate, m.step_bias))))

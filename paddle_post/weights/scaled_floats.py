@@ -78,6 +78,8 @@ class Fp8Tensor(_ScaledFloats):
 class Mxfp4Tensor(_ScaledFloats):
     """[experts, outputs, inputs], stored as two numbers in a byte and a power of two for every 32 inputs."""
 
+    fits_bfloat16 = True
+
     def __init__(self, blocks: StoredTensor, scales: StoredTensor) -> None:
         is_bytes = blocks.byte_count == math.prod(blocks.shape) and scales.byte_count == math.prod(scales.shape)
         if not is_bytes or len(scales.shape) != 3 or blocks.shape != (*scales.shape, _MX_BLOCK // 2):

@@ -17,7 +17,7 @@ from ml_dtypes import bfloat16
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object, write_json
-from paddle_post.models.placement import Readable, Region, Tensors
+from paddle_post.models.placement import Readable, Region, Tensors, fits_bfloat16
 
 # PaddleNLP labels bfloat16 as U16.
 _NUMPY_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": bfloat16, "U16": bfloat16}
@@ -36,6 +36,10 @@ class StoredTensor:
     @property
     def is_readable(self) -> bool:
         return self.dtype in _NUMPY_TYPES
+
+    @property
+    def fits_bfloat16(self) -> bool:
+        return _NUMPY_TYPES.get(self.dtype) is bfloat16
 
     def read_bytes(self, run: range) -> np.ndarray:
         """Reads a range of the tensor's bytes, stopping at the tensor's end."""
@@ -138,6 +142,10 @@ class FileForm:
     entries: Mapping[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # stored names and shapes
     copied: Tensors = field(default_factory=dict)  # further tensors, each in the type that it is stored in
     transposed: frozenset[str] = frozenset()  # stacked matrices, each of which is stored transposed
+    in_float32: frozenset[str] = frozenset()  # whatever the type of the others
+
+    def dtype_of(self, name: str, dtype: str) -> str:
+        return "F32" if name in self.in_float32 else dtype
 
     def stored_name(self, name: str) -> str:
         return self.entries[name][0] if name in self.entries else name
@@ -168,7 +176,8 @@ class TensorWriter:
         entries = {}
         for name, shape in shapes.items():
             stored_name, stored_shape = form.entries.get(name, (name, shape))
-            entries[stored_name] = (dtype, stored_shape, byte_count(shape, dtype))
+            label = form.dtype_of(name, dtype)
+            entries[stored_name] = (label, stored_shape, byte_count(shape, label))
         for name, tensor in form.copied.items():
             entries[name] = (
                 (tensor.dtype, tensor.shape, tensor.byte_count)
@@ -191,11 +200,12 @@ class TensorWriter:
     def write(self, name: str, values: np.ndarray) -> None:
         if self._pending.pop() != (name, values.shape):
             raise ValueError(f"{name} {values.shape} is not the tensor that {self.path} expects next")
+        dtype = self._form.dtype_of(name, self._dtype)
         if name in self._form.transposed:
             for matrix in np.split(values, self._form.entries[name][1][0]):
-                self._append(row_major_bytes(matrix.T, self._dtype))
+                self._append(row_major_bytes(matrix.T, dtype))
         else:
-            self._append(row_major_bytes(values, self._dtype))
+            self._append(row_major_bytes(values, dtype))
         self._finish_if_whole()
 
     def _finish_if_whole(self) -> None:
@@ -235,5 +245,4 @@ def row_major_bytes(values: np.ndarray, dtype: str) -> memoryview:
 
 
 def stored_in_bfloat16(tensors: Tensors) -> frozenset[str]:
-    stored = ((name, tensor) for name, tensor in tensors.items() if isinstance(tensor, StoredTensor))
-    return frozenset(name for name, tensor in stored if _NUMPY_TYPES.get(tensor.dtype) is bfloat16)
+    return frozenset(name for name, tensor in tensors.items() if fits_bfloat16(tensor))

@@ -26,7 +26,7 @@ from paddle_post.weights.paddlenlp.layout import from_paddlenlp, has_paddlenlp_n
 from paddle_post.weights.paddlenlp.stored_weights import StoredWeights, find_weights
 from paddle_post.weights.quantizing import quantized
 from paddle_post.weights.scaled_floats import from_scaled_floats
-from paddle_post.weights.tensor_files import FileForm, StoredTensor, shape_faults
+from paddle_post.weights.tensor_files import FileForm, StoredTensor, shape_faults, stored_in_bfloat16
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,18 @@ class Model:
 
     @property
     def published_dtype(self) -> str:
-        named = self.raw_config.get("dtype") or self.raw_config.get("torch_dtype")
-        return named if named in ("bfloat16", "float16") else "float32"
+        """Qwen3.5 names it only in its text_config, and gpt-oss not at all."""
+        text = text_config(self.raw_config)
+        stated = (config.get(key) for config in (self.raw_config, text) for key in ("dtype", "torch_dtype"))
+        if named := next(filter(None, stated), None):
+            return named if named in ("bfloat16", "float16") else "float32"
+        return "bfloat16" if scaled_float_type(text) == "mxfp4" or stored_in_bfloat16(self.tensors) else "float32"
 
     @property
     def published_in_bfloat16(self) -> frozenset[str]:
         """The tensors that the config says are stored in bfloat16, for a model whose files have not been read."""
         names = frozenset(self.spec.tensor_shapes() if self.published_dtype == "bfloat16" else ())
-        scaled = self.spec.linears() if scaled_float_type(text_config(self.raw_config)) else ()
+        scaled = self.spec.linears() if scaled_float_type(text_config(self.raw_config)) == "fp8" else ()
         return names.difference(*(linear.tensor_shapes() for linear in scaled))
 
     def merged(self) -> "Model":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paddle_post.models.placement import Readable, Region
+from paddle_post.models.placement import Readable, Region, fits_bfloat16
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,10 @@ class SwappedAxes:
         experts, rows, columns = self.tensor.shape
         return experts, columns, rows
 
+    @property
+    def fits_bfloat16(self) -> bool:
+        return fits_bfloat16(self.tensor)
+
     def read(self, region: Region = ()) -> np.ndarray:
         experts, columns, rows = every_axis(region, self.shape)
         return self.tensor.read((experts, rows, columns)).swapaxes(1, 2)
@@ -48,6 +52,10 @@ class Flattened:
     def shape(self) -> tuple[int, ...]:
         experts, rows, columns = self.tensor.shape
         return experts * rows, columns
+
+    @property
+    def fits_bfloat16(self) -> bool:
+        return fits_bfloat16(self.tensor)
 
     def read(self, region: Region = ()) -> np.ndarray:
         (rows, columns), height = every_axis(region, self.shape), self.tensor.shape[1]
@@ -68,6 +76,10 @@ class Stacked:
     @property
     def shape(self) -> tuple[int, ...]:
         return (sum(len(rows) for _, rows in self.runs), *self.runs[0][0].shape[1:])
+
+    @property
+    def fits_bfloat16(self) -> bool:
+        return all(fits_bfloat16(tensor) for tensor, _ in self.runs)
 
     def read(self, region: Region = ()) -> np.ndarray:
         region = every_axis(region, self.shape)
