@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from paddle_post.common.errors import InputError
 from paddle_post.models.families import parse_spec
 from tests.evaluation.commands import command
 from tests.models.families import DPO, assert_same_update, build, save, train_by_torch
@@ -112,6 +113,14 @@ def test_a_config_that_does_not_say_ties_the_head_as_transformers_does(tiny, mod
     raw = json.loads((folder_of(model_type, tiny) / "config.json").read_text())
     del raw["tie_word_embeddings"], raw["text_config"]["tie_word_embeddings"]
     assert parse_spec(raw, "").tied == AutoConfig.for_model(**raw).tie_word_embeddings
+
+
+def test_paddlenlp_is_given_no_multimodal_model_even_of_a_family_that_it_has(tmp_path):
+    text = build("mistral", tie_word_embeddings=False).config.to_dict()
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "config.json").write_text(json.dumps({"model_type": "mistral3", "text_config": text}))
+    with pytest.raises(InputError, match="has no multimodal model"):
+        convert(tmp_path / "model", tmp_path / "converted", "paddlenlp")
 
 
 def test_experts_that_are_stacked_as_in_the_published_files_are_read(tiny, tmp_path):

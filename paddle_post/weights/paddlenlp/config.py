@@ -101,10 +101,9 @@ def config_to_paddlenlp(raw: dict[str, Any], model: ModelSpec, where: str) -> di
 
 
 def refuse_other_family(model: ModelSpec, where: str) -> None:
-    if model.model_type not in ABILITIES:
-        raise InputError(
-            f"{where}: PaddleNLP 3.0.0b4 has no model of type {model.model_type}. Convert it with --to hf."
-        )
+    if model.model_type not in ABILITIES or model.prefix:
+        kind = f"{'multimodal ' * bool(model.prefix)}model of type {model.model_type}"
+        raise InputError(f"{where}: PaddleNLP 3.0.0b4 has no {kind}. Convert it with --to hf.")
 
 
 def _refuse_inexpressible(model: ModelSpec, where: str) -> None:
