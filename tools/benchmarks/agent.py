@@ -20,7 +20,7 @@ from paddle_post.episodes.schemas import function_schema
 
 AGENT = "SmolLM2-135M-Instruct after a warm-up with a calculator"
 _STEP = re.compile(r"<<([^=<>]*)=[^<>]*>>")  # as GSM8K marks the arithmetic in a solution
-_WARMUP_ROWS = 32
+_WARMUP_ROWS = 64
 
 
 def warmed_up(folder: Path, base: Path, problems: Path) -> Path:
@@ -46,9 +46,9 @@ def _episodes(path: Path) -> Iterator[rows.Row]:
         if len(parts := _STEP.split(problem["answer"])) != 5:
             continue
         messages: list[rows.Row] = [{"role": "user", "content": problem["question"]}]
-        for text, expression in zip(parts[:-1:2], parts[1::2], strict=True):
+        for expression in parts[1::2]:  # with text before a call, so small a model often ends its turn without one
             call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
-            messages.append({"role": "assistant", "content": text.strip(), "tool_calls": [call]})
+            messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
             messages.append({"role": "tool", "name": "calculate", "content": calculate(expression)})
         messages.append({"role": "assistant", "content": parts[-1].strip()})
         yield {"messages": messages, "tools": [function_schema(calculate, "calculate")]}
