@@ -187,3 +187,10 @@ def test_a_loss_that_jumps_with_the_reference_has_not_risen(tmp_path, steps, has
     (tmp_path / "a/args.json").write_text(json.dumps({"ref_model_update_steps": steps}))
     verdict = judge(read_history(tmp_path / "a"))
     assert ("has risen" in str(verdict), verdict.grade) == (has_risen, "better" if has_risen else "no gain shown")
+
+
+@pytest.mark.parametrize(("ids", "grade"), [(lambda row: [row] * 96, "doubtful"), (fluent, "not measured")])
+def test_three_prompts_show_no_gain_but_can_raise_a_doubt(tmp_path, ids, grade):
+    lines = [{"step": n, "eval_examples": 3, "eval_reward": n / 9, "eval_reward_stderr": 0.01} for n in (0, 9)]
+    written = replies(0)[:3] + replies(9, ids)[:3]
+    assert verdict_on(tmp_path / "a", lines, written, task="grpo").grade == grade

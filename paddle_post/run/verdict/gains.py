@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_post.common.statistics import Z_95, paired_difference, wilson_interval
+from paddle_post.common.statistics import FEWEST_PROMPTS, Z_95, paired_difference, wilson_interval
 from paddle_post.run.records.history import History, dev_title
 from paddle_post.run.verdict.symptoms import paired_replies
 
@@ -47,9 +47,9 @@ def gain(history: History, name: str, step: int) -> Gain | None:
 
 def reply_gain(history: History, step: int) -> Gain | None:
     """Returns the gain in the dev replies' reward, paired by prompt, or None if they have no reward."""
-    rewards = [(first.reward, reply.reward) for first, reply in paired_replies(history, step)]
-    before, after = np.array([pair for pair in rewards if None not in pair], float).reshape(-1, 2).T
-    if (paired := paired_difference(before, after, np.arange(len(before)))) is None:
+    rewards = [(first.reward, reply.reward, reply.row) for first, reply in paired_replies(history, step)]
+    before, after, rows = np.array([each for each in rewards if None not in each], float).reshape(-1, 3).T
+    if (paired := paired_difference(before, after, rows.astype(int))) is None:  # a row's prompts are not independent
         return None
     sign = {"higher": 1, "lower": -1}.get(paired.verdict, 0)
     change = f"from {before.mean():.3g} to {after.mean():.3g}"
@@ -79,7 +79,7 @@ def _of_reward(before: dict[str, float], after: dict[str, float]) -> Gain:
 def _of_sampled_mean(before: dict[str, float], after: dict[str, float], key: str, text: str, better: int) -> Gain:
     """`better` is the sign of a change for the better."""
     change, stderr = after[key] - before[key], f"{key}_stderr"
-    if not (stderr in before and stderr in after and "examples" in after):
+    if not (stderr in before and stderr in after and after.get("examples", 0) >= FEWEST_PROMPTS):
         return Gain(None, f"{text}, on too few prompts to tell that from chance.")
     # The samples are treated as unpaired, which makes the margin conservative.
     margin = Z_95 * math.hypot(before[stderr], after[stderr])

@@ -47,6 +47,9 @@ def symptoms(history: History, step: int) -> list[Symptom]:
     if len(pairs := paired_replies(history, step)) >= _FEWEST_REPLIES:
         found += list(_repeating(pairs)) or _looping(pairs)
         found += [each for check in (_running_on, _shrinking, _alike, _changing_script) for each in check(pairs)]
+    elif pairs:  # so few replies may be an accident, so only a severe change counts, and only as a doubt
+        signs = (*_repeating(pairs), *_shrinking(pairs))
+        found += [sign._replace(is_severe=False) for sign in signs if sign.is_severe]
     return found
 
 
