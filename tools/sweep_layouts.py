@@ -48,11 +48,11 @@ _DELTA_NET = {
     "linear_value_head_dim": 12,
 }
 _ROUTED_DELTA_NET = _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 24}
-_GRANITE = _EXPERTS | {"num_local_experts": 12, "shared_intermediate_size": 24}
+_GRANITE: dict[str, Any] = _EXPERTS | {"num_local_experts": 12, "shared_intermediate_size": 24}
 _GRANITE |= {"mamba_n_heads": 12, "mamba_d_state": 12, "layer_types": ["mamba", "attention"] * 48}
 _NEMOTRON = _EXPERTS | {"moe_shared_expert_intermediate_size": 24, "hybrid_override_pattern": "ME*-" * 24}
 _NEMOTRON |= {"mamba_num_heads": 12, "mamba_head_dim": 16, "n_groups": 6, "ssm_state_size": 12}
-_GEMMA4 = {"global_head_dim": 16, "hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": 96}
+_GEMMA4: dict[str, Any] = {"global_head_dim": 16, "hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": 96}
 _GEMMA4 |= {"num_kv_shared_layers": 48, "final_logit_softcapping": 2.0}
 _LATENTS = {"kv_lora_rank": 12, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
 # By model_type, what its config needs besides. Seeds take the families in turn.

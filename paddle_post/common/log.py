@@ -41,7 +41,8 @@ class _NotebookBar(tqdm):
     _output: Any = None
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        figures = self.format_meter(**(self.format_dict | {"ncols": 0}))
+        fields: dict[str, Any] = {**self.format_dict, "ncols": 0}
+        figures = self.format_meter(**fields)
         bar = f'<progress value="{self.n}" max="{self.total}"></progress> {html.escape(figures)}'
         content = {"text/html": bar, "text/plain": figures}
         if self._output:

@@ -122,7 +122,7 @@ class HFConfig:
         """The list under `key`, in today's spelling. It is empty where the config has none."""
         if not isinstance(given := self.values.get(key, []), list):
             raise self.unsupported(key)
-        kinds = [_EARLIER_LAYER_TYPES.get(str(kind), kind) for kind in given]
+        kinds = [_EARLIER_LAYER_TYPES.get(kind, kind) for kind in map(str, given)]
         if any(kind not in known for kind in kinds):
             raise self.unsupported(key)
         return kinds

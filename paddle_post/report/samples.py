@@ -59,7 +59,7 @@ def _rollout(line: dict[str, Any]) -> LoggedReply:
     reward = None if line["reward"] is None else float(line["reward"])
     text, digest = shortened(str(line["completion"])), hash(tuple(line.get("prompt_ids", ())))
     of_tools = line if "prompt_messages" in line else {}  # or else a reward may have logged anything under these keys
-    prompt, tools, messages = (list(of_tools.get(key, ())) for key in ("prompt_messages", "tools", "messages"))
+    prompt, tools, messages = (list[Any](of_tools.get(key, ())) for key in ("prompt_messages", "tools", "messages"))
     return LoggedReply(line["step"], int(line["row"]), text, reward, digest, prompt, tools, messages)
 
 

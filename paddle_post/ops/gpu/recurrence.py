@@ -74,7 +74,8 @@ class _Convolution(PyLayer):
 def causal_conv_step(x: Tensor, conv: Convolution, slots: StateSlots) -> Tensor:
     if not triton_device.usable("convolution step"):
         return recurrence.causal_conv_step(x, conv, slots)
-    taps = kernels.convolution.Filter(*contiguous(conv.weight, conv.bias), conv.silu)
+    weight, bias = contiguous(conv.weight, conv.bias)
+    taps = kernels.convolution.Filter(weight, bias, conv.silu)
     return kernels.convolution.step(triton_device.current(), x.contiguous(), taps, *slots)
 
 
@@ -106,7 +107,7 @@ class _LinearAttention(PyLayer):
         segments: ForestSegments,
         keep_final: Callable[[Tensor | None], None],
     ) -> Tensor:
-        ctx.layout, ctx.wanted = (heads, segments), wanted_gradients(qkv, log_decay, rate, skip, initial)
+        ctx.heads, ctx.segments, ctx.wanted = heads, segments, wanted_gradients(qkv, log_decay, rate, skip, initial)
         ctx.make_qkv, sources = recipe_of(qkv)
         ctx.save_for_backward(log_decay, rate, skip, initial, *sources)
         inputs = kernels.scan.ScanInputs(qkv, log_decay, rate, skip)
@@ -119,7 +120,7 @@ class _LinearAttention(PyLayer):
         log_decay, rate, skip, initial, *sources = ctx.saved_tensor()
         inputs = kernels.scan.ScanInputs(ctx.make_qkv(*sources), log_decay, rate, skip)
         gradients = kernels.scan_backward.backward(
-            triton_device.current(), inputs, *ctx.layout, initial, dy.contiguous()
+            triton_device.current(), inputs, ctx.heads, ctx.segments, initial, dy.contiguous()
         )
         return returned_gradients(ctx.wanted, *gradients, None)
 
@@ -156,6 +157,6 @@ class _GatedNorm(PyLayer):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = (*ctx.saved_tensor(), *ctx.options, dy.contiguous())
-        gradients = kernels.gated_norm.backward(triton_device.current(), *inputs, trains=ctx.wanted[2])
+        inputs = (*ctx.saved_tensor(), *ctx.options, dy.contiguous(), ctx.wanted[2])
+        gradients = kernels.gated_norm.backward(triton_device.current(), *inputs)
         return returned_gradients(ctx.wanted, *gradients)

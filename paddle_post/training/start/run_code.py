@@ -48,7 +48,6 @@ class RunCode:
                     folder.record(identity.with_code(None), self._job.settings)
             raise
         finally:
-            for function in self._functions:
-                function.close()
-            for owner in filter(None, (self._rewards, self._job.toolbox)):
-                owner.close()
+            for owner in (*self._functions, self._rewards, self._job.toolbox):
+                if owner:
+                    owner.close()
