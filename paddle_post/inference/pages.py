@@ -11,7 +11,7 @@ from paddle_post import ops
 from paddle_post.inference.demand import Demand
 from paddle_post.kernels.decoding_schedule import PAGE, Heads
 from paddle_post.kernels.device import itemsize
-from paddle_post.models.spec import CacheSpec
+from paddle_post.models.block_specs import CacheSpec
 from paddle_post.parallel.decoding import Decoding
 
 _GROWTH = 1.5

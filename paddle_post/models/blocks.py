@@ -6,11 +6,11 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_post import ops
+from paddle_post.models.block_specs import ExpertsSpec, MLPSpec, NormSpec
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import Context
 from paddle_post.models.experts import Router
 from paddle_post.models.linear import Linear
-from paddle_post.models.spec import ExpertsSpec, MLPSpec, NormSpec
 
 
 class RMSNorm(nn.Layer):

@@ -13,12 +13,13 @@ from paddle.distributed.fleet.utils import recompute
 
 from paddle_post import ops
 from paddle_post.common.quantization import Quantization
+from paddle_post.models.block_specs import NormSpec, TensorSpec
 from paddle_post.models.dropout import Dropout
 from paddle_post.models.lora import Lora
 from paddle_post.models.parameters import Parameter, ParameterTable
 from paddle_post.models.placement import Placement
 from paddle_post.models.rope import RopeSpec
-from paddle_post.models.spec import ModelSpec, NormSpec, TensorSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.models.splits import ExpertParallel, TensorParallel
 
 

@@ -7,6 +7,15 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_post import ops
+from paddle_post.models.block_specs import (
+    AttentionSpec,
+    BlockSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    MixerSpec,
+    MLPSpec,
+    NoMixerSpec,
+)
 from paddle_post.models.blocks import MLP, Experts, RMSNorm, optional_norm
 from paddle_post.models.carried import Carried
 from paddle_post.models.config import DecoderConfig
@@ -17,15 +26,6 @@ from paddle_post.models.heads import Embedding, LanguageModelHead, RewardHead
 from paddle_post.models.hybrid_mixers import DeltaNet, GatedAttention, Mamba, ShortConvolution
 from paddle_post.models.hybrid_specs import DeltaNetSpec, GatedAttentionSpec, MambaSpec, ShortConvolutionSpec
 from paddle_post.models.mixers import Attention, LatentAttention, Mixer
-from paddle_post.models.spec import (
-    AttentionSpec,
-    BlockSpec,
-    ExpertsSpec,
-    LatentAttentionSpec,
-    MixerSpec,
-    MLPSpec,
-    NoMixerSpec,
-)
 
 # The layer that computes each kind of mixer. It is built from the config, its spec and its layer's index.
 MIXERS: dict[type[MixerSpec], Callable[..., Mixer]] = {

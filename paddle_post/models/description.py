@@ -8,19 +8,19 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from paddle_post.kernels.activation_spec import GELU, SILU
-from paddle_post.models.families import biased_modules
-from paddle_post.models.rope import RopeSpec
-from paddle_post.models.spec import (
+from paddle_post.models.block_specs import (
     AttentionSpec,
     ExpertsSpec,
     LatentAttentionSpec,
     LayerSpec,
     LinearSpec,
     MLPSpec,
-    ModelSpec,
     NormSpec,
     TensorSpec,
 )
+from paddle_post.models.families import biased_modules
+from paddle_post.models.rope import RopeSpec
+from paddle_post.models.spec import ModelSpec
 
 # The first release described these families by a summary, which stored runs still depend on.
 _UNIFORM_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

@@ -3,9 +3,9 @@
 from paddle import Tensor, nn
 
 from paddle_post import ops
+from paddle_post.models.block_specs import ExpertsSpec
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import Routing
-from paddle_post.models.spec import ExpertsSpec
 
 
 class Router(nn.Layer):

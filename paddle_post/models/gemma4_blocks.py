@@ -5,6 +5,7 @@ from paddle import Tensor, nn
 
 from paddle_post import ops
 from paddle_post.kernels.activation_spec import GELU
+from paddle_post.models.block_specs import LAYER_EMBEDDINGS, LayerEmbeddingsSpec
 from paddle_post.models.blocks import Experts, RMSNorm
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import Context
@@ -12,7 +13,6 @@ from paddle_post.models.gemma4_specs import Gemma4AttentionSpec, Gemma4ExpertsSp
 from paddle_post.models.heads import Embedding, vocabulary_table
 from paddle_post.models.linear import Linear
 from paddle_post.models.mixers import Attention
-from paddle_post.models.spec import LAYER_EMBEDDINGS, LayerEmbeddingsSpec
 
 
 class EmbeddingForEachLayer(Embedding):

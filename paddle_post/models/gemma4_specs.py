@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from paddle_post.models.spec import (
+from paddle_post.models.block_specs import (
     AttentionSpec,
     BlockSpec,
     ExpertsSpec,

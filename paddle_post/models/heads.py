@@ -6,9 +6,9 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_post import ops
+from paddle_post.models.block_specs import EMBEDDING, HEAD
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.placement import Placement
-from paddle_post.models.spec import EMBEDDING, HEAD
 
 
 class SoftTargets(NamedTuple):

@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 
 from paddle_post.kernels.scan_layout import ScanHeads
-from paddle_post.models.spec import (
+from paddle_post.models.block_specs import (
     AttentionSpec,
     CacheSpec,
     LinearSpec,
     MixerCost,
     MixerSpec,
-    ModelSpec,
     NormSpec,
     TensorSpec,
-    Work,
 )
+from paddle_post.models.spec import ModelSpec, Work
 
 CHUNK = 64  # the tokens that a scan multiplies at once
 _CPU_FORK_TOKENS = 3  # a CPU pads no chunk and stores no state, so a fork costs about as much as this much of the scan

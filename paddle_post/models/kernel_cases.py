@@ -21,9 +21,16 @@ from paddle_post.kernels.cases import (
     scan,
 )
 from paddle_post.kernels.checking import KernelCase
+from paddle_post.models.block_specs import (
+    AttentionSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LinearSpec,
+    MLPSpec,
+    NormSpec,
+)
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.hybrid_specs import LinearAttentionSpec, ShortConvolutionSpec
-from paddle_post.models.spec import AttentionSpec, ExpertsSpec, LatentAttentionSpec, LinearSpec, MLPSpec, NormSpec
 from paddle_post.ops.gpu.attention import flashmask_obstacle
 
 _PACK_TOKENS, _DECODED_ROWS = 4096, 8

@@ -8,11 +8,11 @@ from paddle import Tensor, nn
 
 from paddle_post import ops
 from paddle_post.common.quantization import CODES, SCALES
+from paddle_post.models.block_specs import LinearSpec
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.lora import LORA_A, LORA_B
 from paddle_post.models.parameters import Parameter
 from paddle_post.models.placement import Placement
-from paddle_post.models.spec import LinearSpec
 
 
 class _Share(NamedTuple):

@@ -4,7 +4,8 @@ import math
 import re
 from dataclasses import dataclass
 
-from paddle_post.models.spec import SCORE, VOCABULARY_TABLES, LinearSpec, ModelSpec, Shapes
+from paddle_post.models.block_specs import SCORE, VOCABULARY_TABLES, LinearSpec, Shapes
+from paddle_post.models.spec import ModelSpec
 
 LORA_A, LORA_B = "lora_A", "lora_B"
 

@@ -6,11 +6,11 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_post import ops
+from paddle_post.models.block_specs import AttentionSpec, LatentAttentionSpec
 from paddle_post.models.blocks import optional_norm
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import AttentionOptions, CachedLayer, Context
 from paddle_post.models.linear import Linear
-from paddle_post.models.spec import AttentionSpec, LatentAttentionSpec
 
 
 class Mixer(nn.Layer):

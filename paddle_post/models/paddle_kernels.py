@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from paddle_post.kernels.activation_spec import SILU
+from paddle_post.models.block_specs import MLPSpec
 from paddle_post.models.config import DecoderConfig
-from paddle_post.models.spec import MLPSpec
 from paddle_post.ops.gpu import flashmask, fused_checks
 from paddle_post.ops.gpu.attention import flashmask_obstacle
 from paddle_post.ops.gpu.first_contact import KernelCheck

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from paddle_post.common.quantization import CODES, SCALES, Quantization
 from paddle_post.kernels.device import itemsize
+from paddle_post.models.block_specs import LinearSpec, NormSpec, TensorSpec
 from paddle_post.models.lora import LORA_A, LORA_B, Lora
-from paddle_post.models.spec import LinearSpec, ModelSpec, NormSpec, TensorSpec
+from paddle_post.models.spec import ModelSpec
 
 
 class Parameter(NamedTuple):

@@ -17,9 +17,9 @@ import paddle.distributed as dist
 from paddle import Tensor, nn
 
 from paddle_post import ops
+from paddle_post.models.block_specs import EMBEDDING
 from paddle_post.models.heads import Embedding, LanguageModelHead
 from paddle_post.models.placement import FlatRegion, Tensors, flat_regions
-from paddle_post.models.spec import EMBEDDING
 from paddle_post.ops.tensors import row_view
 from paddle_post.parallel.groups import Groups, Holders
 from paddle_post.parallel.shard import Shard

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
+from paddle_post.models.block_specs import EMBEDDING, HEAD, LayerSpec, LinearSpec, Part
 from paddle_post.models.parameters import Parameter, ParameterTable
-from paddle_post.models.spec import EMBEDDING, HEAD, LayerSpec, LinearSpec, ModelSpec, Part
+from paddle_post.models.spec import ModelSpec
 from paddle_post.parallel.layout import Layout
 
 

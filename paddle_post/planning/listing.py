@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from paddle_post.arguments.command_line import without_secret
 from paddle_post.common.errors import InputError
 from paddle_post.common.tables import text_table
-from paddle_post.models.spec import EMBEDDING, HEAD
+from paddle_post.models.block_specs import EMBEDDING, HEAD
 from paddle_post.planning.memory import GIB, Memory
 from paddle_post.planning.search import Changes, LayoutEstimate, Planner
 from paddle_post.planning.whole_run import WholeRun

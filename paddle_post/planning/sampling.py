@@ -9,7 +9,7 @@ from paddle_post.data.datasets import Split
 from paddle_post.data.example import common_length
 from paddle_post.inference.demand import PACK_TOKENS, held_rows, pages_held, usual_prompts
 from paddle_post.kernels.decoding_schedule import PAGE
-from paddle_post.models.spec import CacheSpec
+from paddle_post.models.block_specs import CacheSpec
 from paddle_post.parallel.stages import Stage
 from paddle_post.planning.activations import layer_activations
 from paddle_post.planning.cluster import Cluster

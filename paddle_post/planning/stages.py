@@ -6,8 +6,9 @@ from functools import cached_property
 
 from paddle_post.arguments import Settings
 from paddle_post.common import machine
+from paddle_post.models.block_specs import AttentionSpec, LayerSpec, MixerCost, MixerSpec
 from paddle_post.models.parameters import Parameter, ParameterTable
-from paddle_post.models.spec import AttentionSpec, LayerSpec, MixerCost, MixerSpec, ModelSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.parallel.layout import Layout
 from paddle_post.parallel.stages import Stage, stages_of
 from paddle_post.run.checkpoints.save_options import SaveOptions

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
-from paddle_post.models.spec import ExpertsSpec, LayerSpec, Work
+from paddle_post.models.block_specs import ExpertsSpec, LayerSpec
+from paddle_post.models.spec import Work
 from paddle_post.parallel.layout import Layout
 from paddle_post.parallel.stages import Stage
 from paddle_post.planning.cluster import Cluster, Rates

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from paddle_post.models.block_specs import BlockSpec, ExpertsSpec, LinearSpec
 from paddle_post.models.parameters import Parameter
-from paddle_post.models.spec import BlockSpec, ExpertsSpec, LinearSpec
 from paddle_post.parallel.stages import Stage, Unit
 from paddle_post.planning.stages import PlannedJob
 from paddle_post.planning.steps import StepWork

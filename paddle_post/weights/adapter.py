@@ -10,9 +10,10 @@ from paddle_post.common.files import read_json_object
 from paddle_post.common.hub import PADDLENLP_LORA_CONFIG, PEFT_CONFIG, adapter_config_path
 from paddle_post.common.named_model import BaseModel
 from paddle_post.common.quantization import INT8, NF4, UNQUANTIZED
+from paddle_post.models.block_specs import EMBEDDING, HEAD, SCORE, VOCABULARY_TABLES, LinearSpec
 from paddle_post.models.lora import LORA_A, LORA_B, Lora, can_train_whole
 from paddle_post.models.placement import Readable, Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, VOCABULARY_TABLES, LinearSpec, ModelSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.weights.adapter_config import MERGE_ELSEWHERE, ONLY_MERGED, check_config, for_module
 from paddle_post.weights.comparing import has_separate_head
 from paddle_post.weights.merged_weights import MergedWeight, WithMagnitudes

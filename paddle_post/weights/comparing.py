@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from paddle_post.models.block_specs import EMBEDDING, HEAD
 from paddle_post.models.placement import Readable, Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD
 
 _VALUES_AT_ONCE = 1 << 21
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from paddle_post.models.block_specs import LinearSpec, TensorSpec
 from paddle_post.models.hybrid_specs import LinearAttentionSpec
 from paddle_post.models.placement import Readable, Region, Tensors
-from paddle_post.models.spec import LinearSpec, ModelSpec, TensorSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.weights.paddlenlp.views import Flattened, Stacked, SwappedAxes
 from paddle_post.weights.tensor_files import FileForm, StoredTensor
 from paddle_post.weights.tensor_names import file_name, spec_name

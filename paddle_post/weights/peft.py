@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from paddle_post.common.named_model import BaseModel
+from paddle_post.models.block_specs import EMBEDDING, HEAD
 from paddle_post.models.lora import LORA_A, LORA_B, Lora
 from paddle_post.models.placement import Readable, Region, Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.weights.tensor_names import module_name, spec_name
 
 MAGNITUDES = "lora_magnitude_vector"

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from paddle_post.models.block_specs import EMBEDDING, SCORE, VOCABULARY_TABLES
 from paddle_post.models.lora import LORA_A, LORA_B, Lora
 from paddle_post.models.placement import Readable, Region, Tensors
-from paddle_post.models.spec import EMBEDDING, SCORE, VOCABULARY_TABLES, ModelSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.weights.paddlenlp.views import Constant
 
 _ROWS_AT_ONCE = 4096

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from paddle_post.models.block_specs import SCORE
 from paddle_post.models.families.multimodal import BEFORE_MODEL, INSIDE_MODEL
-from paddle_post.models.spec import SCORE, ModelSpec
+from paddle_post.models.spec import ModelSpec
 
 _ROOT = "model."
 # By model_type, the starts of our names that transformers spells differently, and then those that the files do.

@@ -5,9 +5,10 @@ from typing import Any
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.named_model import BaseModel
+from paddle_post.models.block_specs import LinearSpec
 from paddle_post.models.lora import LORA_A, LORA_B
 from paddle_post.models.placement import Readable, Tensors
-from paddle_post.models.spec import LinearSpec, ModelSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.weights.adapter import Adapter, rows_of_a
 from paddle_post.weights.paddlenlp.views import Constant, Stacked
 from paddle_post.weights.peft import peft_config, to_peft

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import pytest
 
 from paddle_post.common.files import value_digest
+from paddle_post.models.block_specs import BlockSpec
 from paddle_post.models.description import stored_description
 from paddle_post.models.families import parse_spec
-from paddle_post.models.spec import BlockSpec
 from tests.models.published import PUBLISHED
 
 # Commit 8fafbbb computed these. When one differs, fix `models/description.py`, and leave the digest as it is.

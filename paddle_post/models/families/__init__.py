@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from paddle_post.common.errors import InputError
+from paddle_post.models.block_specs import FINAL_NORM, LAYER_EMBEDDINGS, LayerSpec
 from paddle_post.models.families import dense, gemma4, hybrid, mamba, routed
 from paddle_post.models.families.layers import norm
 from paddle_post.models.families.multimodal import MULTIMODAL, text_config
 from paddle_post.models.hf_config import CLASSIFIER, FULL, SLIDING, HFConfig
-from paddle_post.models.spec import FINAL_NORM, LAYER_EMBEDDINGS, LayerSpec, ModelSpec
+from paddle_post.models.spec import ModelSpec
 
 _MOST_LAYERS = 4096
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from paddle_post.common.errors import InputError
 from paddle_post.kernels.activation_spec import GELU
+from paddle_post.models.block_specs import AttentionSpec, LayerSpec
 from paddle_post.models.families.layers import attention, fused, layer, mlp, norm, normed_across_heads, whole_rope
 from paddle_post.models.hf_config import HFConfig
-from paddle_post.models.spec import AttentionSpec, LayerSpec
 
 
 def llama(config: HFConfig, _index: int, name: str, **changes: Any) -> LayerSpec:

@@ -5,12 +5,12 @@ from typing import Any
 
 from paddle_post.common.errors import InputError
 from paddle_post.kernels.activation_spec import GELU
+from paddle_post.models.block_specs import LayerEmbeddingsSpec, LayerSpec, LinearSpec, MLPSpec, TensorSpec
 from paddle_post.models.families.dense import gemma_ends, gemma_layer
 from paddle_post.models.families.layers import mlp, modules, norm, whole_rope
 from paddle_post.models.families.routed import stacked_experts
 from paddle_post.models.gemma4_specs import Gemma4AttentionSpec, Gemma4ExpertsSpec, Gemma4LayerSpec, LayerInputSpec
 from paddle_post.models.hf_config import FULL, SLIDING, HFConfig
-from paddle_post.models.spec import LayerEmbeddingsSpec, LayerSpec, LinearSpec, MLPSpec, TensorSpec
 
 _BY_LAYER_TYPE = "by layer type"
 DEFAULTS = {

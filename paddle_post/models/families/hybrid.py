@@ -6,11 +6,7 @@ from typing import Any
 
 from paddle_post.common.errors import InputError
 from paddle_post.kernels.scan_layout import ScanHeads
-from paddle_post.models.families import routed
-from paddle_post.models.families.layers import attention, layer, mlp, modules, norm, renamed, whole_rope
-from paddle_post.models.hf_config import FULL, LINEAR, HFConfig
-from paddle_post.models.hybrid_specs import DeltaNetSpec, GatedAttentionSpec, ShortConvolutionSpec
-from paddle_post.models.spec import (
+from paddle_post.models.block_specs import (
     AttentionSpec,
     BlockSpec,
     LayerSpec,
@@ -19,6 +15,10 @@ from paddle_post.models.spec import (
     NormSpec,
     TensorSpec,
 )
+from paddle_post.models.families import routed
+from paddle_post.models.families.layers import attention, layer, mlp, modules, norm, renamed, whole_rope
+from paddle_post.models.hf_config import FULL, LINEAR, HFConfig
+from paddle_post.models.hybrid_specs import DeltaNetSpec, GatedAttentionSpec, ShortConvolutionSpec
 
 CONV, MLP, EXPERTS = "conv", "mlp", "moe"  # further layer types
 LAYER_TYPES, LFM2_LAYER_TYPES = (LINEAR, FULL), (CONV, FULL)

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from paddle_post.common.errors import InputError
+from paddle_post.models.block_specs import AttentionSpec, BlockSpec, LayerSpec, LinearSpec, MixerSpec, MLPSpec, NormSpec
 from paddle_post.models.hf_config import HFConfig
-from paddle_post.models.spec import AttentionSpec, BlockSpec, LayerSpec, LinearSpec, MixerSpec, MLPSpec, NormSpec
 
 _SCALE_BY_ONE_PLUS_WEIGHT = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 

@@ -6,12 +6,7 @@ from dataclasses import replace
 from paddle_post.common.errors import InputError
 from paddle_post.kernels.activation_spec import SQUARED_RELU
 from paddle_post.kernels.scan_layout import ScanHeads
-from paddle_post.models.families import routed
-from paddle_post.models.families.hybrid import EXPERTS, LAYER_TYPES, MLP, by_head, convolution, head_counts, layer_type
-from paddle_post.models.families.layers import attention, fused, layer, mlp, modules, norm, renamed, whole_rope
-from paddle_post.models.hf_config import FULL, LINEAR, HFConfig
-from paddle_post.models.hybrid_specs import MambaSpec
-from paddle_post.models.spec import (
+from paddle_post.models.block_specs import (
     AttentionSpec,
     BlockSpec,
     ExpertsSpec,
@@ -22,6 +17,11 @@ from paddle_post.models.spec import (
     NoMixerSpec,
     NormSpec,
 )
+from paddle_post.models.families import routed
+from paddle_post.models.families.hybrid import EXPERTS, LAYER_TYPES, MLP, by_head, convolution, head_counts, layer_type
+from paddle_post.models.families.layers import attention, fused, layer, mlp, modules, norm, renamed, whole_rope
+from paddle_post.models.hf_config import FULL, LINEAR, HFConfig
+from paddle_post.models.hybrid_specs import MambaSpec
 
 _LETTERS = {"M": LINEAR, "*": FULL, "-": MLP, "E": EXPERTS}
 NEMOTRON_LAYER_TYPES = tuple(_LETTERS.values())

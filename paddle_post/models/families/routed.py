@@ -6,10 +6,7 @@ from typing import Any, Literal
 
 from paddle_post.common.errors import InputError
 from paddle_post.kernels.activation_spec import Activation, clamped_glu
-from paddle_post.models.families import dense
-from paddle_post.models.families.layers import attention, layer, mlp, modules, normed_across_heads, whole_rope
-from paddle_post.models.hf_config import HFConfig
-from paddle_post.models.spec import (
+from paddle_post.models.block_specs import (
     ExpertsSpec,
     LatentAttentionSpec,
     LayerSpec,
@@ -18,6 +15,9 @@ from paddle_post.models.spec import (
     NormSpec,
     TensorSpec,
 )
+from paddle_post.models.families import dense
+from paddle_post.models.families.layers import attention, layer, mlp, modules, normed_across_heads, whole_rope
+from paddle_post.models.hf_config import HFConfig
 
 _MOST_EXPERTS = 4096
 COUNT_KEYS = ("n_routed_experts", "moe_num_experts", "num_local_experts", "num_experts")

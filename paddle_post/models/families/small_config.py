@@ -5,6 +5,14 @@ from collections.abc import Iterable
 from itertools import cycle, islice
 from typing import Any
 
+from paddle_post.models.block_specs import (
+    AttentionSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MixerSpec,
+    NoMixerSpec,
+)
 from paddle_post.models.families import parse_spec
 from paddle_post.models.families.hybrid import CONV, EXPERTS, MLP
 from paddle_post.models.families.multimodal import text_config
@@ -12,15 +20,7 @@ from paddle_post.models.families.routed import COUNT_KEYS
 from paddle_post.models.gemma4_specs import Gemma4AttentionSpec
 from paddle_post.models.hf_config import FULL, LINEAR, SLIDING
 from paddle_post.models.hybrid_specs import LinearAttentionSpec, ShortConvolutionSpec
-from paddle_post.models.spec import (
-    AttentionSpec,
-    ExpertsSpec,
-    LatentAttentionSpec,
-    LayerSpec,
-    MixerSpec,
-    ModelSpec,
-    NoMixerSpec,
-)
+from paddle_post.models.spec import ModelSpec
 
 WIDTH = 64
 _WINDOW, _ORIGINAL_LENGTH = 24, 40  # both between the miniature's short rows and its long ones

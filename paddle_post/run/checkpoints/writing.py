@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_post.common.ranks import Ranks
+from paddle_post.models.block_specs import Shapes
 from paddle_post.models.placement import FlatRegion, Region, Tensors
-from paddle_post.models.spec import Shapes
 from paddle_post.parallel.shard import Shard
 from paddle_post.weights.rank_files import block_name, rank_file_name, region_shape
 from paddle_post.weights.tensor_files import (

@@ -16,10 +16,11 @@ from paddle_post.data import ChatTokenizer, Datasets
 from paddle_post.data.datasets import named_policy
 from paddle_post.data.tokens.token_edits import edit_tokens
 from paddle_post.data.tokens.tokenizer_files import TokenizerFiles
+from paddle_post.models.block_specs import EMBEDDING, HEAD
 from paddle_post.models.description import stored_description
 from paddle_post.models.families import parse_spec
 from paddle_post.models.placement import Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.training.start.lora_choice import able_to_stop, choose_lora, may_unfreeze_head
 from paddle_post.weights.adapter import read_adapter
 from paddle_post.weights.loading.describe import Model, describe_folder, describe_model

@@ -12,9 +12,10 @@ from paddle_post.common.files import read_json_object
 from paddle_post.common.hub import PEFT_CONFIG
 from paddle_post.common.log import logger
 from paddle_post.data import ChatTokenizer
+from paddle_post.models.block_specs import EMBEDDING, HEAD, SCORE, VOCABULARY_TABLES, LinearSpec
 from paddle_post.models.lora import Lora, can_train_whole
 from paddle_post.models.placement import Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, SCORE, VOCABULARY_TABLES, LinearSpec, ModelSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.weights.checkpoint_format import checkpoints
 from paddle_post.weights.comparing import rows_near
 from paddle_post.weights.paddlenlp.layout import paddlenlp_modules

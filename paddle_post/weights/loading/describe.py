@@ -11,11 +11,12 @@ from paddle_post.common.files import file_digest
 from paddle_post.common.log import logger
 from paddle_post.common.named_model import recorded_base
 from paddle_post.common.quantization import Quantization
+from paddle_post.models.block_specs import EMBEDDING, HEAD
 from paddle_post.models.families.multimodal import text_config
 from paddle_post.models.hf_config import scaled_float_type, unread_quantization
 from paddle_post.models.lora import Lora
 from paddle_post.models.placement import Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.weights.adapter import Adapter, read_adapter
 from paddle_post.weights.bitsandbytes import from_bitsandbytes
 from paddle_post.weights.checkpoint_format import MANIFEST, find_damage

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from paddle_post.common.errors import InputError
+from paddle_post.models.block_specs import EMBEDDING, HEAD
 from paddle_post.models.placement import Readable, Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.weights.paddlenlp.config import ABILITIES
 from paddle_post.weights.paddlenlp.views import Stacked, Transposed
 

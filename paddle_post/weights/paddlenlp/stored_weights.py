@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paddle_post.common.errors import InputError
+from paddle_post.models.block_specs import HEAD
 from paddle_post.models.placement import Readable, Tensors
-from paddle_post.models.spec import HEAD
 from paddle_post.weights.checkpoint_format import read_tensors
 from paddle_post.weights.comparing import are_equal
 from paddle_post.weights.paddlenlp.pickles import pickled_tensors, read_pickle

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object, write_json
+from paddle_post.models.block_specs import EMBEDDING, HEAD
 from paddle_post.models.placement import Readable, Tensors
-from paddle_post.models.spec import EMBEDDING, HEAD, ModelSpec
+from paddle_post.models.spec import ModelSpec
 from paddle_post.weights.checkpoint_format import MOMENTS
 from paddle_post.weights.paddlenlp.layout import from_paddlenlp, to_paddlenlp
 from paddle_post.weights.paddlenlp.pickles import pickled_tensors, read_pickle
