@@ -32,13 +32,14 @@ class ForestTiling(NamedTuple):
 # loads to overlap a whole visit.
 _Tilings = dict[float, tuple[ForestTiling, ForestTiling]]
 _HOPPER: _Tilings = {
-    64: (ForestTiling(128, 128, 8, 3), ForestTiling(128, 64, 8, 3)),
-    128: (ForestTiling(128, 128, 8, 3), ForestTiling(128, 64, 8, 3)),
+    64: (ForestTiling(128, 64, 4, 3), ForestTiling(64, 64, 4, 3)),
+    128: (ForestTiling(64, 64, 4, 3), ForestTiling(64, 32, 4, 3)),
     192: (ForestTiling(128, 64, 8, 3), ForestTiling(128, 32, 8, 3)),
     256: (ForestTiling(128, 32, 8, 3), ForestTiling(128, 32, 8, 3, apart=True)),
     math.inf: (ForestTiling(128, 32, 8, 3, part=256), ForestTiling(128, 16, 8, 3, apart=True, part=256)),
 }
 _BLACKWELL: _Tilings = _HOPPER | {
+    64: (ForestTiling(128, 128, 8, 3), ForestTiling(128, 64, 8, 3)),
     128: (ForestTiling(128, 64, 8, 3), ForestTiling(128, 64, 8, 3)),
     256: (ForestTiling(128, 32, 8, 3), ForestTiling(128, 32, 8, 2, apart=True)),
 }

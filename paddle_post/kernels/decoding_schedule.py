@@ -62,7 +62,7 @@ def _tile(card: Card, shape: Heads) -> tuple[int, int, int, int]:
     if row_bytes <= 512:
         return (16, 16, 4, 5) if shape.dtype == "float32" else (32, 32, 4, 5)
     if row_bytes <= 1024 and shape.dtype != "float32" and is_roomy:
-        return 32, 32, 8, 5
+        return (16, 32, 4, 5) if shape.heads // shape.kv_heads <= 16 else (32, 32, 8, 5)
     return 16, 16, 8, 3 if row_bytes <= 1024 else 1
 
 

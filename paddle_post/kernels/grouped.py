@@ -319,7 +319,9 @@ def _prepared(
     if is_few:
         tile = streaming_tile(order.tile_rows, widest, weight).fitted(outputs, inner)
     else:
-        tile = dense_tile(device.card, widest, is_wide and inner >= 1024 and outputs >= 256).fitted(outputs, inner)
+        tile = dense_tile(device.card, widest, is_wide and inner >= 768 and outputs >= 256).fitted(outputs, inner)
+    if not (is_wide or is_few) and device.card.capability[0] == 9:
+        tile = tile._replace(warps=8)  # which share the long work after the loop
     rank = 0 if product.low is None else product.low.shape[1]
     sizes = {"OUTPUTS": outputs, "INNER": inner, "RANK": rank, "RANK_STEP": min(padded(rank), 32)}
     return [order.tiles.shape[0] * triton.cdiv(outputs, tile.columns)], weight, sizes | tile.constants()

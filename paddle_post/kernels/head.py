@@ -17,7 +17,7 @@ from paddle_post.kernels.head_blocks import BLOCK_BYTES, ROW_MULTIPLE
 from paddle_post.kernels.soft_cap import soft_capped
 
 _ALIGNMENT = 8  # of a 16-bit matrix's rows, for the tensor cores
-_TILE, _WARPS = 8192, 16
+_TILE, _WARPS = 4096, 8
 _LOWEST = tl.constexpr(-1e30)  # stands for minus infinity, which would turn differences into NaN
 
 

@@ -6,8 +6,8 @@ import triton.language as tl
 from paddle_post.kernels.device import Array, Device, dtype_of
 from paddle_post.kernels.tiles import WeightArrays, add_tile_product, padded, streaming_tile, widened_tile
 
-# Every 64 rows widen the weight again. Past this many, it is faster to widen it once and call cuBLAS.
-FEW_ROWS = 128
+# Past this many rows, it is faster to widen it once and call cuBLAS.
+FEW_ROWS = 64
 
 
 @triton.jit

@@ -58,7 +58,8 @@ class ScanSizes(KernelSizes):
     @classmethod
     def of(cls, heads: ScanHeads, dtype: str) -> "ScanSizes":
         group, keys, is_wide = heads.heads // heads.key_heads, padded(heads.key_dim), dtype != "bfloat16"
-        chunk = min(max((2048 if is_wide else 8192) // keys, 16), 64)  # so that the tiles fit shared memory
+        # The tiles must fit shared memory. In float32, a chunk of 64 made an illegal access on Hopper under Triton 3.6.
+        chunk = min(max((2048 if is_wide else 8192) // keys, 16), 32 if is_wide else 64)
         shape = (heads.heads, group, heads.key_dim, heads.value_dim, heads.is_delta)
         return cls(*shape, sum(heads.sections), *heads.offsets, is_wide, chunk, keys)
 
@@ -84,11 +85,11 @@ class ScanTile(NamedTuple):
 
 # For the delta rule, and for Mamba 2.
 _HOPPER = {
-    "states": (ScanTile(64, 4, 3), ScanTile(64, 4, 3)),
-    "state gradients": (ScanTile(64, 4, 2), ScanTile(64, 4, 3)),
-    "outputs": (ScanTile(64, 4, 2, 2), ScanTile(64, 4, 2, 8)),
-    "pair gradients": (ScanTile(64, 4, 2), ScanTile(64, 4, 2, 8)),
-    "key gradients": (ScanTile(32, 4, 2), ScanTile(32, 4, 3)),
+    "states": (ScanTile(64, 4, 3), ScanTile(64, 4, 2)),
+    "state gradients": (ScanTile(64, 4, 2), ScanTile(64, 4, 2)),
+    "outputs": (ScanTile(64, 4, 2, 2), ScanTile(64, 4, 3, 8)),
+    "pair gradients": (ScanTile(64, 4, 2), ScanTile(64, 4, 3, 8)),
+    "key gradients": (ScanTile(32, 4, 3), ScanTile(32, 4, 3)),
     "step": (ScanTile(32, 4, 1), ScanTile(32, 4, 1)),
 }
 _OTHERS = {

@@ -51,7 +51,7 @@ def streaming_tile(rows: int, dtype: str, weight: WeightArrays) -> MatmulTile:
     """The tile for so few rows that reading the weight takes all the time: many narrow programs with long reads."""
     if dtype == "float32":
         return MatmulTile(rows, 32, 64, 4, 3)
-    return MatmulTile(rows, 64, 128, 4, 4) if weight.scales is None else MatmulTile(rows, 32, 256, 4, 3)
+    return MatmulTile(rows, 64, 128, 4, 3) if weight.scales is None else MatmulTile(rows, 32, 128, 4, 4)
 
 
 def dense_tile(card: Card, dtype: str, is_wide: bool) -> MatmulTile:
