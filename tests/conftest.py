@@ -64,3 +64,12 @@ def tiny(tmp_path_factory):
     from tests.tiny import Tiny
 
     return Tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(autouse=True)
+def _gradients_stay_on():
+    """A run that left them off would break its caller's own training."""
+    yield
+    if (paddle := sys.modules.get("paddle")) and not paddle.is_grad_enabled():
+        paddle.set_grad_enabled(True)
+        pytest.fail("This test left Paddle's gradients off.")

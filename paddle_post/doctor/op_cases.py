@@ -16,6 +16,7 @@ from paddle_post.ops import cpu, devices, gpu, reference
 from paddle_post.ops.gpu import hardware
 from paddle_post.ops.paged import PAGE, Segments
 from paddle_post.ops.parity import random_start_rows, random_tensor, relative_error, worst_error
+from paddle_post.ops.tensors import without_gradients
 
 Case = Callable[[np.random.Generator, ops.Precision], float]
 
@@ -153,7 +154,7 @@ def _experts(rng: np.random.Generator, precision: ops.Precision, adapted: bool =
     return worst_error(routed, dense, [*inputs, *weights, *adapters], passes=2)
 
 
-@paddle.no_grad()
+@without_gradients
 def _cache_attention(
     rng: np.random.Generator, precision: ops.Precision, window: int | None = None, soft_cap: float | None = None
 ) -> float:
@@ -271,7 +272,7 @@ def _divergence(rng: np.random.Generator, precision: ops.Precision, beta: float,
     )
 
 
-@paddle.no_grad()
+@without_gradients
 def _hits(rng: np.random.Generator, precision: ops.Precision) -> float:
     hidden, weight, targets = _head_inputs(rng)
     wanted = ops.to_device(rng.integers(2, size=_TOKENS).astype(np.float32))
@@ -281,7 +282,7 @@ def _hits(rng: np.random.Generator, precision: ops.Precision) -> float:
     return max(relative_error(logps, expected), relative_error(hits, wanted))
 
 
-@paddle.no_grad()
+@without_gradients
 def _adamw(rng: np.random.Generator, precision: ops.Precision, offloads: bool = False) -> float:
     """In 16 bits, steps that are each too small to move a weight must add up in its master."""
     size, rate, steps = (2145, 5e-4, 300) if precision.is_mixed else (2145, 0.1, 3)

@@ -11,6 +11,7 @@ from paddle import Tensor
 from paddle_post import ops
 from paddle_post.ops import recurrence
 from paddle_post.ops.parity import random_tensor, relative_error, worst_error
+from paddle_post.ops.tensors import without_gradients
 
 _DELTA, _MAMBA = ops.ScanHeads(1, 2, 64, 32, is_delta=True), ops.ScanHeads(1, 3, 32, 16, is_delta=False)
 _TOKENS, _TAPS = 150, 4
@@ -51,7 +52,7 @@ def _training(rng: np.random.Generator, precision: ops.Precision, heads: ops.Sca
     return worst_error(partial(layer, ops), partial(layer, recurrence), [*norm, *_inputs(rng, precision, heads)])
 
 
-@paddle.no_grad()
+@without_gradients
 def _generation(rng: np.random.Generator, precision: ops.Precision, heads: ops.ScanHeads) -> float:
     """Prefill continues from stored states. Then two rows step on from one of its states, and a third from its own."""
     segments, inputs = _segments(79, 81, 140, 149), _inputs(rng, precision, heads)

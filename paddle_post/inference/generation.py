@@ -32,7 +32,7 @@ from paddle_post.inference.prefill import NOT_FINITE, Prefiller
 from paddle_post.inference.requests import Completion, NextTurn, Prompt, SampledTurn
 from paddle_post.inference.steps import Stepper, can_replay
 from paddle_post.inference.waiting import WaitingReplies
-from paddle_post.ops.tensors import row_view
+from paddle_post.ops.tensors import row_view, without_gradients
 from paddle_post.packing.trie import Ints
 
 _SHORTEST_SHARED = 16  # tokens that all prompts start with; fewer are not worth a separate segment
@@ -167,7 +167,7 @@ class _Round:
     def _decoding(self) -> dict[_Row, Segment]:
         return {row: segment for row, segment in self._live.items() if row.number not in self._paused}
 
-    @paddle.no_grad()
+    @without_gradients
     def _next_tokens(self, waiting: Iterator[Tensor | None]) -> dict[_Row, list[float]]:
         """Admits the rows that fit, and takes a step. Returns the result of `Draws.tokens` for each row that drew."""
         live = self._live

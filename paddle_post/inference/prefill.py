@@ -16,6 +16,7 @@ from paddle_post.inference.carried_states import CarriedStates
 from paddle_post.inference.requests import Continuation, Likelihood
 from paddle_post.models.context import Context, forest_attention, segments_of, table_rows
 from paddle_post.ops.mask import places_among
+from paddle_post.ops.tensors import without_gradients
 from paddle_post.packing.forest import Edges, Forest, marked_long
 from paddle_post.packing.trie import Ints
 from paddle_post.parallel.decoding import Decoding
@@ -81,7 +82,7 @@ class Prefiller:
                 raise RunError(NOT_FINITE)
             yield dict(zip(pack.nodes, map(Likelihood, sums.tolist(), (misses == 0).tolist()), strict=True))
 
-    @paddle.no_grad()
+    @without_gradients
     def _run(self, members: dict[int, Ints], read: Sequence[int], keeps_states: bool, later_forks: Ints) -> Prefilled:
         """`later_forks` are the depths at which the sequences of later packs leave the last of `members`."""
         sequences, config = list(members.values()), self.decoder.config

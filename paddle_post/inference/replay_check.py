@@ -12,6 +12,7 @@ from paddle_post.inference.pages import page_pools
 from paddle_post.inference.steps import Stepper
 from paddle_post.kernels.checking import relative_error
 from paddle_post.models.config import DecoderConfig
+from paddle_post.ops.tensors import without_gradients
 from paddle_post.parallel.decoding import Decoding
 from paddle_post.parallel.engine import Engine
 from paddle_post.parallel.layout import Layout
@@ -19,7 +20,7 @@ from paddle_post.parallel.layout import Layout
 _VOCABULARY, _ROWS = 256, 3
 
 
-@paddle.no_grad()
+@without_gradients
 def replay_error(config: DecoderConfig, steps: int = 20) -> float:
     """The relative error of the final states, which is 0 where graphs work. A capture that fails raises or crashes.
 

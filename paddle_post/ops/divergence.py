@@ -27,7 +27,7 @@ from paddle.autograd import PyLayer
 from paddle_post.kernels.head_blocks import NO_LOGIT
 from paddle_post.ops.devices import Precision
 from paddle_post.ops.gradients import gradient_of
-from paddle_post.ops.tensors import row_view
+from paddle_post.ops.tensors import row_view, without_gradients
 
 
 class Logits(NamedTuple):
@@ -135,7 +135,7 @@ class DivergenceForm(ABC):
         known = _Known(divergences.loss, lambda: self._summed(dhidden), dweight)
         return divergences._replace(loss=_KnownGradients.apply(student.hidden, student.weight, known))
 
-    @paddle.no_grad()
+    @without_gradients
     def _in_blocks(
         self, student: Logits, teacher: Logits | TopK, beta: float, dlosses: Tensor | None, dweight: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
@@ -153,7 +153,7 @@ class DivergenceForm(ABC):
             del ours, logits  # so that two blocks are never held at once
         return paddle.concat(sums), dhidden
 
-    @paddle.no_grad()
+    @without_gradients
     def top_k(self, teacher: Logits, k: int) -> TopK:
         """The same on every rank. `k` is at most the number of tokens in the whole vocabulary."""
         blocks = [self._top_of_block(teacher.rows(*rows), k) for rows in self._blocks(teacher)]

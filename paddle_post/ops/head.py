@@ -18,7 +18,7 @@ from paddle.autograd import PyLayer
 from paddle_post.ops.devices import Precision
 from paddle_post.ops.gradients import gradient_of
 from paddle_post.ops.reference import soft_capped
-from paddle_post.ops.tensors import row_view
+from paddle_post.ops.tensors import row_view, without_gradients
 
 # a frozen head's factor until the real one is known; at 1, fp16 would lose small probabilities
 _STAND_IN_FACTOR = 256.0
@@ -61,7 +61,7 @@ class HeadForm(ABC):
             return _TwoPasses.apply(*inputs, self)
         return _OnePass.apply(*inputs, self, dlogps)
 
-    @paddle.no_grad()
+    @without_gradients
     def logps_and_hits(self, inputs: HeadInputs) -> tuple[Tensor, Tensor]:
         return self.forward(inputs, has_backward=False)[:2]
 

@@ -15,6 +15,7 @@ from paddle.autograd import PyLayer
 from paddle_post.kernels.scan_layout import L2_EPSILON, ForestSegments, ScanHeads
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gradients import apply
+from paddle_post.ops.tensors import without_gradients
 
 CHUNK = 64
 
@@ -62,7 +63,7 @@ def causal_conv(
     return y, last_inputs(x, taps, segments, initial)
 
 
-@paddle.no_grad()
+@without_gradients
 def last_inputs(x: Tensor, taps: int, segments: ForestSegments, initial: Tensor | None) -> Tensor | None:
     """A convolution's final states."""
     if not len(segments.ends):

@@ -16,7 +16,7 @@ from paddle_post.kernels import moment_codes
 from paddle_post.kernels.activation_spec import SILU, Activation
 from paddle_post.kernels.adamw_step import AdamWStep as AdamWStep
 from paddle_post.ops.mask import ForestMask
-from paddle_post.ops.tensors import from_host, row_view
+from paddle_post.ops.tensors import from_host, row_view, without_gradients
 from paddle_post.packing.forest import SQUARE_TOKENS
 
 
@@ -245,7 +245,7 @@ def sum_squares(x: Tensor) -> Tensor:
     return x.astype("float64").square().sum()
 
 
-@paddle.no_grad()
+@without_gradients
 def adamw_update(weight: Tensor, grad: Tensor, moments: Sequence[Tensor], step: AdamWStep) -> None:
     """Update the weight and the flat `moments` in place. They are either both moments, or one tensor of their codes."""
     first, second = moments if len(moments) == 2 else _decoded_moments(moments[0])

@@ -3,7 +3,9 @@
 `paddle.to_tensor` and `Tensor._slice` both reach that constructor, so code that runs at every step uses these instead.
 """
 
-from typing import Any, TypeVar
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import paddle
@@ -11,6 +13,9 @@ from paddle import Tensor
 
 _CPU = paddle.CPUPlace()
 Matrix = TypeVar("Matrix")
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def from_host(values: Any, dtype: str | None = None, place: Any = _CPU) -> Tensor:
@@ -42,3 +47,14 @@ def alias(x: Tensor) -> Tensor:
 
 def _blank() -> Tensor:
     return paddle._C_ops.empty([0], paddle.float32, _CPU)
+
+
+def without_gradients(function: Callable[P, R]) -> Callable[P, R]:
+    """Paddle's own decorator keeps one earlier mode for all calls, so a nested call would leave gradients off."""
+
+    @wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        with paddle.no_grad():
+            return function(*args, **kwargs)
+
+    return wrapped

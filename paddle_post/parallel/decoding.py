@@ -15,6 +15,7 @@ from paddle_post.common.ranks import Ranks
 from paddle_post.models.context import Context
 from paddle_post.models.decoder import Decoder
 from paddle_post.models.heads import LanguageModelHead
+from paddle_post.ops.tensors import without_gradients
 from paddle_post.parallel.groups import Groups
 
 T = TypeVar("T")
@@ -66,14 +67,14 @@ class Decoding:
         last = self._groups.layout.pipeline - 1
         return self._from_stage(last, lambda: work(self.chunks[-1].head), shape, dtype)
 
-    @paddle.no_grad()
+    @without_gradients
     def serve_others(self) -> None:
         """Call it when this replica has finished. Others may still send tokens to its experts."""
         token = ops.to_device([0], "int32")
         while self._any_has_work(False):
             self._through_stages(token, Context.idle(token))
 
-    @paddle.no_grad()
+    @without_gradients
     def serve_while_waiting(self) -> None:
         """Lets the replicas that need this one's experts take a step, while it has nothing to compute."""
         if self._groups.expert is not None:

@@ -21,6 +21,7 @@ from paddle_post.models.linear import Linear
 from paddle_post.models.spec import Work
 from paddle_post.objectives.base import PLAIN_SCORES, SCORE, TEACHER_MEASURES, TokenTerms
 from paddle_post.ops import devices
+from paddle_post.ops.tensors import without_gradients
 from paddle_post.packing import Batch, MicroBatch, deal
 from paddle_post.packing.forest import GPU_MULTIPLE
 from paddle_post.parallel.all_to_all import ContextParallel, FleetExpertParallel
@@ -178,7 +179,7 @@ class Engine:
                 batch.micro_batches = padded_to(max(lengths))
         return batch.micro_batches
 
-    @paddle.no_grad()
+    @without_gradients
     def _run_forward(self, passes: list[Pass]) -> list[Pass]:
         if self._pipeline:
             self._pipeline.run(passes, backward=False)

@@ -93,14 +93,15 @@ def test_its_adapter_trains_as_pefts_does_and_merges(tiny, name, tmp_path, capsy
 
 
 def test_it_comes_back_from_convert(tiny, name, tmp_path):
-    folder, lacks = folder_of(name, tiny), LACKS.get(name, "has no model of type")
+    folder, lacks = folder_of(name, tiny), LACKS.get(name, "has no (multimodal )?model of type")
     if lacks:
         with pytest.raises(InputError, match=lacks):
             convert(folder, tmp_path / "away", "paddlenlp")
     away = convert(folder, tmp_path / "away", "hf" if lacks else "paddlenlp", "--max_shard_size", "30KB")
     back = convert(away, tmp_path / "back", "hf")
     assert_same(shards(back), shards(folder))
-    np.testing.assert_array_equal(logits(load(back)), logits(load(folder)))
+    # The tensors are equal, but torch's rounding depends on where they lie in their files.
+    np.testing.assert_allclose(logits(load(back)), logits(load(folder)), rtol=0, atol=2e-6)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,7 @@ def test_absent_fields_and_windows_are_read_as_transformers_reads_them(model_typ
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gemma"}, "gemma.*llama, mistral, qwen2, qwen3"),
+        ({"model_type": "gemma"}, "gemma.*llama.*mistral.*qwen2.*qwen3"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"type": "default", "mrope_section": [1, 3]}}, "mrope_section"),

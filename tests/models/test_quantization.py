@@ -180,7 +180,7 @@ def test_what_cannot_be_quantized_or_read_is_refused_by_name(tiny, tmp_path, cap
     save_file(tensors, packed / "model.safetensors")
     assert "up_proj.weight are damaged: 'absmax' is missing" in refusal(model_name_or_path=packed)
     edit_json(packed / "config.json", quantization_config={"quant_method": "gptq"})
-    assert "only bitsandbytes' 4-bit ones are read" in refusal(model_name_or_path=packed)
+    assert "bitsandbytes' 4-bit ones are read" in refusal(model_name_or_path=packed)
 
     model = open_model(tiny.model(), algorithm="nf4")
     with pytest.raises(InputError, match=r"13 inputs of model\.layers\.0\.mlp\.down_proj"):

@@ -169,7 +169,7 @@ def test_a_failing_reward_is_named_with_its_row_and_loses_no_step(tiny, tmp_path
         ({"num_generations": 1}, "num_generations is 1"),
         ({"max_completion_length": 80}, "Lower max_completion_length"),
         ({"rollout_func": "engine.py:serve"}, "rollout_func: there is no file"),
-        ({"use_vllm": True}, "rollout_func"),
+        ({"use_vllm": True}, "a key of TRL"),
         ({"temperature": 0}, "temperature must be above 0"),
     ],
     ids=str,

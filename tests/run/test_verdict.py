@@ -131,13 +131,13 @@ def test_sft_is_judged_by_its_loss(tmp_path, loss, grade):
     assert verdict_on(tmp_path / "a", lines, task="sft", scored=None).grade == grade
 
 
-@pytest.mark.parametrize(("reward", "grade"), [(0.6, "better"), (0.59, "no gain shown"), (0.4, "worse")])
+@pytest.mark.parametrize(("reward", "grade"), [(0.601, "better"), (0.6, "no gain shown"), (0.399, "worse")])
 def test_a_run_that_samples_is_judged_by_its_held_out_reward(tmp_path, reward, grade):
-    points = [(0, 0.5, 0.03, 0), (5, 0.5, 0.03, -1), (9, reward, 0.04, 5)]  # the difference's interval is 0.098
+    points = [(0, 0.5, 0.03, 0), (5, 0.5, 0.03, -1), (9, reward, 0.04, 5)]  # the margin is 2.01 times 0.05
     keys = ("step", "eval_reward", "eval_reward_stderr", "eval_loss")
     lines = [dict(zip(keys, point, strict=True), eval_examples=50) for point in points]
     verdict = verdict_on(tmp_path / "a", lines, task="grpo", scored=None)
-    assert verdict.grade == grade and "± 0.098" in str(verdict) and "loss" not in str(verdict)
+    assert verdict.grade == grade and "± 0.1 " in str(verdict) and "loss" not in str(verdict)
 
 
 def test_without_a_figure_from_the_start_no_gain_is_claimed(tmp_path):
@@ -189,7 +189,7 @@ def test_a_loss_that_jumps_with_the_reference_has_not_risen(tmp_path, steps, has
     assert ("has risen" in str(verdict), verdict.grade) == (has_risen, "better" if has_risen else "no gain shown")
 
 
-@pytest.mark.parametrize(("ids", "grade"), [(lambda row: [row] * 96, "doubtful"), (fluent, "not measured")])
+@pytest.mark.parametrize(("ids", "grade"), [(lambda row: [row] * 96, "doubtful"), (fluent, "no gain shown")])
 def test_three_prompts_show_no_gain_but_can_raise_a_doubt(tmp_path, ids, grade):
     lines = [{"step": n, "eval_examples": 3, "eval_reward": n / 9, "eval_reward_stderr": 0.01} for n in (0, 9)]
     written = replies(0)[:3] + replies(9, ids)[:3]

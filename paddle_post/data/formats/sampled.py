@@ -23,7 +23,7 @@ def _read_rows(rows: dict[int, Row], reading: Reading) -> list[Sample]:
     """Replies that were sampled without a reward are all equally good, so each is an example to imitate."""
     assert RANKED.read
     ((number, row),) = rows.items()
-    if row["scores"] is not None or not reading.trains:
+    if row.get("scores", ()) is not None or not reading.trains:
         samples = [_read(row, reading)]
     elif reading.example_kind == "single":
         replies = as_list(required(row, "responses"), "'responses'")

@@ -9,6 +9,7 @@ from paddle_post import kernels
 from paddle_post.kernels.adamw_step import AdamWStep
 from paddle_post.ops import reference
 from paddle_post.ops.gpu import triton_device
+from paddle_post.ops.tensors import without_gradients
 
 
 def sum_squares(x: Tensor) -> Tensor:
@@ -19,7 +20,7 @@ def master_dtype(_weight_dtype: paddle.dtype) -> str:
     return "float32"
 
 
-@paddle.no_grad()
+@without_gradients
 def adamw_update(
     weight: Tensor, master: Tensor | None, grad: Tensor, moments: Sequence[Tensor], step: AdamWStep
 ) -> None:

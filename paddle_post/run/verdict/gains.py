@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_post.common.statistics import FEWEST_PROMPTS, Z_95, paired_difference, wilson_interval
+from paddle_post.common.statistics import paired_difference, student_quantile, wilson_interval
 from paddle_post.run.records.history import History, dev_title
-from paddle_post.run.verdict.symptoms import paired_replies
+from paddle_post.run.verdict.symptoms import FEWEST_REPLIES, paired_replies
 
 _LOSS_CHANGE = 0.02  # the relative change in SFT's loss that counts, since it has no interval
 _FEWEST_LINES = 2
@@ -79,10 +79,12 @@ def _of_reward(before: dict[str, float], after: dict[str, float]) -> Gain:
 def _of_sampled_mean(before: dict[str, float], after: dict[str, float], key: str, text: str, better: int) -> Gain:
     """`better` is the sign of a change for the better."""
     change, stderr = after[key] - before[key], f"{key}_stderr"
-    if not (stderr in before and stderr in after and after.get("examples", 0) >= FEWEST_PROMPTS):
+    if not (stderr in before and stderr in after and "examples" in after):
         return Gain(None, f"{text}, on too few prompts to tell that from chance.")
+    if after["examples"] < FEWEST_REPLIES:  # nor could harm be ruled out
+        return Gain(0, f"{text}, on too few prompts to tell that from chance.")
     # The samples are treated as unpaired, which makes the margin conservative.
-    margin = Z_95 * math.hypot(before[stderr], after[stderr])
+    margin = student_quantile(int(after["examples"]) - 1) * math.hypot(before[stderr], after[stderr])
     sign = better * ((change > margin) - (change < -margin))
     text += f", a change of {change:+.3g} ± {margin:.2g} over {after['examples']:,.0f} prompts"
     return Gain(sign, text + ("." if sign else ", which is within chance."))

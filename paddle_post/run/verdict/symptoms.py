@@ -28,7 +28,7 @@ _RUNNING_ON = _Limits(0.5, math.inf)  # the rise in the share of replies; alone,
 _EMPTY = _Limits(0.25, 0.5)  # the rise in the share of empty replies
 _ALIKE = _Limits(0.4, 0.6)  # the rise in the share of identical replies
 _SHORT = 0.25  # of the usual length
-_FEWEST_REPLIES = 4
+FEWEST_REPLIES = 4
 _FEWEST_LINES = 3
 _STANDARD_ERRORS = 3  # beyond which a change between training steps is not put down to chance
 _MEDIAN_DEVIATION = 0.6745  # of a standard normal
@@ -44,7 +44,7 @@ class Symptom(NamedTuple):
 
 def symptoms(history: History, step: int) -> list[Symptom]:
     found = list(_unlikely(history, step))
-    if len(pairs := paired_replies(history, step)) >= _FEWEST_REPLIES:
+    if len(pairs := paired_replies(history, step)) >= FEWEST_REPLIES:
         found += list(_repeating(pairs)) or _looping(pairs)
         found += [each for check in (_running_on, _shrinking, _alike, _changing_script) for each in check(pairs)]
     elif pairs:  # so few replies may be an accident, so only a severe change counts, and only as a doubt
@@ -143,7 +143,7 @@ def _changing_script(pairs: Pairs) -> Iterator[Symptom]:
 def _running_on(pairs: Pairs) -> Iterator[Symptom]:
     """Counts only rows whose reply fits the limit with room to spare, since the data may teach long replies."""
     roomy = [(first, reply) for first, reply in pairs if 2 * len(reply.target_ids or ()) <= reply.limit]
-    if len(roomy) >= _FEWEST_REPLIES:
+    if len(roomy) >= FEWEST_REPLIES:
         before, after = (sum(not reply.stopped for reply in side) for side in zip(*roomy, strict=True))
         evidence = f"{after} of {len(roomy)} were cut off at the limit of tokens, against {before} before training."
         yield from _graded((after - before) / len(roomy), _RUNNING_ON, "Replies no longer stop", evidence)
