@@ -92,7 +92,9 @@ def measure(bench: Bench) -> Iterator[Ratio]:
     group, lengths = (_Group(5, 2, 3), (2, 8)) if bench.is_toy else (_Group(2000, 8, 774), (4096, 16384))
     for name, heads in (TOYS if bench.is_toy else LAYERS).items():
         layer = _Layer(bench, heads, group)
-        ratios = [*_training(bench, layer), _growth(bench, heads, *lengths), *_around_the_scan(bench, layer)]
+        # transformers' form of Mamba 2 takes 4 MiB a token for each large array, so it gets a short group.
+        compared = layer if heads.is_delta or bench.is_toy else _Layer(bench, heads, _Group(256, 2, 128))
+        ratios = [*_training(bench, compared), _growth(bench, heads, *lengths), *_around_the_scan(bench, layer)]
         ratios += _decoding(bench, _Layer(bench, heads, _Group(2 if bench.is_toy else 128)))
         yield from (ratio._replace(name=f"{name}, {ratio.name}") for ratio in ratios)
 
