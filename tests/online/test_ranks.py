@@ -44,7 +44,7 @@ def keys_of(tiny, job):
 @pytest.fixture(scope="module")
 def runs(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("online")
-    for ranks in (2, 3, 4):
+    for ranks in sorted({count for _, count, _ in CASES.values()}):
         own = {name: (job, keys) for name, (job, count, keys) in CASES.items() if count == ranks}
         launch_cases(
             ranks,
