@@ -1,5 +1,6 @@
 // Matrix products in vector registers.
 #include "amx.h"
+#include "few_rows.h"
 #include "operands.h"
 
 namespace {
@@ -7,22 +8,6 @@ namespace {
 constexpr i64 kRows = 6, kVectors = kLanes == 16 ? 4 : 2;  // a tile of the result, which stays in registers
 constexpr i64 kPanel = 64;     // columns of the right operand, packed as [word][column] into the second-level cache
 constexpr i64 kWords = 1024;   // at most, in a panel
-constexpr i64 kFewRows = 8;    // up to which packing a weight costs more than it saves
-
-#if AVX512
-INLINE Vec plus_pair_products(Vec sum, Vec a, Vec b) {
-  asm("vdpbf16ps %2, %3, %0" : "=v"(sum) : "0"(sum), "v"(a), "v"(b));
-  return sum;
-}
-#else
-Vec plus_pair_products(Vec, Vec, Vec);  // never called
-#endif
-
-template <bool Pairs>
-INLINE Vec plus_product(Vec sum, Vec a, Vec b) {
-  if constexpr (Pairs) return plus_pair_products(sum, a, b);
-  return sum + a * b;
-}
 
 template <bool Pairs, int Rows, int Vectors>
 void multiply_tile(const float* a, i64 a_stride, const float* b, i64 words, const Result& c) {
@@ -101,50 +86,6 @@ void multiply(Operand a, Operand b, i64 depth, const Result c) {
   });
 }
 
-// Dot products of `Rows` rows with four of the weight's rows, which are read in place, at the speed of memory.
-template <Form F, bool Pairs, int Rows>
-void dot_tile(const float* x, i64 x_stride, const Matrix w, i64 first, i64 words, const Result& c) {
-  Vec sums[Rows][4] = {};
-  const auto step = [&](i64 k, auto inside) __attribute__((always_inline)) {
-    UNROLLED for (int j = 0; j < 4; ++j) {
-      __builtin_prefetch(w.address<F>((first + 4 + j) * w.columns + k * (1 + Pairs)));
-      const Vec right = words_along<F, Pairs, inside>(w, first + j, k);
-      UNROLLED for (int r = 0; r < Rows; ++r) sums[r][j] = plus_product<Pairs>(sums[r][j], load(x + r * x_stride + k), right);
-    }
-  };
-  i64 k = 0;
-  for (; first + 4 <= w.rows && (k + kLanes) * (1 + Pairs) <= w.columns; k += kLanes) step(k, std::true_type());
-  for (; k < words; k += kLanes) step(k, std::false_type());
-  UNROLLED for (int r = 0; r < Rows; ++r) {
-    float totals[4];
-    UNROLLED for (int j = 0; j < 4; ++j) totals[j] = sum_lanes(sums[r][j]);
-    for (i64 j = 0; j < std::min<i64>(4, w.rows - first); ++j) {
-      float& to = c.at[r * c.stride + first + j];
-      const float sum = c.adds ? to + totals[j] : totals[j];
-      to = c.rounds ? nearest_bfloat16(splat(sum))[0] : sum;
-    }
-  }
-}
-
-template <bool Pairs>
-void multiply_few_rows(Operand a, Operand b, i64 depth, const Result c) {
-  static thread_local Scratch scratch;
-  constexpr int kMost = kLanes == 16 ? 4 : 2;
-  const i64 words = Pairs ? (depth + 1) / 2 : depth, stride = round_up(words, 16);
-  float* x = scratch.floats(round_up(c.rows, kLanes) * stride);
-  pack<Pairs>(a, {0, c.rows}, {0, words}, by_lines(x, stride));
-  with_form(b.matrix.form, [&](auto form) {
-    parallel_blocks(c.columns, 96, [&](i64 begin, i64 end) {
-      for (i64 first = begin; first < end; first += 4)
-        for (i64 row = 0, count; row < c.rows; row += count) {
-          count = c.rows - row >= kMost ? kMost : std::min<i64>(c.rows - row, 2);
-          const auto tile = count == 1 ? dot_tile<form, Pairs, 1> : count == 2 ? dot_tile<form, Pairs, 2> : dot_tile<form, Pairs, kMost>;
-          tile(x + row * stride, stride, b.matrix, first, words, {c.at + row * c.stride, c.stride, count, c.columns, c.adds, c.rounds});
-        }
-    });
-  });
-}
-
 }  // namespace
 
 // c = or += a b, where either may be transposed. `in_bfloat16` and `in_amx` need a CPU with those instructions.
@@ -152,10 +93,10 @@ EXPORT void matmul(const Matrix* a, i64 a_transposed, const Matrix* b, i64 b_tra
                    i64 in_bfloat16, i64 in_amx, i64 rounds) {
   const i64 rows = a_transposed ? a->columns : a->rows, depth = a_transposed ? a->rows : a->columns;
   const i64 columns = b_transposed ? b->rows : b->columns;
-  const bool few = rows <= kFewRows && b_transposed;
-  auto product = few ? multiply_few_rows<false> : multiply<false>;
+  const bool few = b_transposed && are_few(rows, b->form, in_bfloat16);
+  auto product = few ? multiply_few_rows : multiply<false>;
 #if AVX512
-  if (in_bfloat16) product = few ? multiply_few_rows<true> : multiply<true>;
+  if (in_bfloat16) product = few ? multiply_few_rows_in_bfloat16 : multiply<true>;
 #endif
 #if AMX
   if (in_amx) product = multiply_in_amx;

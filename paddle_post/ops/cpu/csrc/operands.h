@@ -20,6 +20,21 @@ INLINE Vec to_pairs(Vec first, Vec second) {
 Vec to_pairs(Vec, Vec);  // never called
 #endif
 
+#if AVX512
+INLINE Vec plus_pair_products(Vec sum, Vec a, Vec b) {
+  asm("vdpbf16ps %2, %3, %0" : "=v"(sum) : "0"(sum), "v"(a), "v"(b));
+  return sum;
+}
+#else
+Vec plus_pair_products(Vec, Vec, Vec);  // never called
+#endif
+
+template <bool Pairs>
+INLINE Vec plus_product(Vec sum, Vec a, Vec b) {
+  if constexpr (Pairs) return plus_pair_products(sum, a, b);
+  return sum + a * b;
+}
+
 template <i64 From, std::size_t... I>
 INLINE Vec interleaved(Vec a, Vec b, std::index_sequence<I...>) {
 #ifdef __clang__
