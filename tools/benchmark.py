@@ -29,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", help="For every case, in place of its own model.")
     add("--teacher", help="For the cases that distil, in place of their own teacher.")
     add("--rows", type=int, help="For every case, in place of its own number.")
+    add("--skip", type=int, default=0, help="Start after this many rows, to time rows that nothing was tuned on.")
     add("--runs", type=int, default=3, help="Of each trainer. With 0, only TRL's variant is chosen.")
     precision = "bfloat16" if machine.has_bfloat16() else "float32"
     add("--precision", choices=["float32", "bfloat16"], default=precision, help="Of every trainer's matmuls.")
@@ -51,8 +52,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--teacher is for the cases that distil, and --only names none of them.")
     if args.peer_checkout and not (args.peer_checkout / "paddle_post").is_dir():
         parser.error(f"{args.peer_checkout} is not a checkout of paddle-post.")
-    if args.runs < 0 or (args.rows is not None and args.rows < 1):
-        parser.error("--rows must be at least 1, and --runs at least 0.")
+    if min(args.runs, args.skip) < 0 or (args.rows is not None and args.rows < 1):
+        parser.error("--rows must be at least 1, and --runs and --skip at least 0.")
     if args.precision == "bfloat16" and not machine.has_bfloat16():
         parser.error("This CPU does not multiply in bfloat16.")
     choices = [case.trl_choices(args.precision) for name, case in CASES.items() if name in args.only]
@@ -106,7 +107,7 @@ def main() -> None:
             elif part == "memory":
                 passes.show_memory(models[name])
             else:
-                case = replace(CASES[part], model=name, size=args.rows or CASES[part].size)
+                case = replace(CASES[part], model=name, size=args.rows or CASES[part].size, skip=args.skip)
                 if part in teachers:
                     case = replace(case, keys=case.keys | {TEACHER_KEY: str(teachers[part])})
                 compare(part, case, models[name], args, Path(folder))

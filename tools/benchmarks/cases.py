@@ -43,6 +43,7 @@ class Case:
     has_trl: bool = True
     has_experts: bool = False
     is_usual: bool = True  # whether it runs without being named
+    skip: int = 0  # rows at the start of the file that are left out
 
     def trl_choices(self, precision: str) -> dict[str, list[Any]]:
         """In the order in which they are tried. Each starts with its value that takes the least memory."""
@@ -68,6 +69,7 @@ _DISTILL = Case("distill", "gsm8k_train.jsonl", rows.gsm8k_prompts, 16, 8, 4, _T
 CASES = {
     "dpo": _DPO,
     "dpo_long": Case("dpo", "dpo_en_demo.json", rows.sharegpt_pairs, 6, 2, 2),
+    "dpo_8bit": replace(_DPO, keys={"optim": "adamw_8bit"}),
     "lora": replace(_DPO, keys=_LORA),
     "sft": Case("sft", HH_FILE, rows.hh_chats, 64, 8, 8),
     "rm": Case("rm", "oasst_trees.jsonl", rows.oasst_lists, 16, 4, 2),

@@ -30,7 +30,9 @@ class Comparison:
     ) -> None:
         self._case, self._model, self._precision, self._work, self._results = case, model, precision, work, results
         self._setting = {"case": name, "model": case.model, "precision": precision, "machine": machine.describe()}
-        self._rows = list(islice(case.read(data / case.file), case.size))
+        self._rows = list(islice(case.read(data / case.file), case.skip, case.skip + case.size))
+        if not self._rows:
+            sys.exit(f"{case.file} has no rows after its first {case.skip}. Give a smaller --skip.")
         self._rows_path = rows.write_rows(work / "rows.jsonl", self._rows)
         # Each takes an empty folder, for its output and its caches.
         self._trainers: dict[str, Callable[[Path], tuple[Cost, Line]]] = {
@@ -59,7 +61,8 @@ class Comparison:
         if not turns:
             return
         setting = self._setting | {"began": datetime.now().isoformat(timespec="seconds")}
-        shared = setting | {"rows": len(self._rows), "matmul_gflops": matmul.rates(self._precision)}
+        shared = setting | {"rows": len(self._rows), "skip": self._case.skip}
+        shared["matmul_gflops"] = matmul.rates(self._precision)
         for _ in range(turns):
             for trainer, train in self._trainers.items():
                 with TemporaryDirectory(dir=self._work) as folder:
