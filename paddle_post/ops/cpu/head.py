@@ -11,7 +11,7 @@ from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
 from paddle_post.ops.cpu.matmul import add_weight_gradient, has_fast, matmul, operand, rounded
 from paddle_post.ops.devices import FLOAT32, Precision
-from paddle_post.ops.head import BlockedHead, HeadForm
+from paddle_post.ops.head import BlockedHead, HeadForm, Softmax
 from paddle_post.ops.tensors import from_host
 
 _BLOCK_LOGITS = 1 << 21
@@ -31,7 +31,8 @@ def sample_tokens(logits: Tensor, settings: np.ndarray) -> Tensor:
 
 
 def form(ids: range, group: Any, precision: Precision, soft_cap: float | None = None) -> HeadForm:
-    return _CpuHead(ids, group, precision, soft_cap, _BLOCK_LOGITS, CPU_KEPT_LOGITS)
+    kept = CPU_KEPT_LOGITS * (2 if has_fast(precision) else 1)  # in bfloat16, twice as many fit
+    return _CpuHead(ids, group, precision, soft_cap, _BLOCK_LOGITS, kept)
 
 
 class _CpuHead(BlockedHead):
@@ -52,24 +53,17 @@ class _CpuHead(BlockedHead):
         total = super().summed(dhidden, dtype)
         return total if has_fast(self.precision) else rounded(total, self.precision)
 
-    def capped(self, logits: Tensor) -> Tensor:
-        if not (self.soft_cap and native.serves(logits)):
-            return super().capped(logits)
-        native.call("soft_cap", logits, logits.shape[0] * logits.shape[1], float(self.soft_cap))
-        return logits
-
-    def fold(
-        self, logits: Tensor, targets: Tensor, maximum: Tensor, total: Tensor, picked: Tensor, first: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def fold(self, logits: Tensor, places: Tensor, before: Softmax, has_odds: bool) -> tuple[Softmax, Tensor]:
         if not native.serves(logits):
-            return super().fold(logits, targets, maximum, total, picked, first)
-        native.call("head_fold", logits, targets, maximum, total, picked, *logits.shape, first)
-        return maximum, total, picked
+            return super().fold(logits, places, before, has_odds)
+        after, is_low = Softmax(*(native.empty(logits.shape[0]) for _ in before)), has_odds and has_fast(self.precision)
+        odds = native.empty(*logits.shape, dtype=paddle.bfloat16) if is_low else logits
+        sizes = (*logits.shape, float(self.soft_cap or 0))
+        native.call("head_fold", logits, places, *before, *after, odds if has_odds else None, is_low, *sizes)
+        return after, odds
 
-    def gradient(self, logits: Tensor, targets: Tensor, log_totals: Tensor, dlogps: Tensor, first: int) -> Tensor:
-        if not native.serves(logits):
-            return super().gradient(logits, targets, log_totals, dlogps, first)
-        native.call(
-            "head_gradient", logits, targets, log_totals, dlogps, *logits.shape, first, float(self.soft_cap or 0)
-        )
-        return logits
+    def scaled(self, x: Tensor, factors: Tensor, targets: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        if not native.serves(x, also_bfloat16=True):
+            return super().scaled(x, factors, targets)
+        native.call("head_scale_rows", x, x.dtype == paddle.bfloat16, factors, *(targets or (None, None)), *x.shape)
+        return x

@@ -47,7 +47,7 @@ def matmul(
     is_fast = has_fast(precision)
     if rounds and precision.is_mixed and not is_fast:
         product = rounded(matmul(a, b, layout), precision)
-    elif native.serves(a) and rows * width * depth and uses_native_kernel():
+    elif native.serves(a, also_bfloat16=is_fast) and rows * width * depth and uses_native_kernel():
         a, b = a.contiguous(), b.contiguous() if isinstance(b, Tensor) else b
         into = native.empty(rows, width) if into is None else into
         arithmetic = (is_fast, is_fast and uses_amx(), is_fast and rounds)

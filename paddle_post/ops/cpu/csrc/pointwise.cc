@@ -203,49 +203,6 @@ EXPORT void activation_backward(const void* input, i64 is_bfloat16, const Activa
   });
 }
 
-EXPORT void soft_cap(float* x, i64 size, double cap) {
-  parallel_blocks(size, kElementBlock, [=](i64 begin, i64 end) { apply_soft_cap(x + begin, end - begin, cap); });
-}
-
-// Fold the logits of ids [first_id, first_id + width) into each row's maximum, its sum of exp(logit - maximum),
-// and its target's logit.
-EXPORT void head_fold(const float* logits, const std::int32_t* targets, float* maximum, float* total, float* picked,
-                      i64 rows, i64 width, i64 first_id) {
-  parallel_blocks(rows, 8, [&](i64 begin, i64 end) {
-    for (i64 row = begin; row < end; ++row) {
-      const float* in = logits + row * width;
-      Vec tops = splat(maximum[row]), sums{};
-      each_vector(width, VECTOR_BODY(i, n) { tops = larger(tops, load(in + i, n, -INFINITY)); });
-      const float top = largest_lane(tops);
-      each_vector(width, VECTOR_BODY(i, n) { sums += exp_lanes(load(in + i, n, -INFINITY) - top); });
-      total[row] = total[row] * std::exp(maximum[row] - top) + sum_lanes(sums);
-      maximum[row] = top;
-      const i64 target = targets[row] - first_id;
-      if (0 <= target && target < width) picked[row] = in[target];
-    }
-  });
-}
-
-// Overwrite the logits with their gradient. With a `soft_cap` other than 0, it is that of the logits before the cap.
-EXPORT void head_gradient(float* logits, const std::int32_t* targets, const float* log_total, const float* dlogp,
-                          i64 rows, i64 width, i64 first_id, double soft_cap) {
-  const float inverse_cap = soft_cap ? 1 / soft_cap : 0;
-  parallel_blocks(rows, 8, [&](i64 begin, i64 end) {
-    for (i64 row = begin; row < end; ++row) {
-      float* at = logits + row * width;
-      const float shift = log_total[row], grad = dlogp[row];
-      const i64 target = targets[row] - first_id;
-      const bool has_target = 0 <= target && target < width;
-      const float of_target = has_target ? grad * soft_cap_derivative(splat(at[target]), inverse_cap)[0] : 0;
-      each_vector(width, VECTOR_BODY(i, n) {
-        const Vec logit = load(at + i, n);
-        store(at + i, exp_lanes(logit - shift) * -grad * soft_cap_derivative(logit, inverse_cap), n);
-      });
-      if (has_target) at[target] += of_target;
-    }
-  });
-}
-
 EXPORT void sum_squares(const void* input, i64 is_bfloat16, double* result, i64 size) {
   constexpr i64 kRun = 1024;  // short enough to add in single precision
   std::vector<double> block_sums((size + kElementBlock - 1) / kElementBlock);
