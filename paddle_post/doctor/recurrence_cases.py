@@ -45,7 +45,7 @@ def _training(rng: np.random.Generator, precision: ops.Precision, heads: ops.Sca
         form: ModuleType, gate: Tensor, scale: Tensor, x: Tensor, weight: Tensor, bias: Tensor, *rest: Tensor
     ) -> Tensor:
         qkv, _ = form.causal_conv(x, ops.Convolution(weight, bias, silu=True), segments, None, precision)
-        mixed, _ = form.linear_attention(qkv, *(*rest, None)[:3], heads, segments)
+        mixed, _ = form.linear_attention(qkv, *(*rest, None)[:3], heads, segments, None, precision)
         return form.gated_rms_norm(mixed, gate, scale, group, 0.01, not heads.is_delta, precision)
 
     norm = [random_tensor(rng, _TOKENS, values, dtype=precision.dtype), random_tensor(rng, group)]
@@ -64,7 +64,7 @@ def _generation(rng: np.random.Generator, precision: ops.Precision, heads: ops.S
     ) -> list[Tensor]:
         conv, (log_decay, rate), skip = ops.Convolution(weight, bias, silu=True), rest[:2], (*rest, None)[2]
         qkv, last = form.causal_conv(x, conv, segments, last, precision)
-        mixed, state = form.linear_attention(qkv, log_decay, rate, skip, heads, segments, state)
+        mixed, state = form.linear_attention(qkv, log_decay, rate, skip, heads, segments, state, precision)
         kept = [last.clone(), state.clone()]
         qkv = form.causal_conv_step(x[:3], conv, ops.StateSlots(last, *rows))
         stepped = form.linear_attention_step(qkv, log_decay[:3], rate[:3], skip, heads, ops.StateSlots(state, *rows))

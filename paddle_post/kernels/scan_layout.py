@@ -8,6 +8,7 @@ import numpy as np
 
 from paddle_post.kernels.device import Array
 
+CHUNK = 64  # the tokens that a scan multiplies at once; the CPU's kernel has a size of its own
 L2_EPSILON = 1e-6  # added to the squared length of the delta rule's queries and keys
 
 

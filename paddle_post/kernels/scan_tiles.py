@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from paddle_post.kernels.device import Card
-from paddle_post.kernels.scan_layout import L2_EPSILON, ScanHeads
+from paddle_post.kernels.scan_layout import CHUNK, L2_EPSILON, ScanHeads
 from paddle_post.kernels.sizes import KernelSizes
 from paddle_post.kernels.tiles import is_below, padded
 
@@ -59,7 +59,7 @@ class ScanSizes(KernelSizes):
     def of(cls, heads: ScanHeads, dtype: str) -> "ScanSizes":
         group, keys, is_wide = heads.heads // heads.key_heads, padded(heads.key_dim), dtype != "bfloat16"
         # The tiles must fit shared memory. In float32, a chunk of 64 made an illegal access on Hopper under Triton 3.6.
-        chunk = min(max((2048 if is_wide else 8192) // keys, 16), 32 if is_wide else 64)
+        chunk = min(max((2048 if is_wide else 8192) // keys, 16), 32 if is_wide else CHUNK)
         shape = (heads.heads, group, heads.key_dim, heads.value_dim, heads.is_delta)
         return cls(*shape, sum(heads.sections), *heads.offsets, is_wide, chunk, keys)
 

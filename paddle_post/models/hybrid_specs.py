@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from paddle_post.kernels.scan_layout import ScanHeads
+from paddle_post.kernels.scan_layout import CHUNK, ScanHeads
 from paddle_post.models.block_specs import (
     AttentionSpec,
     CacheSpec,
@@ -14,7 +14,6 @@ from paddle_post.models.block_specs import (
 )
 from paddle_post.models.spec import ModelSpec, Work
 
-CHUNK = 64  # the tokens that a scan multiplies at once
 _CPU_FORK_TOKENS = 3  # a CPU pads no chunk and stores no state, so a fork costs about as much as this much of the scan
 _GPU_FLOPS_A_BYTE = 150  # in the time that a GPU moves a byte
 

@@ -58,8 +58,8 @@ class RecurrentMixer(Mixer):
     ) -> Tensor:
         if slots := self._slots(context, 1):
             return ops.linear_attention_step(qkv, log_decay, rate, skip, heads, slots)
-        initial = self._initial(context, 1)
-        return self._keep(context, *ops.linear_attention(qkv, log_decay, rate, skip, heads, context.segments, initial))
+        settings = (heads, context.segments, self._initial(context, 1), self.config.precision)
+        return self._keep(context, *ops.linear_attention(qkv, log_decay, rate, skip, *settings))
 
     def _slots(self, context: Context, part: int) -> ops.StateSlots | None:
         cached = context.cache.get(self.index)

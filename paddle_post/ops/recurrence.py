@@ -12,12 +12,10 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from paddle_post.kernels.scan_layout import L2_EPSILON, ForestSegments, ScanHeads
+from paddle_post.kernels.scan_layout import CHUNK, L2_EPSILON, ForestSegments, ScanHeads
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gradients import apply
 from paddle_post.ops.tensors import without_gradients
-
-CHUNK = 64
 
 
 class Convolution(NamedTuple):
@@ -98,10 +96,12 @@ def linear_attention(
     heads: ScanHeads,
     segments: ForestSegments,
     initial: Tensor | None = None,
+    precision: Precision = FLOAT32,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule or Mamba 2, as `linear_attention_step` defines them, a chunk of tokens at a time.
 
     `log_decay` and `rate` are [tokens, heads] and `skip` is [heads], in float32. The result is [tokens, values].
+    A device's kernel may round the operands of its products to `precision`.
     """
     chunks = segments.chunks(CHUNK)
     order = np.argsort(chunks.levels, kind="stable")  # all chunks of a level are computed together

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from paddle_post.kernels.device import itemsize
 from paddle_post.kernels.head_blocks import BLOCK_BYTES, CPU_KEPT_LOGITS, ROW_MULTIPLE
+from paddle_post.kernels.scan_layout import CHUNK
 from paddle_post.models.block_specs import BlockSpec, ExpertsSpec, LayerSpec, LinearSpec, MixerSpec, MLPSpec, NormSpec
 from paddle_post.models.gemma4_specs import Gemma4LayerSpec
-from paddle_post.models.hybrid_specs import CHUNK, LinearAttentionSpec
+from paddle_post.models.hybrid_specs import LinearAttentionSpec
 from paddle_post.packing.forest import SQUARE_TOKENS
 from paddle_post.planning.stages import PlannedJob
 

@@ -89,27 +89,29 @@ def plain_scan(segments, heads, qkv, log_decay, rate, skip, initial):
     return walk(segments, lambda row: zeros if initial is None else initial[row], step)
 
 
-def assert_close(ours, expected, name=""):
+def assert_close(ours, expected, name="", tolerance=2e-5):
     expected = expected.detach().numpy()
-    np.testing.assert_allclose(ours.numpy(), expected, rtol=0, atol=2e-5 * np.abs(expected).max() + 1e-9, err_msg=name)
+    np.testing.assert_allclose(
+        ours.numpy(), expected, rtol=0, atol=tolerance * np.abs(expected).max() + 1e-9, err_msg=name
+    )
 
 
-def assert_matches(ours, plain, arrays):
+def assert_matches(ours, plain, arrays, tolerance=2e-5):
     """Both functions give outputs and final states. All inputs' gradients are compared too."""
     mine = [x if x is None else paddle.to_tensor(x, "float32", stop_gradient=False) for x in arrays]
     theirs = [x if x is None else torch.tensor(x.astype(np.float32)).double().requires_grad_() for x in arrays]
     (y, final), (expected, expected_final) = ours(*mine), plain(*theirs)
-    assert_close(y, expected, "outputs")
+    assert_close(y, expected, "outputs", tolerance)
     if expected_final is None:
         assert final is None
     else:
-        assert_close(final, expected_final, "final states")
+        assert_close(final, expected_final, "final states", tolerance)
     dy = np.random.default_rng(9).standard_normal(y.shape)
     y.backward(paddle.to_tensor(dy, "float32"))
     expected.backward(torch.tensor(dy))
     for number, (x, their_x) in enumerate(zip(mine, theirs, strict=True)):
         if x is not None:
-            assert_close(x.grad, their_x.grad, f"gradient of input {number}")
+            assert_close(x.grad, their_x.grad, f"gradient of input {number}", tolerance)
 
 
 def conv_inputs(tokens, channels, taps, has_bias=True, has_initial=True):
@@ -160,6 +162,20 @@ def test_a_convolution_reads_true_ancestors(form, name, channels, taps, has_bias
 def test_linear_attention_is_the_recurrence_on_each_path(form, name, heads, is_prefill):
     segments = segments_of(FORESTS[name], is_prefill)
     check_scan(form, heads, segments, scan_inputs(segments.tokens, heads, is_prefill))
+
+
+@pytest.mark.parametrize("name", ["three levels", "random 0"])
+@pytest.mark.parametrize("heads", [ops.ScanHeads(1, 2, 128, 64, True), MAMBA, ODD_DELTA, ODD_MAMBA])
+def test_linear_attention_in_bfloat16_is_within_a_few_roundings(name, heads):
+    segments = segments_of(FORESTS[name])
+    arrays = scan_inputs(segments.tokens, heads)
+    arrays[0] += 1  # keys that are alike, as a trained model's are
+    assert_matches(
+        lambda *x: ops.linear_attention(*x[:4], heads, segments, x[4], ops.Precision("bfloat16")),
+        lambda *x: plain_scan(segments, heads, *x),
+        arrays,
+        tolerance=4 * 2.0**-8,
+    )
 
 
 @pytest.mark.parametrize("heads", [ops.ScanHeads(1, 48, 8, 4, False), ops.ScanHeads(16, 32, 8, 4, True)])

@@ -27,8 +27,8 @@ def attention(
     """As `reference.attention`. The tiled kernel needs a `ForestMask`."""
     has_kernel = isinstance(mask, ForestMask) and native.serves(q)
     if has_kernel and (tiled or k.shape[0] > SQUARE_TOKENS):
-        in_amx = has_fast(precision) and uses_amx()  # elsewhere float32 is about as fast
-        return _TiledAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, mask, soft_cap, in_amx)
+        arithmetic = 1 + uses_amx() if has_fast(precision) else 0  # `Arithmetic` in csrc/attention.cc
+        return _TiledAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, mask, soft_cap, arithmetic)
     return reference.blocked_attention(q, k, v, mask, sinks, soft_cap)
 
 
@@ -50,9 +50,9 @@ class _TiledAttention(PyLayer):
         sinks: Tensor | None,
         mask: ForestMask,
         soft_cap: float | None,
-        in_amx: bool,
+        arithmetic: int,
     ) -> Tensor:
-        ctx.mask, ctx.sinks, ctx.settings = mask, sinks, (_shape(q, v, mask), float(soft_cap or 0), in_amx)
+        ctx.mask, ctx.sinks, ctx.settings = mask, sinks, (_shape(q, v, mask), float(soft_cap or 0), arithmetic)
         ctx.wanted = [not x.stop_gradient for x in (q, k, v, sinks) if x is not None]
         out, log_totals = native.empty(*q.shape[:2], v.shape[2]), native.empty(*q.shape[:2])
         native.call("attention_forward", q, k, v, out, log_totals, sinks, *ctx.settings)

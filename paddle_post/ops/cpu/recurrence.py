@@ -15,6 +15,7 @@ from paddle.autograd import PyLayer
 from paddle_post.kernels.scan_layout import L2_EPSILON, ForestSegments, ScanHeads
 from paddle_post.ops import recurrence
 from paddle_post.ops.cpu import native
+from paddle_post.ops.cpu.matmul import has_fast
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gradients import Recipe, apply, contiguous, recipe_of, returned_gradients, wanted_gradients
 from paddle_post.ops.recurrence import Convolution, StateSlots
@@ -113,21 +114,24 @@ def linear_attention(
     heads: ScanHeads,
     segments: ForestSegments,
     initial: Tensor | None = None,
+    precision: Precision = FLOAT32,
 ) -> tuple[Tensor, Tensor | None]:
     if not native.serves(qkv):
         return recurrence.linear_attention(qkv, log_decay, rate, skip, heads, segments, initial)
     final = native.empty(len(segments.ends), *heads.state_shape) if len(segments.ends) else None
     inputs = contiguous(qkv, log_decay, rate, skip, initial)
-    return apply(_LinearAttention, *inputs, final, heads, segments), final
+    return apply(_LinearAttention, *inputs, final, heads, segments, has_fast(precision)), final
 
 
-def _scan(heads: ScanHeads, qkv: Tensor, log_decay: Tensor, rate: Tensor, skip: Tensor | None) -> bytes:
+def _scan(
+    heads: ScanHeads, in_bfloat16: bool, qkv: Tensor, log_decay: Tensor, rate: Tensor, skip: Tensor | None
+) -> bytes:
     by_head = [qkv.shape[0], heads.heads]
     if qkv.shape[1] != sum(heads.sections) or any(
         x.shape != by_head or not native.serves(x) for x in (log_decay, rate)
     ):
         raise ValueError(f"The inputs of a linear attention do not fit {heads}, or are not float32")
-    return _record("4P9qd", qkv, log_decay, rate, skip, qkv.shape[0], *heads, *heads.offsets, L2_EPSILON)
+    return _record("4P10qd", qkv, log_decay, rate, skip, qkv.shape[0], *heads, *heads.offsets, in_bfloat16, L2_EPSILON)
 
 
 def _chunks(segments: ForestSegments, initial: Tensor | None) -> bytes:
@@ -148,16 +152,14 @@ class _LinearAttention(PyLayer):
         final: Tensor | None,
         heads: ScanHeads,
         segments: ForestSegments,
+        in_bfloat16: bool,
     ) -> Tensor:
-        ctx.heads, ctx.segments, ctx.wanted = (
-            heads,
-            segments,
-            wanted_gradients(qkv, log_decay, rate, skip, initial, final),
-        )
+        ctx.form, ctx.segments = (heads, in_bfloat16), segments
+        ctx.wanted = wanted_gradients(qkv, log_decay, rate, skip, initial, final)
         ctx.make_qkv, sources = recipe_of(qkv)
         ctx.save_for_backward(log_decay, rate, skip, initial, *sources)
         y = native.empty(qkv.shape[0], heads.heads * heads.value_dim)
-        scan = _scan(heads, qkv, log_decay, rate, skip)
+        scan = _scan(*ctx.form, qkv, log_decay, rate, skip)
         native.call("linear_attention_forward", scan, _chunks(segments, initial), y, final)
         return y
 
@@ -167,7 +169,7 @@ class _LinearAttention(PyLayer):
         qkv, dy = ctx.make_qkv(*sources), dy.contiguous()
         *grads, dskip = (native.empty(*x.shape) for x in (qkv, log_decay, rate, rate))
         dinitial = paddle.zeros_like(initial) if ctx.wanted[4] else None
-        inputs = _scan(ctx.heads, qkv, log_decay, rate, skip), _chunks(ctx.segments, initial)
+        inputs = _scan(*ctx.form, qkv, log_decay, rate, skip), _chunks(ctx.segments, initial)
         native.call("linear_attention_backward", *inputs, _record("6P", dy, *grads, dskip, dinitial))
         return returned_gradients(ctx.wanted, *grads, dskip.sum(axis=0) if ctx.wanted[3] else None, dinitial, None)
 
@@ -178,7 +180,7 @@ def linear_attention_step(
     if not native.serves(qkv):
         return recurrence.linear_attention_step(qkv, log_decay, rate, skip, heads, slots)
     y, inputs = native.empty(qkv.shape[0], heads.heads * heads.value_dim), contiguous(qkv, log_decay, rate, skip)
-    native.call("linear_attention_step", _scan(heads, *inputs), y, *slots)
+    native.call("linear_attention_step", _scan(heads, False, *inputs), y, *slots)
     return y
 
 

@@ -87,6 +87,7 @@ def linear_attention(
     heads: ScanHeads,
     segments: ForestSegments,
     initial: Tensor | None = None,
+    precision: Precision = FLOAT32,
 ) -> tuple[Tensor, Tensor | None]:
     if not _serves("linear attention", initial):
         return recurrence.linear_attention(qkv, log_decay, rate, skip, heads, segments, initial)

@@ -15,18 +15,24 @@ constexpr i64 kTile = 32;
 constexpr i64 kBlock = 96;
 static_assert(kTile % kStrip == 0);
 
-// With `in_amx` the operands are rounded to bfloat16, as in FlashAttention. The softmax and the sums stay in floats.
-auto multiplication(bool in_amx) -> decltype(&multiply_floats) {
+INLINE i64 padded(i64 size) { return round_up(size, kStrip); }
+
+// As `_TiledAttention` in attention.py. The last two round the operands to bfloat16, as FlashAttention does. The
+// softmax and the sums stay in floats.
+enum Arithmetic : i64 { kInFloats, kInPairs, kInAmx };
+
+// `depth` counts numbers, where `multiply_words` counts words.
+template <bool Pairs>
+void multiply([[maybe_unused]] Arithmetic arithmetic, Strided a, const float* b, float* c, i64 rows, i64 width, i64 depth, bool add) {
 #if AMX
-  if (in_amx)
-    return [](const float* a, i64, i64 a_step, const float* b, float* c, i64 rows, i64 width, i64 depth, bool add) {
-      const bool by_rows = a_step == 1;
-      const Matrix left{a, nullptr, nullptr, kFloat32, by_rows ? rows : depth, by_rows ? depth : rows, 0};
-      const Matrix right{b, nullptr, nullptr, kFloat32, depth, width, 0};
-      multiply_in_amx_on_one_thread({left, by_rows}, {right, false}, depth, {c, width, rows, width, add, false});
-    };
+  if (arithmetic == kInAmx) {
+    const bool by_rows = a.step == 1;  // a row that is longer than the depth ends in zeros
+    const Matrix left{a.at, nullptr, nullptr, kFloat32, by_rows ? rows : depth, by_rows ? a.row : a.step, 0};
+    const Matrix right{b, nullptr, nullptr, kFloat32, depth, width, 0};
+    return multiply_in_amx_on_one_thread({left, by_rows}, {right, false}, depth, {c, width, rows, width, add, false});
+  }
 #endif
-  return multiply_floats;
+  multiply_words<Pairs>(a, b, c, rows, width, words_of<Pairs>(depth), add);
 }
 
 struct Shape {
@@ -78,42 +84,47 @@ struct Tile : Shape {
         body(head * kTile + row - first, row * heads + kv_head * group + head);
   }
 
-  // body(first column, index of the first query and head, queries) for each head
-  template <class Body>
-  void each_head(Body body) const {
-    const i64 group = heads / kv_heads;
-    for (i64 head = 0; head < group; ++head)
-      body(head * kTile, first * heads + kv_head * group + head, std::min(tokens - first, kTile));
+  i64 queries() const { return std::min(tokens - first, kTile); }
+
+  // In the functions below, `size` is the width of a head: `dim` or `value_dim`.
+  auto rows_of_head(const float* from, i64 size, i64 head) const {
+    return rows_from(from + (first * heads + kv_head * (heads / kv_heads) + head) * size, heads * size);
   }
 
-  // In the four functions below, `size` is the width of a head: `dim` or `value_dim`.
+  auto rows_of_keys(const float* from, i64 size, const std::int32_t* keys) const {
+    return [=, start = from + kv_head * size, stride = kv_heads * size](i64 j) { return start + keys[j] * stride; };
+  }
+
+  // to[word][column]
+  template <bool Pairs>
   void read_columns(const float* from, i64 size, float factor, float* to) const {
-    if (first + kTile > tokens) std::fill_n(to, size * columns(), 0.f);
-    each_head([&](i64 column, i64 query, i64 count) {
-      transpose(from + query * size, heads * size, to + column, columns(), count, size, factor);
-    });
+    if (queries() < kTile) std::fill_n(to, words_of<Pairs>(size) * columns(), 0.f);
+    for (i64 head = 0; head < heads / kv_heads; ++head)
+      copy_turned<Pairs>(rows_of_head(from, size, head), queries(), size, to + head * kTile, columns(), factor);
   }
 
-  void write_columns(const float* from, i64 size, float factor, float* to) const {
-    each_head([&](i64 column, i64 query, i64 count) {
-      transpose(from + column, columns(), to + query * size, heads * size, size, count, factor);
-    });
-  }
-
+  // to[word of columns][padded(size)]
+  template <bool Pairs>
   void read_rows(const float* from, i64 size, float factor, float* to) const {
-    const i64 width = round_up(size, kStrip);
-    if (first + kTile > tokens) std::fill_n(to, columns() * width, 0.f);
+    const i64 width = padded(size);
+    if (queries() < kTile) std::fill_n(to, words_of<Pairs>(columns()) * width, 0.f);
+    for (i64 head = 0; head < heads / kv_heads; ++head)
+      copy_across<Pairs>(rows_of_head(from, size, head), queries(), size, to + words_of<Pairs>(head * kTile) * width, width, factor);
+  }
+
+  template <class Factor>
+  void write_rows(const float* from, i64 size, Factor factor_of, float* to) const {
     each_query([&](i64 column, i64 query) {
-      const float* row = from + query * size;
-      each_vector(size, VECTOR_BODY(d, n) { store(to + column * width + d, load(row + d, n) * factor, n); });
+      const float *row = from + column * padded(size), factor = factor_of(column);
+      each_vector(size, VECTOR_BODY(d, n) { store(to + query * size + d, load(row + d) * factor, n); });
     });
   }
 
-  void gather(const float* from, i64 size, const std::int32_t* keys, i64 count, float* to) const {
-    for (i64 j = 0; j < count; ++j) {
-      const float* row = from + (keys[j] * kv_heads + kv_head) * size;
-      each_vector(size, VECTOR_BODY(d, n) { store(to + j * size + d, load(row + d, n), n); });
-    }
+  // Asks for the next tile's rows, so that they arrive while this tile is multiplied.
+  void prefetch(const float* from, i64 size) const {
+    const i64 group = heads / kv_heads, next = first + kTile;
+    for (i64 row = next; row < std::min(tokens, next + kTile); ++row)
+      prefetch_row(from + (row * heads + kv_head * group) * size, group * size);
   }
 
   void hide_unseen(const std::int32_t* keys, i64 count, float* scores) const {
@@ -122,9 +133,8 @@ struct Tile : Shape {
     for (int i = 0; i < kLanes; ++i) lanes[i] = i;
     std::int32_t deepest = 0;
     if (depths) {
-      const i64 queries = std::min(tokens - first, kTile);
-      std::memcpy(tile_depths, query_depths + first, queries * sizeof(*depths));
-      deepest = *std::max_element(query_depths + first, query_depths + first + queries);
+      std::memcpy(tile_depths, query_depths + first, queries() * sizeof(*depths));
+      deepest = *std::max_element(query_depths + first, query_depths + first + queries());
     }
     for (i64 j = 0; j < count; ++j) {
       const i64 from = std::max<i64>(first_queries[keys[j]] - first, 0), to = std::min(start_rows[keys[j]] - first, kTile);
@@ -171,126 +181,215 @@ void each_tile(const Shape& shape, const Run& run, Body body) {
                       [&](i64 tile, const auto& keys) { body(Tile{shape, run.kv_head, tile * kTile}, keys); });
 }
 
+// What both passes take.
+struct Inputs : Shape {
+  const float *q, *k, *v;
+  float soft_cap;
+  Arithmetic arithmetic;
+};
+
+// One thread's blocks.
+template <bool Pairs>
+struct Pass : Inputs {
+  const i64 width = columns(), widest = padded(std::max(dim, value_dim));
+  Buffer queries{padded(dim) * width}, scores{kBlock * width}, block{kBlock * widest};
+
+  explicit Pass(const Inputs& inputs) : Inputs(inputs) {}
+
+  // to[key][column] = the keys' rows of `from`, times `right`
+  void times_columns(const Tile& tile, const float* from, i64 size, const std::int32_t* keys, i64 count, const float* right, float* to) {
+    const i64 stride = round_up(words_of<Pairs>(size), kLanes);
+    copy_along<Pairs>(tile.rows_of_keys(from, size, keys), count, size, block, stride);
+    multiply<Pairs>(arithmetic, {block, stride, 1}, right, to, count, width, size, false);
+  }
+
+  // to[column][padded(size)] = or += the keys' rows of `from`, summed by weights[word of keys][column]
+  void sum_rows(const Tile& tile, const float* from, i64 size, const std::int32_t* keys, i64 count, const float* weights, float* to, bool add) {
+    copy_across<Pairs>(tile.rows_of_keys(from, size, keys), count, size, block, padded(size));
+    multiply<Pairs>(arithmetic, {weights, 1, width}, block, to, width, padded(size), count, add);
+  }
+
+  // After an odd number of keys, one more row is hidden, so that keys can be taken in twos.
+  void score(const Tile& tile, const std::int32_t* keys, i64 count) {
+    times_columns(tile, k, dim, keys, count, queries, scores);
+    if (soft_cap) apply_soft_cap(scores, count * width, soft_cap);
+    tile.hide_unseen(keys, count, scores);
+    if (count % 2) std::fill_n(scores + count * width, width, -INFINITY);
+  }
+
+  // Puts the numbers of keys j and j + 1 into to[word of keys][column].
+  static INLINE void store_two_keys(float* to, i64 j, i64 width, Vec first, Vec second) {
+    if constexpr (Pairs) store(to + j / 2 * width, zipped_pairs(first, second));
+    else store(to + j * width, first), store(to + (j + 1) * width, second);
+  }
+};
+
+template <bool Pairs>
+struct Forward : Pass<Pairs> {
+  using Pass<Pairs>::Pass, Pass<Pairs>::width, Pass<Pairs>::scores, Pass<Pairs>::dim, Pass<Pairs>::value_dim;
+  Buffer sums{width * padded(value_dim)}, maximum{width}, total{width};
+
+  // Overwrites the scores with their weights.
+  void weigh(i64 count, bool has_sums) {
+    const i64 stride = width, size = padded(value_dim);
+    for (i64 x = 0; x < stride; x += kLanes) {
+      float* column = scores + x;
+      Vec top = load(maximum + x), other = top, sum{};
+      for (i64 j = 0; j < count; j += 2)
+        top = larger(top, load(column + j * stride)), other = larger(other, load(column + (j + 1) * stride));
+      top = larger(top, other);
+      for (i64 j = 0; j < count; j += 2) {
+        const Vec first = exp_for<Pairs>(load(column + j * stride) - top), second = exp_for<Pairs>(load(column + (j + 1) * stride) - top);
+        this->store_two_keys(column, j, stride, first, second);
+        sum += first + second;
+      }
+      float shrink[kLanes];
+      store(shrink, exp_lanes(load(maximum + x) - top));
+      for (i64 i = 0; has_sums && i < kLanes; ++i)
+        for (float *at = sums + (x + i) * size, *end = at + size; at < end; at += kLanes) store(at, load(at) * shrink[i]);
+      store(total + x, load(total + x) * load(shrink) + sum);
+      store(maximum + x, top);
+    }
+  }
+
+  void attend(const Tile& tile, const std::vector<std::int32_t>& keys, const float* sinks, float* out, float* log_totals) {
+    tile.read_columns<Pairs>(this->q, dim, tile.scale(), this->queries);
+    std::fill_n(+total, width, 0.f);
+    std::fill_n(+maximum, width, -1e30f);  // finite: a query may see no key of the first blocks
+    if (sinks) tile.each_query([&](i64 column, i64 query) { maximum[column] = sinks[query % tile.heads], total[column] = 1; });
+    for (i64 at = 0; at < i64(keys.size()); at += kBlock) {
+      const i64 count = std::min<i64>(kBlock, keys.size() - at);
+      this->score(tile, &keys[at], count);
+      if (!at) tile.prefetch(this->q, dim);
+      weigh(count, at > 0);
+      this->sum_rows(tile, this->v, value_dim, &keys[at], count, scores, sums, at > 0);
+    }
+    tile.write_rows(sums, value_dim, [&](i64 column) { return 1 / total[column]; }, out);
+    tile.each_query([&](i64 column, i64 query) { log_totals[query] = maximum[column] + std::log(total[column]); });
+  }
+};
+
+struct Gradients {
+  const float *out, *log_totals, *dout;
+  float *dq, *dlog_totals;
+};
+
+template <bool Pairs>
+struct Backward : Pass<Pairs>, Gradients {
+  using Pass<Pairs>::width, Pass<Pairs>::widest, Pass<Pairs>::scores, Pass<Pairs>::dim, Pass<Pairs>::value_dim;
+  Buffer query_rows{width * widest}, grads{padded(value_dim) * width}, grad_rows{width * widest};
+  Buffer dscores{kBlock * width}, dscore_pairs{Pairs * kBlock / 2 * width}, dqueries{width * padded(dim)};
+  Buffer shift{width}, along_out{width};
+
+  Backward(const Inputs& inputs, const Gradients& gradients) : Pass<Pairs>(inputs), Gradients(gradients) {}
+
+  // Overwrites the scores with their weights, and the weights' gradients with the scores', both as [key][word]. Returns
+  // the latter as [word of keys][column].
+  const float* differentiate(i64 count) {
+    const i64 stride = width;
+    const float inverse_cap = this->soft_cap ? 1 / this->soft_cap : 0, *shifts = shift, *centres = along_out;
+    float *weights = scores, *dweights = dscores, *by_pairs = dscore_pairs;
+    if (count % 2) std::fill_n(dweights + count * stride, stride, 0.f);
+    const auto store_strip = [](float* row, i64 x, const Vec* two) __attribute__((always_inline)) {
+      if constexpr (Pairs) store(row + x / 2, to_pairs(two[0], two[1]));
+      else store(row + x, two[0]), store(row + x + kLanes, two[1]);
+    };
+    for (i64 j = 0; j < count; j += 2)
+      for (i64 x = 0; x < stride; x += kStrip) {
+        Vec weight[2][2], dscore[2][2];
+        UNROLLED for (int key = 0; key < 2; ++key) {
+          UNROLLED for (int half = 0; half < 2; ++half) {
+            const i64 column = x + half * kLanes, at = (j + key) * stride + column;
+            const Vec score = load(weights + at);
+            weight[key][half] = exp_for<Pairs>(score - load(shifts + column));
+            dscore[key][half] = weight[key][half] * (load(dweights + at) - load(centres + column));
+            if (inverse_cap) dscore[key][half] *= soft_cap_derivative(score, inverse_cap);
+          }
+          store_strip(weights + (j + key) * stride, x, weight[key]), store_strip(dweights + (j + key) * stride, x, dscore[key]);
+        }
+        UNROLLED for (int half = 0; half < 2 * Pairs; ++half)
+          this->store_two_keys(by_pairs + x + half * kLanes, j, stride, dscore[0][half], dscore[1][half]);
+      }
+    return Pairs ? by_pairs : dweights;
+  }
+
+  // Adds left[key][column] times right[column][size] to the keys' rows of `to`.
+  void add_to_keys(const float* left, const float* right, i64 size, const std::int32_t* keys, i64 count, float* to) {
+    float* block = this->block;
+    multiply<Pairs>(this->arithmetic, {left, width, 1}, right, block, count, padded(size), width, false);
+    for (i64 j = 0; j < count; ++j) {
+      float *row = to + keys[j] * (dim + value_dim), *from = block + j * padded(size);
+      each_vector(size, VECTOR_BODY(d, n) { store(row + d, load(row + d, n) + load(from + d), n); });
+    }
+  }
+
+  // `key_grads` is [key][dk, dv].
+  void attend(const Tile& tile, const std::vector<std::int32_t>& keys, float* key_grads) {
+    tile.read_rows<Pairs>(this->q, dim, tile.scale(), query_rows);
+    tile.read_columns<Pairs>(this->q, dim, tile.scale(), this->queries);
+    tile.read_rows<Pairs>(dout, value_dim, 1, grad_rows);
+    tile.read_columns<Pairs>(dout, value_dim, 1, grads);
+    tile.each_query([&, size = value_dim](i64 column, i64 query) {
+      Vec dot{};
+      const float *result = out + query * size, *grad = dout + query * size;
+      each_vector(size, VECTOR_BODY(d, n) {  // rounded as in the product that this is taken from
+        dot += load(result + d, n) * (Pairs ? nearest_bfloat16(load(grad + d, n)) : load(grad + d, n));
+      });
+      along_out[column] = sum_lanes(dot);
+      if (dlog_totals) dlog_totals[query] = -along_out[column];
+      shift[column] = log_totals[query];
+    });
+    for (i64 at = 0; at < i64(keys.size()); at += kBlock) {
+      const i64 count = std::min<i64>(kBlock, keys.size() - at);
+      this->score(tile, &keys[at], count);
+      if (!at) tile.prefetch(this->q, dim);
+      this->times_columns(tile, this->v, value_dim, &keys[at], count, grads, dscores);
+      if (!at) tile.prefetch(dout, value_dim);
+      this->sum_rows(tile, this->k, dim, &keys[at], count, differentiate(count), dqueries, at > 0);
+      if (!at) tile.prefetch(out, value_dim);
+      add_to_keys(dscores, query_rows, dim, &keys[at], count, key_grads);
+      add_to_keys(scores, grad_rows, value_dim, &keys[at], count, key_grads + dim);
+    }
+    tile.write_rows(dqueries, dim, [scale = tile.scale()](i64) { return scale; }, dq);
+  }
+};
+
 }  // namespace
 
 // q is [tokens][heads][dim], k [keys][kv_heads][dim], v [keys][kv_heads][value_dim], out [tokens][heads][value_dim]
 // and log_totals [tokens][heads]. `sinks` is [heads] or null, and a `soft_cap` of 0 means that there is none.
 EXPORT void attention_forward(const float* q, const float* k, const float* v, float* out, float* log_totals,
-                              const float* sinks, const void* given, double soft_cap, i64 in_amx) {
-  const Shape shape = *static_cast<const Shape*>(given);
-  const i64 dim = shape.dim, value_dim = shape.value_dim;
-  const auto multiply = multiplication(in_amx);
-  const i64 width = shape.columns();
-  const auto lists = divide(shape, 4 * thread_count);
-  parallel_for(lists.size(), [&](i64 part) {
-    if (lists[part].empty()) return;
-    Buffer queries(dim * width), sums(value_dim * width), scores(kBlock * width);
-    Buffer block(kBlock * std::max(dim, value_dim)), maximum(width), total(width);
-    for (const Run& run : lists[part])
-      each_tile(shape, run, [&](const Tile& tile, const std::vector<std::int32_t>& keys) {
-        tile.read_columns(q, dim, shape.scale(), queries);
-        std::fill_n(&sums[0], value_dim * width, 0.f);
-        std::fill_n(&total[0], width, 0.f);
-        std::fill_n(&maximum[0], width, -1e30f);  // finite: a query may see no key of the first blocks
-        if (sinks) tile.each_query([&](i64 column, i64 query) { maximum[column] = sinks[query % shape.heads], total[column] = 1; });
-        for (i64 at = 0; at < i64(keys.size()); at += kBlock) {
-          const i64 count = std::min<i64>(kBlock, keys.size() - at);
-          tile.gather(k, dim, &keys[at], count, block);
-          multiply(block, dim, 1, queries, scores, count, width, dim, false);
-          if (soft_cap) apply_soft_cap(scores, count * width, soft_cap);
-          tile.hide_unseen(&keys[at], count, scores);
-          for (i64 x = 0; x < width; x += kLanes) {
-            float *column = scores + x, *weighted = sums + x;
-            Vec top = load(maximum + x), sum{};
-            for (i64 j = 0; j < count; ++j) top = larger(top, load(column + j * width));
-            for (i64 j = 0; j < count; ++j) {
-              const Vec weight = exp_lanes(load(column + j * width) - top);
-              store(column + j * width, weight);
-              sum += weight;
-            }
-            const Vec shrink = exp_lanes(load(maximum + x) - top);
-            for (i64 d = 0; at > 0 && d < value_dim; ++d)
-              store(weighted + d * width, load(weighted + d * width) * shrink);
-            store(total + x, load(total + x) * shrink + sum);
-            store(maximum + x, top);
-          }
-          tile.gather(v, value_dim, &keys[at], count, block);
-          multiply(block, 1, value_dim, scores, sums, value_dim, width, count, true);
-        }
-        for (i64 x = 0; x < width; x += kLanes) {
-          const Vec share = 1.f / load(total + x);
-          for (float* at = sums + x; at < sums + value_dim * width; at += width) store(at, load(at) * share);
-        }
-        tile.write_columns(sums, value_dim, 1, out);
-        tile.each_query([&](i64 column, i64 query) { log_totals[query] = maximum[column] + std::log(total[column]); });
-      });
+                              const float* sinks, const void* given, double soft_cap, i64 arithmetic) {
+  const Inputs inputs{*static_cast<const Shape*>(given), q, k, v, float(soft_cap), Arithmetic(arithmetic)};
+  const auto lists = divide(inputs, 4 * thread_count);
+  with_pairs(arithmetic == kInPairs, [&](auto pairs) {
+    parallel_for(lists.size(), [&](i64 part) {
+      if (lists[part].empty()) return;
+      Forward<decltype(pairs)::value> pass(inputs);
+      for (const Run& run : lists[part])
+        each_tile(inputs, run, [&](const Tile& tile, const auto& keys) { pass.attend(tile, keys, sinks, out, log_totals); });
+    });
   });
 }
 
 // `dlog_totals`, if given, gets the gradient that a sink's gradient follows from: minus the dot product of out and dout.
 EXPORT void attention_backward(const float* q, const float* k, const float* v, const float* out, const float* log_totals,
                                const float* dout, float* dq, float* dk, float* dv, float* dlog_totals,
-                               const void* given, double soft_cap, i64 in_amx) {
-  const Shape shape = *static_cast<const Shape*>(given);
-  const i64 dim = shape.dim, value_dim = shape.value_dim;
-  const auto multiply = multiplication(in_amx);
-  const i64 width = shape.columns(), both = dim + value_dim, widest = round_up(std::max(dim, value_dim), kStrip);
-  const i64 kv_heads = shape.kv_heads;
-  const float inverse_cap = soft_cap ? 1 / soft_cap : 0;
+                               const void* given, double soft_cap, i64 arithmetic) {
+  const Inputs shape{*static_cast<const Shape*>(given), q, k, v, float(soft_cap), Arithmetic(arithmetic)};
+  const i64 dim = shape.dim, value_dim = shape.value_dim, both = dim + value_dim, kv_heads = shape.kv_heads;
   const auto lists = divide(shape, thread_count);
   // Each run sums its keys' gradients separately, as [key][dk, dv]. They are added in a fixed order, so results repeat.
   std::vector<std::vector<std::vector<float>>> partial(lists.size());
-  parallel_for(lists.size(), [&](i64 part) {
-    if (lists[part].empty()) return;
-    Buffer queries(dim * width), query_rows(width * widest), grads(value_dim * width), grad_rows(width * widest);
-    Buffer weights(kBlock * width), dscores(kBlock * width), dqueries(dim * width), shift(width), along_out(width);
-    Buffer key_block(kBlock * dim), value_block(kBlock * value_dim), dblock(kBlock * widest);
-    for (const Run& run : lists[part]) {
-      float* key_grads = partial[part].emplace_back(shape.keys_within(run.end) * both).data();
-      each_tile(shape, run, [&](const Tile& tile, const std::vector<std::int32_t>& keys) {
-        tile.read_columns(q, dim, shape.scale(), queries);
-        tile.read_rows(q, dim, shape.scale(), query_rows);
-        tile.read_columns(dout, value_dim, 1, grads);
-        tile.read_rows(dout, value_dim, 1, grad_rows);
-        tile.each_query([&](i64 column, i64 query) {
-          Vec dot{};
-          const float *result = out + query * value_dim, *grad = dout + query * value_dim;
-          each_vector(value_dim, VECTOR_BODY(d, n) { dot += load(result + d, n) * load(grad + d, n); });
-          along_out[column] = sum_lanes(dot);
-          if (dlog_totals) dlog_totals[query] = -along_out[column];
-          shift[column] = log_totals[query];
-        });
-        for (i64 at = 0; at < i64(keys.size()); at += kBlock) {
-          const i64 count = std::min<i64>(kBlock, keys.size() - at);
-          tile.gather(k, dim, &keys[at], count, key_block);
-          tile.gather(v, value_dim, &keys[at], count, value_block);
-          multiply(key_block, dim, 1, queries, weights, count, width, dim, false);
-          multiply(value_block, value_dim, 1, grads, dscores, count, width, value_dim, false);
-          if (soft_cap) apply_soft_cap(weights, count * width, soft_cap);
-          tile.hide_unseen(&keys[at], count, weights);
-          for (i64 j = 0; j < count; ++j) {
-            float *weight_row = weights + j * width, *dscore_row = dscores + j * width;
-            for (i64 x = 0; x < width; x += kLanes) {
-              const Vec score = load(weight_row + x), weight = exp_lanes(score - load(shift + x));
-              const Vec dscore = weight * (load(dscore_row + x) - load(along_out + x));
-              store(weight_row + x, weight);
-              store(dscore_row + x, inverse_cap ? dscore * soft_cap_derivative(score, inverse_cap) : dscore);
-            }
-          }
-          multiply(key_block, 1, dim, dscores, dqueries, dim, width, count, at > 0);
-          for (i64 is_value : {0, 1}) {
-            const i64 size = is_value ? value_dim : dim, padded = round_up(size, kStrip);
-            multiply(is_value ? weights : dscores, width, 1, is_value ? grad_rows : query_rows, dblock, count, padded,
-                     width, false);
-            for (i64 j = 0; j < count; ++j) {
-              float *to = key_grads + keys[at + j] * both + is_value * dim, *from = dblock + j * padded;
-              each_vector(size, VECTOR_BODY(d, n) { store(to + d, load(to + d, n) + load(from + d, n), n); });
-            }
-          }
-        }
-        tile.write_columns(dqueries, dim, shape.scale(), dq);
-      });
-    }
+  with_pairs(arithmetic == kInPairs, [&](auto pairs) {
+    parallel_for(lists.size(), [&](i64 part) {
+      if (lists[part].empty()) return;
+      Backward<decltype(pairs)::value> pass(shape, {out, log_totals, dout, dq, dlog_totals});
+      for (const Run& run : lists[part]) {
+        float* key_grads = partial[part].emplace_back(shape.keys_within(run.end) * both).data();
+        each_tile(shape, run, [&](const Tile& tile, const auto& keys) { pass.attend(tile, keys, key_grads); });
+      }
+    });
   });
   parallel_blocks(shape.key_count, 128, [&](i64 begin, i64 end) {
     std::fill(dk + begin * kv_heads * dim, dk + end * kv_heads * dim, 0.f);

@@ -8,6 +8,7 @@
 //   O = s * (Q S) + (Q K' * D) U
 //   final state = s[last] S + (e * K)' U
 //
+// States, and the solution for Z, stay in floats in any precision.
 // The forward pass keeps nothing. The backward pass computes a head's states again, while they are near the core.
 #include <memory>
 
@@ -25,7 +26,7 @@ using Ints = const std::int32_t*;
 // `_scan` in recurrence.py gives these fields.
 struct Scan {
   const float *qkv, *log_decay, *rate, *skip;
-  i64 tokens, key_heads, heads, key_dim, value_dim, is_delta, q_at, k_at, v_at;
+  i64 tokens, key_heads, heads, key_dim, value_dim, is_delta, q_at, k_at, v_at, in_bfloat16;
   double epsilon;
 
   i64 width() const { return 2 * key_heads * key_dim + heads * value_dim; }
@@ -54,10 +55,6 @@ INLINE void assign(float* to, const float* from, float factor, i64 size) {
 
 INLINE void add(float* to, const float* from, float factor, i64 size) {
   each_vector(size, VECTOR_BODY(i, n) { store(to + i, load(to + i, n) + load(from + i, n) * factor, n); });
-}
-
-INLINE void prefetch_row(const float* row, i64 size) {
-  for (i64 i = 0; i < size; i += 16) __builtin_prefetch(row + i, 0, 2);
 }
 
 float Scan::to_unit(const float* x) const { return is_delta ? 1 / std::sqrt(dot(x, x, key_dim) + float(epsilon)) : 1; }
@@ -92,12 +89,71 @@ using Block = std::unique_ptr<Vec[]>;
 Block new_block(i64 size) { return Block(new Vec[size / kLanes]); }
 float* floats(const Block& block) { return reinterpret_cast<float*>(block.get()); }
 
+// Multiplies matrices of floats, and with `in_bfloat16` rounds them first, as a GPU's kernels do.
+class Products {
+ public:
+  Products(bool in_bfloat16, i64 largest) : in_bfloat16_(in_bfloat16), left_(in_bfloat16 * largest), right_(largest) {}
+
+  // The next three give operands, which last until the next of their side is made.
+  Strided left(Strided a, i64 rows, i64 depth) {
+    with_pairs(in_bfloat16_, [&](auto pairs) {
+      if constexpr (decltype(pairs)::value) {
+        const bool by_rows = a.step == 1;
+        const i64 stride = round_up(by_rows ? words_of<true>(depth) : rows, kLanes);
+        if (by_rows) copy_along<true>(rows_from(a.at, a.row), rows, depth, left_, stride);
+        else copy_across<true>(rows_from(a.at, a.step), depth, rows, left_, stride);
+        a = {left_, by_rows ? stride : 1, by_rows ? 1 : stride};
+      }
+    });
+    return a;
+  }
+
+  const float* right(const float* b, i64 width, i64 depth) {
+    with_pairs(in_bfloat16_, [&](auto pairs) {
+      if constexpr (decltype(pairs)::value) copy_across<true>(rows_from(b, width), depth, width, right_, width), b = right_;
+    });
+    return b;
+  }
+
+  // The transpose of b[count][depth], in rows of `width`. Columns beyond `count` hold zeros.
+  const float* turned(const float* b, i64 count, i64 width, i64 depth) {
+    with_pairs(in_bfloat16_, [&](auto pairs) {
+      constexpr bool kPairs = decltype(pairs)::value;
+      if (count < width) std::fill_n(+right_, words_of<kPairs>(depth) * width, 0.f);
+      copy_turned<kPairs>(rows_from(b, depth), count, depth, right_, width);
+    });
+    return right_;
+  }
+
+  void multiply_operands(Strided a, const float* b, float* c, i64 rows, i64 width, i64 depth, bool add) const {
+    with_pairs(in_bfloat16_, [&](auto pairs) {
+      constexpr bool kPairs = decltype(pairs)::value;
+      multiply_words<kPairs>(a, b, c, rows, width, words_of<kPairs>(depth), add);
+    });
+  }
+
+  // c[rows][width] = or += a[rows][depth] b[depth][width]
+  void multiply(Strided a, const float* b, float* c, i64 rows, i64 width, i64 depth, bool add) {
+    multiply_operands(left(a, rows, depth), right(b, width, depth), c, rows, width, depth, add);
+  }
+
+  // c[rows][width] = a[rows][depth] b[count][depth]'
+  void multiply_turned(const float* a, const float* b, float* c, i64 rows, i64 count, i64 width, i64 depth) {
+    multiply_operands(left({a, depth, 1}, rows, depth), turned(b, count, width, depth), c, rows, width, depth, false);
+  }
+
+ private:
+  bool in_bfloat16_;
+  Buffer left_, right_;
+};
+
 // One chunk of one head. Rows are padded with zeros to `dk` and `dv` numbers. The n queries and the n keys are stacked,
 // so that one product serves both. Mamba 2 reads the state with its queries alone, so `readers` is then n and not 2n.
 struct Chunk : Scan {
   const i64 dk = round_up(key_dim, kStrip), dv = round_up(value_dim, kStrip), state_size = dk * dv;
   i64 head, first, n, readers;
-  Buffer qk{2 * kChunk * dk}, scaled{2 * kChunk * dk}, turned{std::max(dk, dv) * kChunk};
+  Buffer qk{2 * kChunk * dk}, scaled{2 * kChunk * dk};
+  Products products{bool(in_bfloat16), std::max(dk, 2 * kChunk) * std::max(dv, 2 * kChunk)};
   Buffer decays{kChunk * kChunk}, scores{2 * kChunk * kChunk}, read{2 * kChunk * dv}, u{kChunk * dv};
   float from_start[kChunk], rates[kChunk], to_units[2 * kChunk];
 
@@ -106,7 +162,7 @@ struct Chunk : Scan {
   float* keys() { return qk + n * dk; }
   const float* to_end() { return decays + (n - 1) * kChunk; }
 
-  // A head's rows lie too far apart for the CPU to foresee. `like_qkv` is the inputs or their gradient.
+  // `like_qkv` is the inputs or their gradient.
   void prefetch(const float* like_qkv, i64 token) const {
     const float *q = like_qkv + (query(token, head) - qkv), *k = q + (k_at - q_at), *v = like_qkv + (value(token, head) - qkv);
     prefetch_row(q, key_dim), prefetch_row(k, key_dim), prefetch_row(v, value_dim);
@@ -133,8 +189,7 @@ struct Chunk : Scan {
     }
     const i64 from = has_queries ? 0 : n;
     if (from == readers) return;
-    transpose(keys(), dk, turned, kChunk, n, dk);
-    multiply_floats(qk + from * dk, dk, 1, turned, scores + from * kChunk, readers - from, kChunk, dk, false);
+    products.multiply_turned(qk + from * dk, keys(), scores + from * kChunk, readers - from, n, kChunk, dk);
     times_decays(scores, from);
   }
 
@@ -149,13 +204,13 @@ struct Chunk : Scan {
   // Fills in U, and `read`: s * (Q S) if that is wanted, and then -Z.
   void write(const float* state, bool has_queries) {
     const i64 from = has_queries ? 0 : n, to = state ? readers : from;
-    if (state) multiply_floats(qk + from * dk, dk, 1, state, read + from * dv, to - from, dv, dk, false);
+    if (to > from) products.multiply({qk + from * dk, dk, 1}, state, read + from * dv, to - from, dv, dk, false);
     for (i64 i = from; i < to; ++i) assign(read + i * dv, read + i * dv, from_start[i < n ? i : i - n], dv);
     std::fill(read + to * dv, read + 2 * n * dv, 0.f);
     for (i64 i = 0; i < n; ++i) {
       float* minus_z = read + (n + i) * dv;
       add(minus_z, value(first + i, head), -1, value_dim);
-      if (is_delta) multiply_floats(scores + (n + i) * kChunk, kChunk, 1, u, minus_z, 1, dv, i, true);
+      if (is_delta) multiply_words<false>({scores + (n + i) * kChunk, kChunk, 1}, u, minus_z, 1, dv, i, true);
       assign(u + i * dv, minus_z, -rates[i], dv);
     }
   }
@@ -167,11 +222,13 @@ struct Chunk : Scan {
   // to = s[last] from + scaled' right, where `to` may be `from`. Meanwhile, fetch(token) asks for a chunk from `ahead`.
   template <class Fetch>
   void update(const float* from, float* to, const float* right, i64 depth, i64 ahead, Fetch fetch) {
-    for (i64 row = 0, asked = 0; row < dk; row += 6) {
-      const i64 rows = std::min<i64>(6, dk - row);
+    const Strided left = products.left({scaled, 1, dk}, dk, depth);
+    right = products.right(right, dv, depth);
+    for (i64 row = 0, asked = 0; row < dk; row += kSmallRows) {
+      const i64 rows = std::min<i64>(kSmallRows, dk - row);
       for (; asked * dk < (row + rows) * kChunk; ++asked) fetch(std::clamp<i64>(ahead + asked, 0, tokens - 1));
       if (from) assign(to + row * dv, from + row * dv, from_start[n - 1], rows * dv);
-      multiply_floats(scaled + row, 1, dk, right, to + row * dv, rows, dv, depth, from);
+      products.multiply_operands(left.from_row(row), right, to + row * dv, rows, dv, depth, from);
     }
   }
 
@@ -199,15 +256,9 @@ struct Gradients {
 
 // The backward pass of a chunk. `dread` stacks dO and -dZ, as `qk` stacks the rows that read the state.
 struct ChunkBackward : Chunk, Gradients {
-  Buffer dread{2 * kChunk * dv}, dscores{2 * kChunk * kChunk}, dqk{2 * kChunk * dk}, turned_state{state_size};
+  Buffer dread{2 * kChunk * dv}, dscores{2 * kChunk * kChunk}, dqk{2 * kChunk * dk};
 
   ChunkBackward(const Scan& scan, const Gradients& gradients) : Chunk(scan), Gradients(gradients) {}
-
-  // In tiles, since the rows of a whole column would evict one another from the cache.
-  void turn(const float* state) {
-    for (i64 i = 0; i < dk; i += kStrip)
-      for (i64 j = 0; j < dv; j += kStrip) transpose(state + i * dv + j, dv, turned_state + j * dk + i, dk, kStrip, kStrip);
-  }
 
   // `dnext` is the gradient of the final state.
   void of_values(const float* minus_z, const float* dnext) {
@@ -216,12 +267,12 @@ struct ChunkBackward : Chunk, Gradients {
       assign(u + i * dv, minus_z + i * dv, -rates[i], dv);
       std::copy_n(dy + ((first + i) * heads + head) * value_dim, value_dim, dread + i * dv);
     }
-    multiply_floats(scores, 1, kChunk, dread, du, n, dv, n, false);
-    if (dnext) keys_to_end(), multiply_floats(scaled, dk, 1, dnext, du, n, dv, dk, true);
+    products.multiply({scores, 1, kChunk}, dread, du, n, dv, n, false);
+    if (dnext) keys_to_end(), products.multiply({scaled, dk, 1}, dnext, du, n, dv, dk, true);
     for (i64 i = n - 1; i >= 0; --i) {
       const i64 token = first + i, at = token * heads + head;
       float *row = du + i * dv, *dvalue = dqkv + (value(token, head) - qkv);
-      if (is_delta) multiply_floats(scores + (n + i + 1) * kChunk + i, 1, kChunk, row + dv, row, 1, dv, n - 1 - i, true);
+      if (is_delta) multiply_words<false>({scores + (n + i + 1) * kChunk + i, 1, kChunk}, row + dv, row, 1, dv, n - 1 - i, true);
       drate[at] = -dot(row, minus_z + i * dv, dv);
       assign(row, row, -rates[i], dv);
       assign(dvalue, row, -1, value_dim);
@@ -236,16 +287,14 @@ struct ChunkBackward : Chunk, Gradients {
     float from_state[kChunk] = {}, from_token[kChunk] = {}, *dkeys = dqk + n * dk;
     std::fill_n(+dqk, 2 * n * dk, 0.f);
     if (dnext) {
-      turn(dnext);
-      multiply_floats(u, dv, 1, turned_state, dkeys, n, dk, dv, false);
+      products.multiply_turned(u, dnext, dkeys, n, dk, dk, dv);
       for (i64 i = 0; i < n; ++i) {
         assign(dkeys + i * dk, dkeys + i * dk, to_end()[i], dk);
         from_token[i] = dot(dkeys + i * dk, keys() + i * dk, dk);
       }
     }
     if (state) {
-      turn(state);
-      multiply_floats(dread, dv, 1, turned_state, scaled, readers, dk, dv, false);
+      products.multiply_turned(dread, state, scaled, readers, dk, dk, dv);
       for (i64 i = 0; i < readers; ++i) {
         const i64 token = i < n ? i : i - n;
         add(dqk + i * dk, scaled + i * dk, from_start[token], dk);
@@ -253,8 +302,7 @@ struct ChunkBackward : Chunk, Gradients {
       }
       if (dnext) from_state[n - 1] += from_start[n - 1] * dot(state, dnext, state_size);
     }
-    transpose(u, dv, turned, kChunk, n, dv);
-    multiply_floats(dread, dv, 1, turned, dscores, readers, kChunk, dv, false);
+    products.multiply_turned(dread, u, dscores, readers, n, kChunk, dv);
     float spanning = 0;
     for (i64 i = n - 1; i >= 0; --i) {
       for (i64 row = i; row < readers; row += n)
@@ -267,8 +315,8 @@ struct ChunkBackward : Chunk, Gradients {
     times_decays(dscores, 0);
     for (i64 i = 0; i < readers - n; ++i)  // a key stands on both sides of K K'
       for (i64 j = 0; j < i; ++j) dscores[(n + j) * kChunk + i] = dscores[(n + i) * kChunk + j];
-    multiply_floats(dscores, kChunk, 1, keys(), dqk, readers, dk, n, true);
-    multiply_floats(dscores, 1, kChunk, qk, dkeys, n, dk, n, true);
+    products.multiply({dscores, kChunk, 1}, keys(), dqk, readers, dk, n, true);
+    products.multiply({dscores, 1, kChunk}, qk, dkeys, n, dk, n, true);
   }
 
   // Takes the gradients back through the normalization, to rows that are `stride` apart.
@@ -312,7 +360,7 @@ EXPORT void linear_attention_forward(const Scan* scan, const Chunks* forest, flo
       const float* state = floats(own || parent < 0 ? own : states[parent - begin]);
       c.open(chunks, chunk, true);
       c.write(state, true);
-      multiply_floats(c.scores, kChunk, 1, c.u, c.read, c.n, c.dv, c.n, true);
+      c.products.multiply({c.scores, kChunk, 1}, c.u, c.read, c.n, c.dv, c.n, true);
       for (i64 i = 0; i < c.n; ++i) {
         if (c.skip) add(c.read + i * c.dv, c.value(c.first + i, c.head), c.skip[c.head], c.value_dim);
         std::copy_n(c.read + i * c.dv, c.value_dim, y + ((c.first + i) * c.heads + c.head) * c.value_dim);

@@ -1,64 +1,165 @@
-// Products of matrices that fit in a core's cache, and so are not worth packing.
+// Products of matrices that fit in a core's cache, and so are not worth packing. operands.h says what a word is.
 #pragma once
 
-#include "simd.h"
+#include "operands.h"
 
 constexpr i64 kStrip = 2 * kLanes;  // the columns that one register tile covers
 
-template <int Rows>
-INLINE void multiply_strip(const float* a, i64 a_row, i64 a_step, const float* b, float* c, i64 width, i64 depth,
-                           bool add) {
-  Vec sums[Rows][2];
-  UNROLLED for (int r = 0; r < Rows; ++r) {
-    sums[r][0] = add ? load(c + r * width) : Vec{};
-    sums[r][1] = add ? load(c + r * width + kLanes) : Vec{};
-  }
-#pragma GCC unroll 2
-  for (i64 k = 0; k < depth; ++k, a += a_step, b += width) {
-    const Vec left = load(b), right = load(b + kLanes);
+template <bool Pairs>
+constexpr i64 words_of(i64 numbers) { return Pairs ? (numbers + 1) / 2 : numbers; }
+
+// A matrix of words whose strides are free, so that it can be read transposed.
+struct Strided {
+  const float* at;
+  i64 row, step;
+
+  Strided from_row(i64 first) const { return {at + first * row, row, step}; }
+};
+
+template <bool Pairs, int Rows, int Vectors>
+INLINE void multiply_small_tile(Strided a, const float* b, float* c, i64 width, i64 words, bool add) {
+  Vec sums[Rows][Vectors];
+  UNROLLED for (int r = 0; r < Rows; ++r)
+    UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = add ? load(c + r * width + v * kLanes) : Vec{};
+  for (i64 k = 0; k < words; ++k, a.at += a.step, b += width) {
+    Vec right[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
     UNROLLED for (int r = 0; r < Rows; ++r) {
-      sums[r][0] += a[r * a_row] * left;
-      sums[r][1] += a[r * a_row] * right;
+      std::uint32_t word;  // as bits, since a pair may look like a NaN
+      std::memcpy(&word, a.at + r * a.row, 4);
+      const Vec left = (Vec)(word + Bits{});
+      UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = plus_product<Pairs>(sums[r][v], left, right[v]);
     }
   }
-  UNROLLED for (int r = 0; r < Rows; ++r) {
-    store(c + r * width, sums[r][0]);
-    store(c + r * width + kLanes, sums[r][1]);
+  UNROLLED for (int r = 0; r < Rows; ++r)
+    UNROLLED for (int v = 0; v < Vectors; ++v) store(c + r * width + v * kLanes, sums[r][v]);
+}
+
+// Takes the rows from `first` on, `Rows` at a time, and returns the first that is left. Fewer rows get wider tiles,
+// since a sum must wait several cycles for its last term.
+template <bool Pairs, int Rows, int Vectors>
+INLINE i64 multiply_small_rows(Strided a, const float* b, float* c, i64 first, i64 rows, i64 width, i64 words, bool add) {
+  const i64 end = rows - (rows - first) % Rows;
+  i64 x = 0;
+  for (; x + Vectors * kLanes <= width; x += Vectors * kLanes)
+    for (i64 r = first; r < end; r += Rows)
+      multiply_small_tile<Pairs, Rows, Vectors>(a.from_row(r), b + x, c + r * width + x, width, words, add);
+  for (; Vectors > 2 && x < width; x += kStrip)
+    for (i64 r = first; r < end; r += Rows)
+      multiply_small_tile<Pairs, Rows, 2>(a.from_row(r), b + x, c + r * width + x, width, words, add);
+  return end;
+}
+
+constexpr int kSmallRows = kLanes == 16 ? 8 : 6;
+
+// c[rows][width] = or += a[rows][words] b[words][width], where `width` is a multiple of kStrip.
+template <bool Pairs>
+__attribute__((noinline)) void multiply_words(Strided a, const float* b, float* c, i64 rows, i64 width, i64 words, bool add) {
+  i64 done = 0;
+  if (rows >= kSmallRows) done = multiply_small_rows<Pairs, kSmallRows, 2>(a, b, c, done, rows, width, words, add);
+  if (rows - done >= 4) done = multiply_small_rows<Pairs, 4, kLanes == 16 ? 4 : 2>(a, b, c, done, rows, width, words, add);
+  if (rows - done >= 2) done = multiply_small_rows<Pairs, 2, 4>(a, b, c, done, rows, width, words, add);
+  if (rows > done) multiply_small_rows<Pairs, 1, 8>(a, b, c, done, rows, width, words, add);
+}
+
+// Each word holds a lane of `first` and then the same lane of `second`.
+INLINE Vec zipped_pairs(Vec first, Vec second) {
+#if AVX512
+  const Bits lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (Vec)_mm512_permutexvar_epi16((__m512i)(lanes | (lanes + 16) << 16), (__m512i)to_pairs(first, second));
+#else
+  return to_pairs(first, second);  // never called
+#endif
+}
+
+// As `exp_lanes`. With `Pairs` the result is about to be rounded to bfloat16, and a shorter series gives it to 4e-6.
+template <bool Pairs>
+INLINE Vec exp_for(Vec x) {
+#if AVX512
+  if constexpr (Pairs) {
+    const Vec power = x * 1.44269504f, r = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    const Vec series = (((r * 0.01342690f + 0.05224213f) * r + 0.24128037f) * r + 0.69304482f) * r + 1.f;
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-70.f), _CMP_NLT_UQ), series, power);
+  }
+#endif
+  return exp_lanes(x);
+}
+
+// A vector of a row's numbers from `first` on, with zeros after the row's end.
+INLINE Vec load_within(const float* row, i64 first, i64 size) {
+  if (first + kLanes <= size) return load(row + first);
+#if AVX512
+  return _mm512_maskz_loadu_ps((1 << std::max<i64>(size - first, 0)) - 1, row + first);
+#else
+  return first < size ? load(row + first, size - first) : Vec{};
+#endif
+}
+
+template <bool Pairs>
+INLINE Vec load_words(const float* row, i64 word, i64 size, float factor = 1) {
+  if constexpr (!Pairs) return load_within(row, word, size) * factor;
+  else return to_pairs(load_within(row, 2 * word, size) * factor, load_within(row, 2 * word + kLanes, size) * factor);
+}
+
+// The three functions below copy `count` rows of `size` numbers, and `row_at(i)` gives a row.
+
+// to[i][word], where the depth runs along the rows. Rows are padded to whole vectors.
+template <bool Pairs, class RowAt>
+INLINE void copy_along(RowAt row_at, i64 count, i64 size, float* to, i64 stride) {
+  for (i64 i = 0; i < count; ++i) {
+    const float* row = row_at(i);
+    for (i64 word = 0; word < words_of<Pairs>(size); word += kLanes) store(to + i * stride + word, load_words<Pairs>(row, word, size));
   }
 }
 
-// c[rows][width] = or += a[rows][depth] b[depth][width]. The strides of `a` are free, so it can be read transposed.
-inline void multiply_floats(const float* a, i64 a_row, i64 a_step, const float* b, float* c, i64 rows, i64 width, i64 depth,
-                            bool add) {
-  for (i64 x = 0; x < width; x += kStrip) {
-    i64 r = 0;
-    for (; r + 6 <= rows; r += 6)
-      multiply_strip<6>(a + r * a_row, a_row, a_step, b + x, c + r * width + x, width, depth, add);
-    for (; r + 4 <= rows; r += 4)
-      multiply_strip<4>(a + r * a_row, a_row, a_step, b + x, c + r * width + x, width, depth, add);
-    for (; r < rows; ++r) multiply_strip<1>(a + r * a_row, a_row, a_step, b + x, c + r * width + x, width, depth, add);
+// to[word][column], where the depth runs down the rows. Rows are padded with zeros to `stride`.
+template <bool Pairs, class RowAt>
+INLINE void copy_across(RowAt row_at, i64 count, i64 size, float* to, i64 stride, float factor = 1) {
+  for (i64 i = 0; i < count; i += 1 + Pairs, to += stride) {
+    const bool has_next = Pairs && i + 1 < count;
+    const float *row = row_at(i), *next = row_at(i + has_next);
+    for (i64 x = 0; x < stride; x += kLanes) {
+      const Vec first = load_within(row, x, size) * factor;
+      if constexpr (Pairs) store(to + x, zipped_pairs(first, has_next ? load_within(next, x, size) * factor : Vec{}));
+      else store(to + x, first);
+    }
   }
 }
 
-// to[j][i] = from[i][j] * factor, in squares of four, which every instruction set can shuffle.
-inline void transpose(const float* from, i64 from_width, float* to, i64 to_width, i64 rows, i64 columns,
-                      float factor = 1) {
-  typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
-  const i64 whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
-  for (i64 i = 0; i < whole_rows; i += 4)
-    for (i64 j = 0; j < whole_columns; j += 4) {
-      Four square[4];
-      UNROLLED for (int r = 0; r < 4; ++r) square[r] = *(const Four*)(from + (i + r) * from_width + j) * factor;
-      UNROLLED for (int round = 0; round < 2; ++round) {
-        const Four a = square[0], b = square[1], c = square[2], d = square[3];
-        square[0] = Four{a[0], c[0], a[1], c[1]}, square[1] = Four{a[2], c[2], a[3], c[3]};
-        square[2] = Four{b[0], d[0], b[1], d[1]}, square[3] = Four{b[2], d[2], b[3], d[3]};
+// to[word][i], where the depth runs along the rows. It writes whole squares, and zeros for the rows beyond `count`.
+template <bool Pairs, class RowAt>
+INLINE void copy_turned(RowAt row_at, i64 count, i64 size, float* to, i64 stride, float factor = 1) {
+  for (i64 first = 0; first < count; first += kLanes)
+    for (i64 word = 0; word < words_of<Pairs>(size); word += kLanes) {
+      Vec square[kLanes];
+      if (first + kLanes <= count && (word + kLanes) * (1 + Pairs) <= size) {
+        UNROLLED for (i64 i = 0; i < kLanes; ++i)
+          square[i] = load_words<Pairs>(row_at(first + i) + word * (1 + Pairs), 0, kStrip, factor);
+      } else {
+#pragma GCC unroll 1
+        for (i64 i = 0; i < kLanes; ++i)
+          square[i] = first + i < count ? load_words<Pairs>(row_at(first + i), word, size, factor) : Vec{};
       }
-      UNROLLED for (int r = 0; r < 4; ++r) *(Four*)(to + (j + r) * to_width + i) = square[r];
+      store_square(square, to + word * stride + first, stride, true);
     }
-  for (i64 i = 0; i < rows; ++i)
-    for (i64 j = i < whole_rows ? whole_columns : 0; j < columns; ++j)
-      to[j * to_width + i] = from[i * from_width + j] * factor;
+}
+
+inline auto rows_from(const float* first, i64 stride) {
+  return [=](i64 i) { return first + i * stride; };
+}
+
+// A head's rows lie too far apart for the CPU to foresee.
+INLINE void prefetch_row(const float* row, i64 size) {
+  for (i64 i = 0; i < size; i += 16) __builtin_prefetch(row + i, 0, 2);
+}
+
+// body(pairs), with whether to multiply in bfloat16 as a constant.
+template <class Body>
+INLINE void with_pairs([[maybe_unused]] bool in_bfloat16, Body body) {
+#if AVX512
+  if (in_bfloat16) return body(std::true_type());
+#endif
+  body(std::false_type());
 }
 
 // Zeroed floats, aligned for whole-vector loads.
