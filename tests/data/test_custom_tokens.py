@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from paddle_post import SFTModelArgument
 from paddle_post.common.errors import InputError
@@ -235,10 +235,48 @@ def test_remembering_words_changes_no_id_and_no_mask(sft, tmp_path, smol_folder,
         backend.train_from_iterator([random_text(rng) for _ in range(2000)], trainer)
         folder = write_tokenizer(tmp_path / "model")
         backend.save(str(folder / "tokenizer.json"))
-    cached, direct = (configured(folder, chat_template="vicuna") for _ in range(2))
+    assert_the_cache_changes_nothing(sft, rng, folder, "vicuna", is_cached)
+
+
+def assert_the_cache_changes_nothing(sft, rng, folder, template, is_cached=True):
+    cached, direct = (configured(folder, chat_template=template) for _ in range(2))
     direct.vocabulary.word_cache = None
     assert (cached.vocabulary.word_cache is not None) == is_cached
     rows = [{"messages": chat(*(random_text(rng) for _ in range(4)))} for _ in range(400)]
     first = sft(rows, cached)
     Path(first.folder / "manifest.json").unlink()
     assert (sft(rows, direct).fingerprint, len(first)) == (first.fingerprint, 400)
+
+
+SPACE = "\u2581"
+PREPEND, REPLACE = normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)
+SENTENCEPIECE_STYLES = {  # the normalizer, the pre-tokenizer and the options of the added tokens
+    "llama2": (normalizers.Sequence([PREPEND, REPLACE]), None, {}),
+    "normalized_tokens": (normalizers.Sequence([PREPEND, REPLACE]), None, {"normalized": True}),
+    "phi3": (normalizers.Sequence([PREPEND, REPLACE]), None, {"rstrip": True}),
+    "gemma": (REPLACE, pre_tokenizers.Split(" ", "merged_with_previous"), {}),
+    "mistral": (None, pre_tokenizers.Metaspace(SPACE, "first", split=False), {}),
+    "legacy": (None, pre_tokenizers.Metaspace(SPACE, "always", split=False), {"lstrip": True}),
+    "split": (None, pre_tokenizers.Metaspace(SPACE, "always", split=True), {}),
+}
+
+
+@pytest.mark.parametrize("style", SENTENCEPIECE_STYLES)
+@pytest.mark.parametrize("gap", ["", " "])
+def test_remembering_sentencepiece_words_changes_no_id_and_no_mask(sft, tmp_path, style, gap):
+    rng, trained = random.Random(0), Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace(SPACE)
+    texts = [random_text(rng).replace("中", "").replace("\0", "") for _ in range(2000)]
+    trained.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=200, show_progress=False))
+    model = json.loads(trained.to_str())["model"]
+    merges = [("!", SPACE), (SPACE, SPACE), *map(tuple, model["merges"])]  # the first reaches past a word's end
+    pieces = [*model["vocab"], "!" + SPACE, SPACE * 2, *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    backend.normalizer, backend.pre_tokenizer, options = SENTENCEPIECE_STYLES[style]
+    options = {"special": True, "normalized": False, **options}
+    backend.add_tokens([AddedToken(text, **options) for text in ("<s>", "</s>", "<|user|>", "<|assistant|>")])
+    backend.add_tokens([AddedToken(text, normalized=False) for text in ("\n\n", "3 cat")])
+    folder = write_tokenizer(tmp_path / "model")
+    backend.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}GAP<|{{ m.role }}|>GAP{{ m.content }}GAP</s>{% endfor %}".replace("GAP", gap)
+    assert_the_cache_changes_nothing(sft, rng, folder, template)

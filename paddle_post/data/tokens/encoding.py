@@ -86,7 +86,8 @@ class SampleEncoder:
                 for index, (path, _) in enumerate(paths)
                 if not path.quotes_control and len(path.text) <= HUGE_CHARACTERS and cache.accepts(path.text)
             ]
-            for index, tokens in zip(plain, _encode_by_words(cache, [paths[i][0] for i in plain]), strict=True):
+            by_words = _encode_by_words(cache, self.vocabulary.is_control, [paths[i][0] for i in plain])
+            for index, tokens in zip(plain, by_words, strict=True):
                 encoded[index] = tokens
         rest = [index for index, tokens in enumerate(encoded) if tokens is None]
         for index, with_offsets in zip(rest, self.with_offsets([paths[i][0] for i in rest]), strict=True):
@@ -137,27 +138,23 @@ def _groups(paths: Sequence[_SamplePath]) -> Iterator[Sequence[_SamplePath]]:
         yield paths[first:]
 
 
-def _encode_by_words(cache: WordCache, paths: Sequence[TextPath]) -> list[TokenPath | None]:
-    """Tokenise and mark a batch at once, using byte offsets. A path gives None if its tokens miss some of its bytes."""
+def _encode_by_words(cache: WordCache, is_control: np.ndarray, paths: Sequence[TextPath]) -> list[TokenPath | None]:
+    """Tokenise a batch at once, and mark it as `_mark` does. A path gives None if its tokens miss some of its text."""
     if not paths:
         return []
-    ids, ends = cache.encode([path.text for path in paths])
-    sizes = [len(path.text) if path.text.isascii() else len(path.text.encode()) for path in paths]
-    starts = [0, *accumulate(sizes)]
+    ids, lengths, ends = cache.encode([path.text for path in paths])
+    starts = [0, *accumulate(len(path.text) for path in paths)]
     if not len(ends) or ends[-1] != starts[-1]:  # a vocabulary may have no token for some rare bytes
-        half = len(paths) // 2
-        return _encode_by_words(cache, paths[:half]) + _encode_by_words(cache, paths[half:]) if half else [None]
-    edges = np.array(
-        [
-            start + (edge if size == len(path.text) else len(path.text[:edge].encode()))
-            for path, start, size in zip(paths, starts, sizes, strict=False)
-            for span in path.scored
-            for edge in span
-        ]
-    )
+        halves = paths[: len(paths) // 2], paths[len(paths) // 2 :]
+        return [one for half in halves for one in _encode_by_words(cache, is_control, half)] if halves[0] else [None]
+    spans = [(at + start, at + end) for path, at in zip(paths, starts, strict=False) for start, end in path.scored]
+    opening, closing = np.array(spans, np.int64).reshape(-1, 2).T
+    token_starts = ends - lengths
+    first, last = ends.searchsorted(opening, "right"), token_starts.searchsorted(closing)
+    first += is_control[ids.take(first, mode="clip")] & (token_starts.take(first, mode="clip") < opening)
     changes = np.zeros(len(ids) + 1, np.int8)
-    np.add.at(changes, ends.searchsorted(edges[::2], "right"), 1)
-    np.add.at(changes, ends.searchsorted(edges[1::2], "left") + 1, -1)
+    np.add.at(changes, np.minimum(first, last), 1)
+    np.add.at(changes, last, -1)
     scored = changes[:-1].cumsum(dtype=np.int8) > 0
     bounds = ends.searchsorted(starts, "right").tolist()
     scored[bounds[:-1]] = False
