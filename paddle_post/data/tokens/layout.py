@@ -47,6 +47,17 @@ def is_structured(turn: Message) -> bool:
     return bool(turn.reasoning or turn.tool_calls)
 
 
+def _is_plain(turn: Message) -> bool:
+    return bool(turn.content.strip()) and not is_structured(turn)
+
+
+def missing_part(turn: Message, text: str) -> str | None:
+    """Name the first part of a reply that the text lacks, apart from white space."""
+    shown = "".join(text.split())
+    parts = [("reasoning", turn.reasoning), ("text", turn.content), *(("tool call", c.name) for c in turn.tool_calls)]
+    return next((name for name, part in parts if "".join(part.split()) not in shown), None)
+
+
 class TemplateLayout:
     def __init__(
         self, template: ChatTemplate, date: datetime.date, added_tokens: Iterable[str], eos: str | None
@@ -64,8 +75,7 @@ class TemplateLayout:
 
     def _frames(self, roles: tuple[Role, ...], context: str) -> list[str] | None:
         blanks = tuple(Message(role, _PLACEHOLDER.format(i)) for i, role in enumerate(roles))
-        parts = _PLACEHOLDERS.split(self.dialect.render(blanks, TemplateInputs(*json.loads(context or "[]"))))
-        return parts[::2] if parts[1::2] == [str(i) for i in range(len(roles))] else None
+        return _frames_in(self.dialect.render(blanks, TemplateInputs(*json.loads(context or "[]"))), range(len(roles)))
 
     def render(self, turns: Turns, context: TemplateInputs) -> Rendered:
         text, frames = self.dialect.render(turns, context), None
@@ -74,20 +84,36 @@ class TemplateLayout:
             frames = self.frames(roles, context)
         return Rendered(turns, context, text, _fit_frames(text, frames, turns) if frames else None)
 
-    def is_same_when_last(self, whole: Rendered, index: int) -> bool:
-        """Return whether the frames show that later turns leave this one unchanged, which saves rendering it again."""
+    def span_by_frames(self, whole: Rendered, index: int) -> Span | None:
+        """Return a reply's span if the frames show that later turns leave it unchanged, which saves rendering it."""
         if whole.spans is None:
-            return False
+            return None
         roles, end = tuple([turn.role for turn in whole.turns]), self.turn_end
         later, as_last = self.frames(roles, whole.context), self.frames(roles[: index + 1], whole.context)
         if not later or not as_last or as_last[:-1] != later[: index + 1] or not later[index + 1].startswith(end.text):
-            return False
-        return as_last[-1].startswith(end.text) or (end.opens_next_role and not as_last[-1].strip())
+            return None
+        if not (as_last[-1].startswith(end.text) or (end.opens_next_role and not as_last[-1].strip())):
+            return None
+        return self.reply_start(whole.text, whole.spans[index][0]), whole.spans[index][1] + len(end.text)
 
     def message_spans(self, rendered: Rendered, notes: set[str]) -> tuple[Span, ...]:
         """Return each message's span, and add the template's changes to `notes`. A lost message is refused."""
+        spans = rendered.spans or self._spans_between_structured(rendered)
         # Without frames, the template moves the messages or depends on their content, such as a reply's reasoning.
-        return rendered.spans or tuple(self._locate(rendered, i, notes) for i in range(len(rendered.turns)))
+        return spans or tuple(self._locate(rendered, i, notes) for i in range(len(rendered.turns)))
+
+    def _spans_between_structured(self, rendered: Rendered) -> tuple[Span, ...] | None:
+        """Locate all plain messages with one rendering, in which calls and reasoning are part of the frames."""
+        turns = list(rendered.turns)
+        plain = {index: turn for index, turn in enumerate(turns) if _is_plain(turn)}
+        for index, turn in plain.items():
+            turns[index] = turn._replace(content=_PLACEHOLDER.format(index), is_data=False)
+        with suppress(TemplateRefusal):
+            frames = _frames_in(self.dialect.render(tuple(turns), rendered.context), plain)
+            if frames and (spans := _fit_frames(rendered.text, frames, tuple(plain.values()))):
+                found = dict(zip(plain, spans, strict=True))
+                return tuple(found.get(index, NO_SPAN) for index in range(len(turns)))
+        return None
 
     def last_reply(self, rendered: Rendered, notes: set[str]) -> tuple[str, Span]:
         """Return the text, with an end marker added if needed, and the span of its last turn including that marker."""
@@ -137,7 +163,7 @@ class TemplateLayout:
     def _locate(self, rendered: Rendered, index: int, notes: set[str]) -> Span:
         text, turn = rendered.text, rendered.turns[index]
         role, content = turn.role, turn.content
-        if not content.strip() or is_structured(turn):
+        if not _is_plain(turn):
             return NO_SPAN
         before, after = self._around(rendered, index)
         if turn.is_data and not text.startswith(before):  # the template puts quotes around text, as on the placeholder
@@ -183,11 +209,8 @@ class TemplateLayout:
         else:
             rest = after.removeprefix(closing.text)
             end = len(text.removesuffix(rest).rstrip())
-        shown = "".join(text[start:end].split())
-        parts = {"reasoning": turn.reasoning, "text": turn.content}
-        for name, part in [*parts.items(), *(("tool call", call.name) for call in turn.tool_calls)]:
-            if "".join(part.split()) not in shown:
-                raise TemplateRefusal(f"leaves out the {name} of turn {len(turns)} (assistant)")
+        if name := missing_part(turn, text[start:end]):
+            raise TemplateRefusal(f"leaves out the {name} of turn {len(turns)} (assistant)")
         return text, (start, end)
 
     def reply_text(self, turns: Turns, context: TemplateInputs) -> str:
@@ -242,6 +265,11 @@ def shared_start(*texts: str) -> str:
     return shared[: found.start()] if found else shared
 
 
+def _frames_in(text: str, numbers: Iterable[int]) -> list[str] | None:
+    parts = _PLACEHOLDERS.split(text)
+    return parts[::2] if parts[1::2] == list(map(str, numbers)) else None
+
+
 def _fit_frames(text: str, frames: Sequence[str], messages: Turns) -> tuple[Span, ...] | None:
     """Return the messages' spans if the text is exactly the frames around them, trimmed or not. Else return None."""
     if not text.startswith(frames[0]):
@@ -250,7 +278,8 @@ def _fit_frames(text: str, frames: Sequence[str], messages: Turns) -> tuple[Span
     for turn, frame in zip(messages, frames[1:], strict=True):
         shown = turn.content
         if not text.startswith(shown + frame, position):
-            for shown in (turn.content.strip(), turn.content.lstrip(), turn.content.rstrip()):
+            escaped = [json_text(shown)[1:-1]] if turn.role == "tool" and not turn.is_data else []
+            for shown in (turn.content.strip(), turn.content.lstrip(), turn.content.rstrip(), *escaped):
                 if text.startswith(shown + frame, position):
                     break
             else:

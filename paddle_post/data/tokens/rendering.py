@@ -9,6 +9,7 @@ from typing import Any
 
 from paddle_post.data.conversation import NO_CONTEXT, InvalidRow, Message, TemplateInputs, ToolCall, Turns, json_text
 from paddle_post.data.tokens import thoughts
+from paddle_post.data.tokens.alike_replies import spans_of_alike
 from paddle_post.data.tokens.layout import NO_SPAN, Rendered, Span, TemplateLayout, is_structured
 from paddle_post.data.tokens.prerendered import Prerendered
 from paddle_post.data.tokens.template import TemplateRefusal
@@ -59,6 +60,7 @@ class Renderer:
         spans = layout.message_spans(whole, notes)
         last = self._path(layout, whole)
         paths = [last]
+        alike = spans_of_alike(whole, spans, lambda index: _span_in_whole(layout, whole, index, notes))
         elsewhere: list[int] = []  # turns that the last path must not score with the inputs
         for index in range(len(turns) - 1, -1, -1):
             if not turns[index].trained:
@@ -68,9 +70,8 @@ class Renderer:
             elif index == len(turns) - 1:
                 last.text, span = layout.last_reply(whole, notes)
                 last.scored.append(span)
-            elif layout.is_same_when_last(whole, index):
-                start, end = spans[index]
-                last.scored.append((layout.reply_start(whole.text, start), end + len(layout.turn_end.text)))
+            elif known := alike.get(index) or layout.span_by_frames(whole, index):
+                last.scored.append(known)
             else:
                 as_last = layout.render(turns[: index + 1], context)
                 text, span = layout.last_reply(as_last, notes)
@@ -150,8 +151,7 @@ class Renderer:
             return start, end + len(layout.turn_end.text) * whole.text.startswith(layout.turn_end.text, end)
         if not is_structured(whole.turns[index]):
             return NO_SPAN
-        text, span = layout.last_reply(layout.render(whole.turns[: index + 1], whole.context), set())
-        if whole.text.startswith(text[: span[1]]):
+        if span := _span_in_whole(layout, whole, index, set()):
             return span
         if not whole.turns[index].trained:
             raise TemplateRefusal(f"moves turn {index + 1}, so its mask cannot be kept", "Turn train_on_inputs off")
@@ -184,6 +184,14 @@ class Renderer:
         if isinstance(value, Message | ToolCall | TemplateInputs):
             return type(value)(*map(self._disguised, value))
         return type(value)(map(self._disguised, value)) if isinstance(value, list | tuple) else value
+
+
+def _span_in_whole(layout: TemplateLayout, whole: Rendered, index: int, notes: set[str]) -> Span | None:
+    """Return a reply's span, unless later turns change how the conversation is written up to its end."""
+    if span := layout.span_by_frames(whole, index):
+        return span
+    text, span = layout.last_reply(layout.render(whole.turns[: index + 1], whole.context), notes)
+    return span if whole.text.startswith(text[: span[1]]) else None
 
 
 def _needs_adapting(turn: Message) -> bool:
