@@ -10,15 +10,15 @@ from typing import Any
 
 import yaml
 from lm_eval.tasks import TaskManager
-from lm_eval.tasks._index import Entry, Kind, TaskIndex
+from lm_eval.tasks._index import Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from paddle_post.common.config_limits import LimitedLoader, read_limited
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
+from paddle_post.evaluation.harness_index import HarnessIndex, Index
 
 _SUITES = Path(__file__).parent / "suites"
-Index = dict[str, Entry]
 
 
 def load_tasks(specs: Sequence[str], folders: Sequence[Path], allows_code: bool) -> dict[str, Any]:
@@ -62,20 +62,36 @@ def find_tasks(specs: Sequence[str], folders: Sequence[Path]) -> tuple[TaskManag
     manager = TaskManager(include_path=[_SUITES, *folders], include_defaults=False)
     index = manager.task_index
     patterns = [_add_file(Path(spec).expanduser(), index) if _is_file_name(spec) else spec for spec in specs]
-    # The harness has thousands of task files, which take a quarter of a minute to read.
     if any(_missing(pattern, index) for pattern in patterns):
-        logger.info("Reading the harness's list of tasks.")
+        _add_from_harness(patterns, index)
+    if any(_missing(name, index) for pattern in patterns for name in _matches(pattern, index)):
+        logger.info("Reading the harness's list of tasks.")  # for the names that are near
         index.update(TaskManager().task_index | index)
 
     names = []
     for pattern in patterns:
-        matches = [pattern] if pattern in index else sorted(fnmatch.filter(index, pattern))
-        for unknown in (name for match in matches or [pattern] for name in _missing(match, index)):
+        matches = _matches(pattern, index)
+        for unknown in (name for match in matches for name in _missing(match, index)):
             near = difflib.get_close_matches(unknown, index, 3)
             hint = f"Did you mean {' or '.join(near)}?" if near else "`lm-eval ls tasks` lists the harness's."
             raise InputError(f"--tasks: there is no task {unknown!r}. {hint} For a custom task, give its YAML file.")
         names += matches
     return manager, list(dict.fromkeys(names))
+
+
+def _matches(pattern: str, index: Index) -> list[str]:
+    return [pattern] if pattern in index else sorted(fnmatch.filter(index, pattern)) or [pattern]
+
+
+def _add_from_harness(patterns: Sequence[str], index: Index) -> None:
+    """Adds the harness's tasks that the patterns match, and their members, unless `index` has those names."""
+    harness, wanted, asked = HarnessIndex(), set(patterns), set[str]()
+    while wanted:
+        index.update(harness.entries(wanted) | index)
+        asked |= wanted
+        names = (name for pattern in patterns for name in _matches(pattern, index))
+        configs = (config for name in names for config in _configs(name, index))
+        wanted = {str(one.get("missing") or one.get("group") or one.get("task")) for one in configs} - asked
 
 
 def describe(error: Exception) -> str:
