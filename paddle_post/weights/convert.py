@@ -121,6 +121,7 @@ def _convert_model(folder: Path, export: Export, options: ConvertOptions) -> str
     else:
         write_json(export.folder / "config.json", saved_config(raw, dtype))
         tensors, form = model.export_form()
+        export = replace(export, has_digests=bool(state))
         digests = export.safetensors("model", tensors, dtype, form)
         if state:
             _finish_checkpoint(folder, state, export, digests)
@@ -231,7 +232,7 @@ def _convert_adapter(config_path: Path, named: NamedModel, export: Export, optio
     lora, spec, dtype = found.lora, found.spec, options.dtype or found.stored.dtype
     from_paddlenlp = config_path.name != hub.PEFT_CONFIG
     state = _state(folder, spec, lora.tensor_shapes(spec), found.stored.dtype, from_paddlenlp, options)
-    export = Export(export.folder, export.paddlenlp, math.inf)  # peft reads no shards
+    export = Export(export.folder, export.paddlenlp, math.inf, bool(state))  # peft reads no shards
     if export.paddlenlp:
         write_json(export.folder / "config.json", config_to_paddlenlp(trained_config(spec, raw), spec, where))
         if spec != base:

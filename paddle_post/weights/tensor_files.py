@@ -50,9 +50,11 @@ class StoredTensor:
     def read(self, region: Region = ()) -> np.ndarray:
         if not self.is_readable:
             raise InputError(f"{self.path} holds {self.dtype} tensors. Give a model in float32, bfloat16 or float16.")
-        # Mapped for this read alone, so that the file's pages don't add up in our memory.
-        stored = np.memmap(self.path, _NUMPY_TYPES[self.dtype], "r", self.offset, self.shape)[region]
-        return np.array(stored, np.float32)
+        return np.array(self.mapped()[region], np.float32)
+
+    def mapped(self) -> np.ndarray:
+        """The numbers in their stored type. Map them for each read, so that the pages don't add up in our memory."""
+        return np.asarray(np.memmap(self.path, _NUMPY_TYPES[self.dtype], "r", self.offset, self.shape))
 
 
 def read_file(path: Path) -> dict[str, StoredTensor]:
@@ -172,6 +174,7 @@ class TensorWriter:
         dtype: str = "F32",
         kind: str = "pt",
         form: FileForm = PLAIN_FORM,
+        has_digest: bool = True,
     ) -> None:
         entries = {}
         for name, shape in shapes.items():
@@ -192,7 +195,8 @@ class TensorWriter:
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         self.path, self.digest, self._form, self._bytes_left = path, "", form, 8 + len(text) + end
-        self._dtype, self._pending, self._hash = dtype, list(shapes.items())[::-1], hashlib.sha256()
+        self._dtype, self._pending = dtype, list(shapes.items())[::-1]
+        self._hash = hashlib.sha256() if has_digest else None
         path.write_bytes(b"")
         self._append(len(text).to_bytes(8, "little") + text)
         self._finish_if_whole()
@@ -217,14 +221,15 @@ class TensorWriter:
             )
 
     def _append(self, data: bytes | memoryview) -> None:
-        self._hash.update(data)
+        if self._hash:
+            self._hash.update(data)
         try:
             with self.path.open("ab") as file:
                 self._bytes_left -= file.write(data)
                 if not self._bytes_left:
                     file.flush()
                     os.fsync(file.fileno())
-                    self.digest = self._hash.hexdigest()
+                    self.digest = self._hash.hexdigest() if self._hash else ""
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
 
