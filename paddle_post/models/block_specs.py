@@ -105,12 +105,16 @@ class BlockSpec:
     """A block's weights are its fields that are parts or blocks. `blocks.py` or `mixers.py` computes it."""
 
     def parts(self) -> list[Part]:
+        return list(self._parts)
+
+    def linears(self) -> list[LinearSpec]:
+        return [part for part in self._parts if isinstance(part, LinearSpec)]
+
+    @cached_property
+    def _parts(self) -> list[Part]:
         values = (getattr(self, field.name) for field in fields(self))
         nested = (value.parts() if isinstance(value, BlockSpec) else [value] for value in values)
         return [value for group in nested for value in group if isinstance(value, Part)]
-
-    def linears(self) -> list[LinearSpec]:
-        return [part for part in self.parts() if isinstance(part, LinearSpec)]
 
     def split_sizes(self) -> dict[str, int]:
         """What the number of tensor ranks must divide, by its name in a message."""

@@ -159,6 +159,7 @@ class ModelSpec:
             return shapes | {SCORE: self.score.shape}
         return shapes if self.tied else shapes | {HEAD: shapes[EMBEDDING]}
 
+    @cached_property
     def split_sizes(self) -> list[tuple[str, int]]:
         blocks = (block for layer in self.layers for block in (layer.mixer, layer.feed_forward))
         return list(dict.fromkeys(size for block in blocks for size in block.split_sizes().items()))

@@ -129,9 +129,9 @@ def choose_layout(settings: Settings, spec: ModelSpec, ranks: int) -> Layout:
 
 
 def split_fault(spec: ModelSpec, degree: int) -> str | None:
-    if all(size % degree == 0 for _, size in spec.split_sizes()):
+    if all(size % degree == 0 for _, size in spec.split_sizes):
         return None
-    sizes = ", ".join(f"{size} {name}" for name, size in spec.split_sizes())
+    sizes = ", ".join(f"{size} {name}" for name, size in spec.split_sizes)
     return f"tensor_parallel_degree {degree} must divide the model's {sizes}."
 
 
