@@ -1,55 +1,164 @@
-// Products of a few rows with a weight, as in decoding.
+// Products of a few rows with a weight, as in decoding. The weight is read once, from start to end, and is fetched from
+// memory well ahead of the arithmetic, so that the two overlap.
 #include "few_rows.h"
 
 namespace {
 
-// Dot products of `Rows` rows with four of the weight's rows, which are read in place, at the speed of memory.
+constexpr i64 kAhead = 2048;                    // bytes, beyond the tile that is being read
+constexpr int kVectors = kLanes == 16 ? 4 : 2;  // a tile's side, in rows or in vectors of rows
+constexpr i64 kStrip = 48;                      // of the weight's rows: a multiple of every tile's and of a vector
+constexpr i64 kMostDotted = 8, kMostRows = 32 * kVectors;
+
+INLINE void fetch(const char* address) { __builtin_prefetch(address, 0, 3); }
+
+// body(begin, end) over the weight's rows. Threads get long runs, because the start of a run is not fetched ahead.
+template <class Body>
+void in_runs(const Matrix& w, Body body) {
+  const i64 runs = thread_count * (1 + w.rows * w.columns / thread_count / (1 << 20));
+  parallel_blocks(w.rows, round_up((w.rows + runs - 1) / runs, kStrip), body);
+}
+
+// Lane i of the result is the sum of the lanes of vector i.
+template <int Count>
+INLINE Vec sums_of_lanes(const Vec* vectors) {
+  if constexpr (Count == 1) return vectors[0];
+  else {
+    constexpr auto lanes = std::make_index_sequence<kLanes>();
+    Vec halved[Count / 2];
+    UNROLLED for (int i = 0; i < Count / 2; ++i)
+      halved[i] = interleaved<0>(vectors[i], vectors[i + Count / 2], lanes) + interleaved<kLanes / 2>(vectors[i], vectors[i + Count / 2], lanes);
+    return sums_of_lanes<Count / 2>(halved);
+  }
+}
+
+// Dot products of `Rows` rows with four of the weight's rows. Each is left in a vector's lanes, in sums[row][column].
 template <Form F, bool Pairs, int Rows>
-void dot_tile(const float* x, i64 x_stride, const Matrix w, i64 first, i64 words, const Result& c) {
+void dot_tile(const float* x, i64 x_stride, const Matrix w, i64 first, i64 words, Vec (*to)[kLanes], i64 column) {
+  constexpr i64 kNumbers = kLanes * (1 + Pairs);
+  const i64 bytes = w.address<F>(4 * kNumbers) - w.address<F>(0);  // that a step reads
+  const char* ahead = w.address<F>((first + 4) * w.columns) + kAhead;
   Vec sums[Rows][4] = {};
   const auto step = [&](i64 k, auto inside) __attribute__((always_inline)) {
+    UNROLLED for (i64 line = 0; line < bytes; line += 64) fetch(ahead + line);
+    ahead += bytes;
     UNROLLED for (int j = 0; j < 4; ++j) {
-      __builtin_prefetch(w.address<F>((first + 4 + j) * w.columns + k * (1 + Pairs)));
       const Vec right = words_along<F, Pairs, inside>(w, first + j, k);
       UNROLLED for (int r = 0; r < Rows; ++r) sums[r][j] = plus_product<Pairs>(sums[r][j], load(x + r * x_stride + k), right);
     }
   };
   i64 k = 0;
-  for (; first + 4 <= w.rows && (k + kLanes) * (1 + Pairs) <= w.columns; k += kLanes) step(k, std::true_type());
+  for (; first + 4 <= w.rows && k * (1 + Pairs) + kNumbers <= w.columns; k += kLanes) step(k, std::true_type());
   for (; k < words; k += kLanes) step(k, std::false_type());
-  UNROLLED for (int r = 0; r < Rows; ++r) {
-    float totals[4];
-    UNROLLED for (int j = 0; j < 4; ++j) totals[j] = sum_lanes(sums[r][j]);
-    for (i64 j = 0; j < std::min<i64>(4, w.rows - first); ++j) {
-      float& to = c.at[r * c.stride + first + j];
-      const float sum = c.adds ? to + totals[j] : totals[j];
-      to = c.rounds ? nearest_bfloat16(splat(sum))[0] : sum;
-    }
-  }
+  UNROLLED for (int r = 0; r < Rows; ++r)
+    UNROLLED for (int j = 0; j < 4; ++j) to[r][column + j] = sums[r][j];
 }
 
+// For the fewest rows, a vector holds a run of one row's words.
 template <bool Pairs>
-void multiply_in_place(Operand a, Operand b, i64 depth, const Result c) {
+void multiply_by_dots(Operand a, const Matrix& w, i64 words, const Result c) {
   static thread_local Scratch scratch;
-  constexpr int kMost = kLanes == 16 ? 4 : 2;
-  const i64 words = Pairs ? (depth + 1) / 2 : depth, stride = round_up(words, 16);
+  const i64 stride = round_up(words, 16);
   float* x = scratch.floats(round_up(c.rows, kLanes) * stride);
   pack<Pairs>(a, {0, c.rows}, {0, words}, by_lines(x, stride));
-  with_form(b.matrix.form, [&](auto form) {
-    parallel_blocks(c.columns, 96, [&](i64 begin, i64 end) {
-      for (i64 first = begin; first < end; first += 4)
-        for (i64 row = 0, count; row < c.rows; row += count) {
-          count = c.rows - row >= kMost ? kMost : std::min<i64>(c.rows - row, 2);
-          const auto tile = count == 1 ? dot_tile<form, Pairs, 1> : count == 2 ? dot_tile<form, Pairs, 2> : dot_tile<form, Pairs, kMost>;
-          tile(x + row * stride, stride, b.matrix, first, words, {c.at + row * c.stride, c.stride, count, c.columns, c.adds, c.rounds});
-        }
+  with_form(w.form, [&](auto form) {
+    in_runs(w, [&](i64 begin, i64 end) {
+      Vec sums[kMostDotted][kLanes];
+      for (i64 first = begin; first < end; first += kLanes) {
+        for (i64 column = 0; column < kLanes; column += 4)
+          for (i64 row = 0, count; row < c.rows; row += count) {
+            count = c.rows - row >= kVectors ? kVectors : std::min<i64>(c.rows - row, 2);
+            const auto tile = count == 1 ? dot_tile<form, Pairs, 1> : count == 2 ? dot_tile<form, Pairs, 2> : dot_tile<form, Pairs, kVectors>;
+            tile(x + row * stride, stride, w, first + column, words, sums + row, column);
+          }
+        for (i64 row = 0; row < c.rows; ++row)
+          each_vector(std::min(kLanes, end - first), VECTOR_BODY(, n) { c.put(sums_of_lanes<kLanes>(sums[row]), row, first, n); });
+      }
     });
   });
 }
 
+// A strip of the weight's rows as words, and the memory that is to be fetched while they are multiplied.
+struct Strip {
+  const float* words;
+  i64 stride;
+  const char* ahead;
+  i64 word_bytes;  // how far `ahead` moves for each word of each row
+};
+
+// to[weight's row][vector] = the strip times `Vectors` vectors of rows, which are packed as [word][row].
+template <bool Pairs, int Vectors>
+void broadcast_strip(const float* rows, i64 words, const Strip strip, Vec (*to)[kVectors]) {
+  constexpr int kTile = Vectors == 1 ? 12 : Vectors == kVectors ? 6 : 8;
+  const char* ahead = strip.ahead;
+  for (i64 first = 0; first < kStrip; first += kTile) {
+    Vec sums[kTile][Vectors] = {};
+    const float *x = rows, *w = strip.words + first * strip.stride;
+    for (i64 k = 0; k < words; ++k, ++w, x += Vectors * kLanes, ahead += kTile * strip.word_bytes) {
+      fetch(ahead);
+      Vec left[Vectors];
+      UNROLLED for (int v = 0; v < Vectors; ++v) left[v] = load(x + v * kLanes);
+      UNROLLED for (int j = 0; j < kTile; ++j) {
+        std::uint32_t word;  // as bits, since a pair may look like a NaN
+        std::memcpy(&word, w + j * strip.stride, 4);
+        UNROLLED for (int v = 0; v < Vectors; ++v) sums[j][v] = plus_product<Pairs>(sums[j][v], left[v], (Vec)(word + Bits{}));
+      }
+    }
+    UNROLLED for (int j = 0; j < kTile; ++j)
+      UNROLLED for (int v = 0; v < Vectors; ++v) to[first + j][v] = sums[j][v];
+  }
+}
+
+// For more rows, a vector holds one word of several rows. Only those rows and the result are transposed, never the weight.
+template <bool Pairs>
+void multiply_by_broadcasts(Operand a, const Matrix& w, i64 words, const Result c) {
+  static thread_local Scratch left_scratch, strip_scratch;
+  constexpr i64 kGroup = kVectors * kLanes;
+  const i64 stride = round_up(words, 16);
+  const auto rows_from = [&](i64 row) { return std::min(kGroup, round_up(c.rows - row, kLanes)); };
+  float* x = left_scratch.floats(round_up(c.rows, kLanes) * stride);
+  for (i64 row = 0; row < c.rows; row += kGroup)
+    pack<Pairs>(a, {row, std::min(c.rows, row + kGroup)}, {0, words}, by_words(x + row * stride, rows_from(row)));
+  const bool holds_words = Pairs ? w.form == kBfloat16 && w.columns % 2 == 0 : w.form == kFloat32;
+  in_runs(w, [&](i64 begin, i64 end) {
+    for (i64 first = begin; first < end; first += kStrip) {
+      Strip strip;
+      if (holds_words && first + kStrip <= end) {
+        const float* at = static_cast<const float*>(w.data) + first * words;
+        strip = {at, words, reinterpret_cast<const char*>(at + 12 * words) + kAhead, 4};
+      } else {
+        float* copy = strip_scratch.floats(kStrip * (stride | 16));
+        pack<Pairs>({w, true}, {first, first + kStrip}, {0, words}, by_lines(copy, stride | 16));
+        with_form(w.form, [&](auto form) {
+          strip = {copy, stride | 16, w.address<form>((first + kStrip) * w.columns), w.address<form>(1 + Pairs) - w.address<form>(0)};
+        });
+      }
+      for (i64 row = 0; row < c.rows; row += kGroup) {
+        Vec sums[kStrip][kVectors];
+        const i64 vectors = rows_from(row) / kLanes;
+        const auto multiply = vectors == 1 ? broadcast_strip<Pairs, 1> : vectors == 2 ? broadcast_strip<Pairs, 2>
+                              : vectors == 3 ? broadcast_strip<Pairs, std::min(3, kVectors)> : broadcast_strip<Pairs, kVectors>;
+        multiply(x + row * stride, words, strip, sums);
+        for (i64 v = 0; v < vectors; ++v)
+          each_vector(std::min(kStrip, end - first), VECTOR_BODY(column, n) {
+            Vec square[kLanes];
+            UNROLLED for (i64 i = 0; i < kLanes; ++i) square[i] = sums[column + i][v];
+            transpose(square);
+            const i64 top = row + v * kLanes;
+            for (i64 i = 0; i < std::min(kLanes, c.rows - top); ++i) c.put(square[i], top + i, first + column, n);
+          });
+      }
+    }
+  });
+}
+
+template <bool Pairs>
+void multiply_in_place(Operand a, Operand b, i64 depth, const Result c) {
+  (c.rows <= kMostDotted ? multiply_by_dots<Pairs> : multiply_by_broadcasts<Pairs>)(a, b.matrix, Pairs ? (depth + 1) / 2 : depth, c);
+}
+
 }  // namespace
 
-bool are_few(i64 rows, Form, bool) { return rows <= 8; }
+bool are_few(i64 rows, Form, bool) { return rows <= kMostRows; }
 
 void multiply_few_rows(Operand a, Operand b, i64 depth, Result c) { multiply_in_place<false>(a, b, depth, c); }
 
