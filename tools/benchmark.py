@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import attention, decoding, passes
+from benchmarks import attention, decoding, llama_cpp, passes
 from benchmarks.agent import AGENT, warmed_up
 from benchmarks.cases import CASES, HH_FILE, SMALL_MODEL, TEACHER_KEY, Case
 from benchmarks.comparison import Comparison
@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--trl", type=json.loads, default={}, help='Choices that the trial is not to make, as {"weights": "float32"}.')
     add("--without-trl", action="store_true")
     add("--peer-checkout", type=Path, help="Another checkout of paddle-post, to run beside this one.")
+    add("--llama-cpp", type=Path, help=f"For decoding, a folder that holds {' and '.join(llama_cpp.PROGRAMS)}.")
     add("--results", type=Path, default=Path("output/benchmark.jsonl"), help="Each trial and run adds a line to it.")
     add("--summary", action="store_true", help="Only print what the results file holds.")
     args = parser.parse_args()
@@ -50,6 +51,10 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"Give a folder that holds {file}. docs/benchmarks.md says where it comes from.")
     if args.teacher and not any(TEACHER_KEY in case.keys for name, case in CASES.items() if name in args.only):
         parser.error("--teacher is for the cases that distil, and --only names none of them.")
+    if args.llama_cpp and "decoding" not in args.only:
+        parser.error("--llama-cpp is for decoding, and --only does not name it.")
+    if args.llama_cpp and not all((args.llama_cpp / name).is_file() for name in llama_cpp.PROGRAMS):
+        parser.error(f"--llama-cpp needs a folder that holds {' and '.join(llama_cpp.PROGRAMS)}.")
     if args.peer_checkout and not (args.peer_checkout / "paddle_post").is_dir():
         parser.error(f"{args.peer_checkout} is not a checkout of paddle-post.")
     if min(args.runs, args.skip) < 0 or (args.rows is not None and args.rows < 1):
@@ -99,7 +104,7 @@ def main() -> None:
         print(f"\n{part}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             if part == "decoding":
-                decoding.compare(models[name], args.precision)
+                decoding.compare(models[name], args.precision, args.runs, args.llama_cpp, Path(folder))
             elif part == "ideas":
                 passes.compare_ideas(models[name], args.data / HH_FILE, Path(folder))
             elif part == "attention":
