@@ -9,8 +9,8 @@ from paddle import Tensor
 
 from paddle_post import ops
 from paddle_post.inference.kv_cache import KeyValueCache, Segment
+from paddle_post.inference.steps import schedule
 from paddle_post.models.context import CachedLayer, Context, segments_of, table_rows
-from paddle_post.ops.gpu import decoding
 from paddle_post.ops.paged import Segments
 from paddle_post.parallel.decoding import Decoding
 
@@ -35,8 +35,7 @@ def append(
     for pool, (written, reads) in zip(cache.pools, cache.extend(rows, counts), strict=True):
         slots = ops.to_device(written, "int32")
         if isinstance(reads, Segments):
-            if decoding.has_kernels():
-                reads = replace(reads, schedule=ops.to_device(decoding.schedule(pool.heads, len(positions), reads)))
+            reads = replace(reads, schedule=ops.to_device(schedule(pool, len(positions), reads)))
             layers |= {layer: CachedLayer(tensors, slots, reads, []) for layer, tensors in pool.tensors.items()}
         else:
             state_slots[pool], starts = slots, ops.to_device(reads, "int32")

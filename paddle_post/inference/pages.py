@@ -12,9 +12,11 @@ from paddle_post.inference.demand import Demand
 from paddle_post.kernels.decoding_schedule import PAGE, Heads
 from paddle_post.kernels.device import itemsize
 from paddle_post.models.block_specs import CacheSpec
+from paddle_post.ops.cpu import native
 from paddle_post.parallel.decoding import Decoding
 
 _GROWTH = 1.5
+_FIRST_BYTES = 256 << 20  # that a CPU's pool may start with, if its pages take memory only once they are written
 
 
 class PagePool:
@@ -28,6 +30,8 @@ class PagePool:
         self.slot_bytes = len(layers) * spec.size * itemsize(self._dtype)
         self.pages, self.limit = 0, demand.most(spec.window)
         self._usual, self._free = demand.usual(spec.window) + spec.is_state, list[int]()
+        # The CPU's kernels ignore whatever is in the slots that they have not written.
+        self._starts_blank = not (ops.devices.uses_gpu_forms() or spec.is_state) and native.library() is not None
 
     @property
     def heads(self) -> Heads:
@@ -44,7 +48,8 @@ class PagePool:
         if (lacking := count - len(self._free)) > 0:
             assert count <= self.room
             # A GPU takes its pages at once: growth strands the old blocks in its allocator, and ends every graph.
-            wanted = max(int(self.pages * _GROWTH), self._usual if ops.devices.uses_gpu_forms() else 8)
+            first = _FIRST_BYTES // (PAGE * self.slot_bytes + 1) if self._starts_blank else 8
+            wanted = max(int(self.pages * _GROWTH), self._usual if ops.devices.uses_gpu_forms() else first)
             ceiling = min(self._usual, self.limit) if self.pages + lacking <= self._usual else self.limit
             self._grow(max(min(wanted, ceiling), self.pages + lacking))
         return [self._free.pop() for _ in range(count)]
@@ -65,8 +70,9 @@ class PagePool:
     def _grow(self, pages: int) -> None:
         """Grows one layer at a time, so that the old and the new cache never both exist in full."""
         slots = (pages - self.pages) * self.page_slots
+        make = paddle.empty if self._starts_blank else paddle.zeros
         for tensors in self.tensors.values():
-            more = [paddle.zeros([slots, *shape], self._dtype) for shape in self.spec.shapes]
+            more = [make([slots, *shape], self._dtype) for shape in self.spec.shapes]
             tensors[:] = [paddle.concat(pair) for pair in zip(tensors, more, strict=True)] if tensors else more
         self._free, self.pages = [*reversed(range(self.pages, pages)), *self._free], pages
 

@@ -1,21 +1,24 @@
 """One decoding step: a single upload, then the model's pass over one new token per row.
 
-On a GPU the rows are padded to a few sizes, and all that changes between steps is in the upload. So a step can be
-captured once and replayed.
+All that changes between steps is in the upload. So a step can be recorded once for its number of rows, and replayed. On
+a GPU the rows are padded to a few sizes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
 from paddle_post import ops
 from paddle_post.inference.kv_cache import KeyValueCache, Segment
+from paddle_post.inference.pages import PagePool
 from paddle_post.models.context import CachedLayer, Context, rope_rows, segments_of
-from paddle_post.ops.gpu import decoding, triton_device
-from paddle_post.ops.gpu.graphs import Replayer
+from paddle_post.ops.cpu import native, replay
+from paddle_post.ops.derived import keeping_derived
+from paddle_post.ops.gpu import decoding, graphs, triton_device
 from paddle_post.ops.paged import Segments
 from paddle_post.ops.tensors import row_view
 from paddle_post.parallel.decoding import Decoding
@@ -28,7 +31,8 @@ class Stepper:
     def __init__(self, model: Decoding, cache: KeyValueCache, replays: bool) -> None:
         self._model, self._cache, self._has_kernels = model, cache, decoding.has_kernels()
         self._derived: dict[int, list[Tensor]] = {layer: [] for pool in cache.pools for layer in pool.tensors}
-        self._replayer = Replayer() if replays else None
+        self._of_weights: dict[Hashable, Any] = {}
+        self._replayer = _replayer(cache) if replays else None
         self._pool_sizes: list[int] = []
 
     def padded(self, rows: int) -> int:
@@ -48,23 +52,22 @@ class Stepper:
             if not isinstance(read, Segments):
                 arrays += [_filled(slots, count), _filled(read, count)]
             else:
-                arrays.append(_filled(slots, count, -1))
-                if self._has_kernels:
-                    padded = replace(read, pages=_filled(read.pages, pool.pages))
-                    arrays.append(decoding.schedule(pool.heads, count, padded))
+                padded = replace(read, pages=_filled(read.pages, pool.pages))
+                arrays += [_filled(slots, count, -1), schedule(pool, count, padded)]
         uploaded, spans = upload_together([*arrays, *extras])
 
         def forward(inputs: Tensor) -> Tensor:
             views = (row_view(inputs, *span) for span in spans)
             tokens, positions, layers = next(views), next(views), {}
             for pool, (_, read) in zip(pools, extended, strict=True):
-                slots, reads = next(views), read if isinstance(read, Segments) else next(views)
-                if isinstance(reads, Segments) and self._has_kernels:
-                    reads = replace(reads, schedule=next(views))
+                slots, reads = next(views), next(views)
+                if isinstance(read, Segments):
+                    reads = replace(read, schedule=reads)
                 for layer, tensors in pool.tensors.items():
                     layers[layer] = CachedLayer(tensors, slots, reads, self._derived[layer])
             places = np.arange(count, dtype=np.int32)
-            return model.forward(tokens, Context(positions, segments_of(-1 - places, places), cache=layers))
+            with keeping_derived(self._of_weights):
+                return model.forward(tokens, Context(positions, segments_of(-1 - places, places), cache=layers))
 
         if self._pool_sizes != (sizes := [pool.pages for pool in pools]):  # the pools have moved
             self._pool_sizes = sizes
@@ -76,6 +79,19 @@ class Stepper:
     def drop_graphs(self) -> None:
         if self._replayer:
             self._replayer.clear()
+
+
+def _replayer(cache: KeyValueCache) -> graphs.Replayer | replay.TapeReplayer:
+    if ops.devices.uses_gpu_forms():
+        return graphs.Replayer()
+    return replay.TapeReplayer(
+        lambda: (x for pool in cache.pools for tensors in pool.tensors.values() for x in tensors)
+    )
+
+
+def schedule(pool: PagePool, rows: int, reads: Segments) -> np.ndarray:
+    """For `Segments.schedule`. The plain ops do not read it."""
+    return decoding.schedule(pool.heads, rows, reads) if decoding.has_kernels() else ops.cpu.cache.schedule(reads)
 
 
 def upload_together(arrays: Sequence[np.ndarray]) -> tuple[Tensor, list[tuple[int, int]]]:
@@ -96,5 +112,10 @@ def _filled(values: Sequence[int] | np.ndarray, count: int, filler: int = 0) -> 
 
 def can_replay(model: Decoding) -> bool:
     """A pass must not wait for other ranks, or for routing on the host."""
-    kernels = ["graphs", *(["experts"] if model.config.spec.routed else [])]
+    spec = model.config.spec
+    if not ops.devices.uses_gpu_forms():
+        # The other mixers compute with Paddle's own ops, which a CPU cannot replay.
+        is_plain = not any(each.is_state or each.is_latent for each in (x.mixer.cache(1) for x in spec.layers))
+        return native.library() is not None and model.is_on_one_rank and is_plain and not spec.routed
+    kernels = ["graphs", *(["experts"] if spec.routed else [])]
     return decoding.has_kernels() and model.is_on_one_rank and all(map(triton_device.usable, kernels))

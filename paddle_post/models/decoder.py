@@ -93,7 +93,7 @@ class DecoderLayer(nn.Layer):
         return ops.add_branch(hidden, self._scaled(self.feed_forward_output_norm(fed)))
 
     def _scaled(self, branch: Tensor) -> Tensor:
-        return branch if self.branch_scale == 1 else branch.astype("float32") * self.branch_scale
+        return branch if self.branch_scale == 1 else ops.scale(branch.astype("float32"), self.branch_scale)
 
 
 class Gemma4Layer(DecoderLayer):

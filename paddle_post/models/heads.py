@@ -34,7 +34,7 @@ class Embedding(nn.Layer):
     def forward(self, tokens: Tensor, _positions: Tensor) -> Tensor:
         hidden = self.rows(self.weight, tokens)
         if (scale := self.config.spec.embedding_scale) != 1:
-            hidden = hidden * scale
+            hidden = ops.scale(hidden, scale)
         if self.weight.stop_gradient and paddle.is_grad_enabled():
             hidden.stop_gradient = False  # recompute and pipelines skip the backward pass of an input that needs none
         return hidden

@@ -13,6 +13,7 @@ from paddle_post.models.config import DecoderConfig
 from paddle_post.models.lora import LORA_A, LORA_B
 from paddle_post.models.parameters import Parameter
 from paddle_post.models.placement import Placement
+from paddle_post.ops.derived import derived
 
 
 class _Share(NamedTuple):
@@ -65,7 +66,7 @@ class Linear(nn.Layer):
             y = y.astype("float32")
         if self.bias is None:
             return y
-        return y + (self.bias if is_column else ranks.on_residual(self.bias)).astype(y.dtype)
+        return ops.add_bias(y, (self.bias if is_column else ranks.on_residual(self.bias)).astype(y.dtype))
 
     def product(self, x: Tensor, positions: Tensor | None, backward_only: bool = False) -> Tensor:
         """Multiplies by this rank's weights, without joining the ranks."""
@@ -131,7 +132,7 @@ class _LoraAdapter(nn.Layer):
 
     def forward(self, x: Tensor, weight: ops.Weight, positions: Tensor | None, backward_only: bool) -> Tensor:
         """The adapters' product plus that of the frozen `weight`."""
-        config, precision, (a, b) = self.config, self.config.precision, self.factors()
+        config, precision, (a, b) = self.config, self.config.precision, derived(self, self.factors)
         dropped = config.dropout(x, positions, self.first.module, self.first.inputs) if config.dropout else x
         if dropped is x:
             return ops.adapted_linear(x, weight, a, b, precision, None, backward_only)

@@ -1,5 +1,6 @@
 """The model's ops. Each has one signature, a CPU form, a GPU form, and a plain form in `reference` that tests them."""
 
+import operator
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -52,6 +53,7 @@ def _by_device(cpu_form: Callable[P, R], gpu_form: Callable[P, R]) -> Callable[P
 activate = _by_device(cpu.pointwise.activate, gpu.activation.activate)
 adamw_update = _by_device(cpu.adamw.adamw_update, gpu.adamw.adamw_update)
 adapted_linear = _by_device(cpu.linear.adapted_linear, gpu.linear.adapted_linear)
+add_bias = _by_device(cpu.plain.add, operator.add)
 add_branch = _by_device(cpu.pointwise.add_branch, gpu.norm.add_branch)
 add_normed = _by_device(cpu.pointwise.add_normed, gpu.norm.add_normed)
 add_rms_norm = _by_device(cpu.pointwise.add_rms_norm, gpu.norm.add_rms_norm)
@@ -76,6 +78,7 @@ rms_norm = _by_device(cpu.pointwise.rms_norm, gpu.norm.rms_norm)
 rope = _by_device(cpu.rope.rope, gpu.pointwise.rope)
 route = _by_device(cpu.experts.route, gpu.experts.route)
 sample_tokens = _by_device(cpu.head.sample_tokens, gpu.sampling.sample_tokens)
+scale = _by_device(cpu.plain.scale, operator.mul)
 split_qkv = _by_device(cpu.rope.split_qkv, gpu.pointwise.split_qkv)
 sum_squares = _by_device(cpu.adamw.sum_squares, gpu.adamw.sum_squares)
 take_rows = _by_device(reference.take_rows, gpu.linear.take_rows)

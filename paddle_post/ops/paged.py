@@ -35,7 +35,7 @@ class Segments:
     pages: np.ndarray
     positions: np.ndarray  # of each row's new token
     window: int | None = None
-    schedule: Tensor | None = None  # the GPU kernel's, where the step has uploaded it already
+    schedule: Tensor | None = None  # the kernel's form of all this, where the step has uploaded it already
     _levels: list[_Level] = field(default_factory=list)
 
     def levels(self, upload: Upload) -> list[_Level]:

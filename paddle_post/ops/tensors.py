@@ -28,6 +28,13 @@ def from_host(values: Any, dtype: str | None = None, place: Any = _CPU) -> Tenso
     return tensor
 
 
+def on_array(array: np.ndarray) -> Tensor:
+    """A tensor on the array's memory. The array lives for as long as it or any view of it does."""
+    tensor = _blank()
+    tensor.get_tensor().set(array, _CPU, True)
+    return tensor
+
+
 def row_view(whole: Matrix, start: int, stop: int) -> Matrix:
     """Rows of a tensor or a quantized matrix that share its memory, outside autograd.
 

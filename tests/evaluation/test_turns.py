@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from paddle_post import ops
 from paddle_post.data.rollout import Episode
 from paddle_post.evaluation.replies import GenerationOptions, ReplyGenerator
-from paddle_post.inference import kv_cache, waiting
+from paddle_post.inference import generation, kv_cache, waiting
 from paddle_post.inference.draws import Draws
 from paddle_post.inference.model import InferenceOptions, LanguageModel
 from paddle_post.inference.requests import NextTurn, Prompt
@@ -55,7 +55,8 @@ def completions(model, prompts):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The number of tokens in each of the model's passes."""
+    """The number of tokens in each of the model's passes. None is replayed, as that would hide it."""
+    monkeypatch.setattr(generation, "can_replay", lambda _: False)
     sizes, forward = [], Decoding.forward
     monkeypatch.setattr(Decoding, "forward", lambda *args: sizes.append(args[1].shape[0]) or forward(*args))
     return sizes

@@ -1,9 +1,11 @@
 """The cache of keys and values on a CPU. The C++ kernels arrange a page differently from the plain ops."""
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_post.common import machine
+from paddle_post.kernels.decoding_schedule import LEVELS
 from paddle_post.ops import paged
 from paddle_post.ops.cpu import native
 from paddle_post.ops.devices import Precision
@@ -25,6 +27,13 @@ def cache_write(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tenso
     native.call("cache_write", k.contiguous(), v.contiguous(), slots, *pools, *k.shape, v.shape[2])
 
 
+def schedule(segments: paged.Segments) -> np.ndarray:
+    """The segments as the kernel reads them, in int32. The size depends only on the numbers of rows and of pages."""
+    table = np.zeros((LEVELS * len(segments.positions), segments.table.shape[1]), np.int32)
+    table[: len(segments.table)] = segments.table
+    return np.concatenate([[len(segments.table)], segments.positions, table.ravel(), segments.pages], dtype=np.int32)
+
+
 def cache_attention(
     q: Tensor,
     keys: Tensor,
@@ -38,8 +47,7 @@ def cache_attention(
         return paged.cache_attention(q, keys, values, segments, scale, sinks, soft_cap)
     (rows, heads, dim), (_, kv_heads, key_dim), value_dim = q.shape, keys.shape, values.shape[2]
     out, pools = native.empty(rows, heads, value_dim), (keys, values, keys.dtype == paddle.bfloat16)
-    table, pages, positions = (x.ctypes.data for x in (segments.table, segments.pages, segments.positions))
-    reads = (table, len(segments.table), pages, positions, segments.window or 0)
+    reads = (native.to_device(schedule(segments)) if segments.schedule is None else segments.schedule, segments.window)
     sizes = (rows, heads, kv_heads, dim, key_dim, value_dim)
     native.call(
         "cache_attention", q.contiguous(), *pools, *reads, float(scale), sinks, float(soft_cap or 0), out, *sizes

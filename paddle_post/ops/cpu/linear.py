@@ -8,7 +8,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_post.ops import reference
-from paddle_post.ops.cpu import native
+from paddle_post.ops.cpu import native, plain
 from paddle_post.ops.cpu.matmul import add_weight_gradient, matmul, operand
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gradients import Lookup, apply, gradient_listener, gradient_of, recipe_of, weight_gradients
@@ -112,6 +112,8 @@ class _AdaptedLinear(PyLayer):
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
     """Returns the tokens' rows of `weight` in float32."""
+    if native.is_observed() and native.serves(weight, also_bfloat16=True):
+        return plain.look_up(tokens, weight)
     return Lookup.apply(tokens.astype("int64"), weight, _add_rows if native.library() else reference.add_rows)
 
 

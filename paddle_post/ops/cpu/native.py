@@ -1,9 +1,12 @@
 """Load the compiled kernels and call them on Paddle's tensors."""
 
 import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import paddle
 from platformdirs import user_cache_path
@@ -15,6 +18,32 @@ from paddle_post.ops.tensors import from_host
 
 _CPU = paddle.CPUPlace()
 _PLAIN = {bool, bytes, float, int, type(None)}
+
+
+class Observer(Protocol):
+    """It supplies the memory of results, and is told of every address and call, as a recording needs."""
+
+    def empty(self, shape: Sequence[int], dtype: paddle.dtype) -> paddle.Tensor | None: ...
+
+    def on_pointer(self, tensor: paddle.Tensor, address: int) -> None: ...
+
+    def on_call(self, kernel: Any, arguments: Sequence[bytes | int | float | None]) -> None: ...
+
+
+_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
+def is_observed() -> bool:
+    return _observer.get() is not None
 
 
 @cache
@@ -61,13 +90,18 @@ def serves(tensor: paddle.Tensor, also_bfloat16: bool = False) -> bool:
 
 def empty(*shape: int, dtype: paddle.dtype = paddle.float32) -> paddle.Tensor:
     """Takes a quarter of the time of `paddle.empty`, which checks its arguments."""
+    if (observer := _observer.get()) and (tensor := observer.empty(shape, dtype)) is not None:
+        return tensor
     return paddle._C_ops.empty(list(shape), dtype, _CPU)
 
 
-def pointer(tensor: paddle.Tensor) -> int:
+def pointer(tensor: paddle.Tensor, offset: int = 0) -> int:
+    """The address of byte `offset`. Kernels get every tensor's address from here, or a replay would miss it."""
     if not (tensor.is_contiguous() and (address := tensor.data_ptr())):
         raise ValueError("A kernel needs contiguous tensors that hold data")
-    return address
+    if observer := _observer.get():
+        observer.on_pointer(tensor, address + offset)
+    return address + offset
 
 
 def call(kernel: str, *arguments: paddle.Tensor | bytes | int | float | None) -> None:
@@ -75,4 +109,7 @@ def call(kernel: str, *arguments: paddle.Tensor | bytes | int | float | None) ->
     function = getattr(library(), kernel)
     if function.argtypes is None:  # an int64 is passed just as a pointer is
         function.argtypes = [ctypes.c_double if isinstance(each, float) else ctypes.c_void_p for each in arguments]
-    function(*[each if type(each) in _PLAIN else pointer(each) for each in arguments])
+    plain: list[Any] = [each if type(each) in _PLAIN else pointer(each) for each in arguments]
+    if observer := _observer.get():
+        observer.on_call(function, plain)
+    function(*plain)

@@ -12,14 +12,16 @@ from paddle.autograd import PyLayer
 
 from paddle_post.kernels.activation_spec import SILU, Activation
 from paddle_post.ops import reference
-from paddle_post.ops.cpu import native
+from paddle_post.ops.cpu import native, plain
+from paddle_post.ops.derived import derived
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gradients import Recipe, apply
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0, dtype: str | None = None) -> Tensor:
     """Normalizes and scales by `weight + offset`. `dtype` is the result's type on a GPU; a CPU uses float32."""
-    weight = weight + offset if offset else weight
+    if offset:
+        weight = derived(id(weight), partial(weight.__add__, offset)) if weight.persistable else weight + offset
     if not native.serves(x):
         return reference.rms_norm(x, weight, epsilon)
     x, epsilon = x.contiguous(), float(epsilon)
@@ -30,20 +32,20 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0, dty
 
 def add_branch(residual: Tensor, branch: Tensor) -> Tensor:
     """On a GPU the branch may have a narrower type than the residual stream."""
-    return residual + branch
+    return plain.add(residual, branch)
 
 
 def add_rms_norm(
     residual: Tensor, branch: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0, dtype: str | None = None
 ) -> tuple[Tensor, Tensor]:
     """The result of `add_branch`, and its norm."""
-    total = residual + branch
+    total = add_branch(residual, branch)
     return total, rms_norm(total, weight, epsilon, offset, dtype)
 
 
 def add_normed(residual: Tensor, branch: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> Tensor:
     """The residual stream plus the norm of `branch`."""
-    return residual + rms_norm(branch, weight, epsilon, offset)
+    return add_branch(residual, rms_norm(branch, weight, epsilon, offset))
 
 
 def _sizes(x: Tensor) -> tuple[int, int]:

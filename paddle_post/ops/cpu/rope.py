@@ -49,11 +49,11 @@ def _places(
     whole: Tensor, parts: Sequence[Tensor], rotation: Rotation | None
 ) -> Iterator[tuple[Tensor, int, int, tuple[Any, ...]]]:
     """Each part with its width, the address of its first column in `whole`, and the kernel's form of its rotation."""
-    start, still = whole.data_ptr(), (None, None, None, 0, False)
+    start, still = 0, (None, None, None, 0, False)
     turn = None
     if rotation:
         turn = (rotation.cos, rotation.sin, rotation.positions, rotation.cos.shape[1], rotation.interleaved)
     for part, part_rotation in zip(parts, (turn, turn, None), strict=False):
         width = part.shape[1] * part.shape[2]
-        yield part, width, start, part_rotation or still
+        yield part, width, native.pointer(whole, start), part_rotation or still
         start += width * whole.element_size()

@@ -10,11 +10,12 @@ namespace {
 
 constexpr i64 kPage = 16, kBlock = 4 * kPage;
 constexpr int kVectors = kLanes == 16 ? 4 : 2;  // for each of up to four queries, in registers
+constexpr i64 kLevels = 3;  // the most segments that a row reads
 constexpr i64 kRowsATask = 16, kLatentHeadsATask = 4;
 
 // A row of `Segments.table`.
 struct Segment {
-  i64 first_row, end_row, first_position, length, first_page, level;
+  std::int32_t first_row, end_row, first_position, length, first_page, level;
 };
 
 struct Query {
@@ -112,7 +113,7 @@ void attend(const Block<T>& block, Query* queries, float scale, float soft_cap) 
 
 template <class T>
 void attend_all(const float* q, const T* keys, const T* values, const Segment* segments, i64 segment_count,
-                const std::int32_t* pages, const i64* positions, i64 window, float scale, const float* sinks,
+                const std::int32_t* pages, const std::int32_t* positions, i64 window, float scale, const float* sinks,
                 float soft_cap, float* out, Sizes sizes) {
   const i64 rows = sizes.rows, heads = sizes.heads, kv_heads = sizes.kv_heads, key_dim = sizes.key_dim, value_dim = sizes.value_dim;
   const i64 latent_dim = sizes.query_dim - key_dim;
@@ -129,7 +130,7 @@ void attend_all(const float* q, const T* keys, const T* values, const Segment* s
         if (sinks) queries.back().top = sinks[first_head + i], queries.back().total = 1;
       }
     for (const Segment* segment = segments; segment < segments + segment_count; ++segment) {
-      const i64 from = (std::max(segment->first_row, begin) - begin) * group, to = (std::min(segment->end_row, end) - begin) * group;
+      const i64 from = (std::max<i64>(segment->first_row, begin) - begin) * group, to = (std::min<i64>(segment->end_row, end) - begin) * group;
       for (i64 first = 0; from < to && first < segment->length; first += kBlock) {
         Block<T> block{{}, {}, segment->first_position + first, std::min(kBlock, segment->length - first), key_dim, value_dim, latent_dim};
         for (i64 i = 0; i < kBlock / kPage; ++i) {
@@ -181,13 +182,15 @@ EXPORT void cache_write(const float* k, const float* v, const std::int32_t* slot
               : write_all(k, v, slots, (float*)keys, (float*)values, tokens, heads, key_dim, value_dim);
 }
 
-// A `window` or a `soft_cap` of 0 means that there is none. `sinks` may be null.
+// `schedule` is from the function of that name in cache.py. A `window` or a `soft_cap` of 0 means that there is none.
+// `sinks` may be null.
 EXPORT void cache_attention(const float* q, const void* keys, const void* values, i64 is_bfloat16,
-                            const Segment* segments, i64 segment_count, const std::int32_t* pages, const i64* positions,
-                            i64 window, double scale, const float* sinks, double soft_cap, float* out, i64 rows,
-                            i64 heads, i64 kv_heads, i64 query_dim, i64 key_dim, i64 value_dim) {
+                            const std::int32_t* schedule, i64 window, double scale, const float* sinks, double soft_cap,
+                            float* out, i64 rows, i64 heads, i64 kv_heads, i64 query_dim, i64 key_dim, i64 value_dim) {
+  const auto* segments = reinterpret_cast<const Segment*>(schedule + 1 + rows);
+  const auto* pages = reinterpret_cast<const std::int32_t*>(segments + kLevels * rows);
   const auto run = [&](auto* type) {
-    attend_all(q, decltype(type)(keys), decltype(type)(values), segments, segment_count, pages, positions, window, scale,
+    attend_all(q, decltype(type)(keys), decltype(type)(values), segments, schedule[0], pages, schedule + 1, window, scale,
                sinks, soft_cap, out, {rows, heads, kv_heads, query_dim, key_dim, value_dim});
   };
   is_bfloat16 ? run(static_cast<const Low*>(nullptr)) : run(static_cast<const float*>(nullptr));
