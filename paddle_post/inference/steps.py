@@ -1,7 +1,7 @@
 """One decoding step: a single upload, then the model's pass over one new token per row.
 
-All that changes between steps is in the upload. So a step can be recorded once for its number of rows, and replayed. On
-a GPU the rows are padded to a few sizes.
+All that changes between steps is in the upload. So a step can be recorded once and replayed, for each of the few
+sizes that the rows are padded to.
 """
 
 from collections.abc import Hashable, Sequence
@@ -24,7 +24,8 @@ from paddle_post.ops.tensors import row_view
 from paddle_post.parallel.decoding import Decoding
 
 _ALIGNMENT = 4  # int32 numbers; Triton compiles a kernel again for an address that is aligned otherwise
-_ROWS_STEP = 32
+_GPU_ROWS_STEP, _CPU_ROWS_STEP = 32, 16
+_CPU_EXACT_ROWS = 8  # beyond these, a CPU's matmul works on whole vectors of rows, so padding costs little
 
 
 class Stepper:
@@ -36,10 +37,10 @@ class Stepper:
         self._pool_sizes: list[int] = []
 
     def padded(self, rows: int) -> int:
-        """Rounds `rows` up to a power of two or a multiple of 32, where the GPU kernels run."""
-        if not self._has_kernels:
-            return rows
-        return min(1 << (rows - 1).bit_length(), -(-rows // _ROWS_STEP) * _ROWS_STEP)
+        """Rounds `rows` up where the GPU kernels run, or a CPU replays its steps."""
+        if self._has_kernels:
+            return min(1 << (rows - 1).bit_length(), rows + -rows % _GPU_ROWS_STEP)
+        return rows + -rows % _CPU_ROWS_STEP if self._replayer and rows > _CPU_EXACT_ROWS else rows
 
     def step(
         self, rows: Sequence[Segment], tokens: Sequence[int], is_long: Sequence[bool], extras: Sequence[np.ndarray]
@@ -84,14 +85,14 @@ class Stepper:
 def _replayer(cache: KeyValueCache) -> graphs.Replayer | replay.TapeReplayer:
     if ops.devices.uses_gpu_forms():
         return graphs.Replayer()
-    return replay.TapeReplayer(
-        lambda: (x for pool in cache.pools for tensors in pool.tensors.values() for x in tensors)
-    )
+    return replay.TapeReplayer(lambda: (x for pool in cache.pools for each in pool.tensors.values() for x in each))
 
 
 def schedule(pool: PagePool, rows: int, reads: Segments) -> np.ndarray:
     """For `Segments.schedule`. The plain ops do not read it."""
-    return decoding.schedule(pool.heads, rows, reads) if decoding.has_kernels() else ops.cpu.cache.schedule(reads)
+    if decoding.has_kernels():
+        return decoding.schedule(pool.heads, rows, reads)
+    return ops.cpu.cache.schedule(rows, reads)
 
 
 def upload_together(arrays: Sequence[np.ndarray]) -> tuple[Tensor, list[tuple[int, int]]]:

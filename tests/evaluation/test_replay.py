@@ -47,6 +47,13 @@ def test_replayed_steps_give_the_same_bits(tiny, monkeypatch, replays, name, opt
     assert len(replays) == count and (count > 50 if is_replayed else count == 0)
 
 
+def test_rows_of_padding_change_no_reply(tiny, replays):
+    """Eighteen rows are padded to 32, and fewer to 16."""
+    folder, prompts = folder_of("qwen2", tiny), prompts_of([14, 1, 5, 30, 8, 2], 3, 16, temperature=0)
+    assert_greedy(folder, prompts, replies(folder, prompts))
+    assert len(replays) > 5
+
+
 def test_steps_with_an_adapter_are_replayed(tiny, tmp_path, replays):
     from peft import LoraConfig, get_peft_model
 

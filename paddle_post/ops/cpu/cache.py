@@ -27,11 +27,14 @@ def cache_write(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tenso
     native.call("cache_write", k.contiguous(), v.contiguous(), slots, *pools, *k.shape, v.shape[2])
 
 
-def schedule(segments: paged.Segments) -> np.ndarray:
-    """The segments as the kernel reads them, in int32. The size depends only on the numbers of rows and of pages."""
-    table = np.zeros((LEVELS * len(segments.positions), segments.table.shape[1]), np.int32)
-    table[: len(segments.table)] = segments.table
-    return np.concatenate([[len(segments.table)], segments.positions, table.ravel(), segments.pages], dtype=np.int32)
+def schedule(rows: int, segments: paged.Segments) -> np.ndarray:
+    """The segments as the kernel reads them, in int32. Rows beyond theirs are padding, and get zeros.
+
+    The size depends only on the numbers of rows and of pages.
+    """
+    table, positions = np.zeros((LEVELS * rows, segments.table.shape[1]), np.int32), np.zeros(rows, np.int32)
+    table[: len(segments.table)], positions[: len(segments.positions)] = segments.table, segments.positions
+    return np.concatenate([[len(segments.table)], positions, table.ravel(), segments.pages], dtype=np.int32)
 
 
 def cache_attention(
@@ -47,7 +50,8 @@ def cache_attention(
         return paged.cache_attention(q, keys, values, segments, scale, sinks, soft_cap)
     (rows, heads, dim), (_, kv_heads, key_dim), value_dim = q.shape, keys.shape, values.shape[2]
     out, pools = native.empty(rows, heads, value_dim), (keys, values, keys.dtype == paddle.bfloat16)
-    reads = (native.to_device(schedule(segments)) if segments.schedule is None else segments.schedule, segments.window)
+    table = native.to_device(schedule(rows, segments)) if segments.schedule is None else segments.schedule
+    reads = (table, segments.window)
     sizes = (rows, heads, kv_heads, dim, key_dim, value_dim)
     native.call(
         "cache_attention", q.contiguous(), *pools, *reads, float(scale), sinks, float(soft_cap or 0), out, *sizes

@@ -8,7 +8,6 @@ import ctypes
 import math
 import struct
 import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -21,7 +20,6 @@ from paddle_post.ops.cpu import native
 from paddle_post.ops.tensors import on_array
 
 _WORDS, _DOUBLES = 24, 8  # `Call` in csrc/replay.cc
-_EAGER_RUNS = 1  # the first run builds tables, and a shape that comes only once is not worth recording
 _ALIGNMENT = 64
 _TYPES = {paddle.float32: np.dtype(np.float32), paddle.bfloat16: np.dtype(np.uint16)}
 
@@ -37,10 +35,10 @@ class _Tape(NamedTuple):
 class TapeReplayer:
     def __init__(self, movable: Callable[[], Iterable[Tensor]]) -> None:
         """`movable` gives the tensors that the work uses and that may move, which must not be kept alive here."""
-        self._movable, self._runs, self._memory = movable, Counter[Hashable](), _Memory()
+        self._movable, self._memory = movable, _Memory()
         self._tapes: dict[Hashable, _Tape] = {}
         self._lasting: dict[int, Tensor] = {}  # by address: what earlier recordings used, but did not make
-        self._failures = 0  # recordings in a row that used something new
+        self._failures = 0  # recordings in a row that used something new, as the first always does
 
     def run(self, shape: Hashable, work: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """Returns `work(inputs)`, which is valid until the next run.
@@ -51,8 +49,7 @@ class TapeReplayer:
             tape.inputs.copy_(inputs, True)
             native.call("replay", tape.calls, tape.count)
             return tape.result
-        self._runs[shape] += 1
-        if self._runs[shape] <= _EAGER_RUNS or self._failures == 2:
+        if self._failures == 2:
             return work(inputs)
         recording, inputs = _Recording(self._memory), inputs.clone()
         with native.observed(recording):

@@ -15,7 +15,7 @@ _SHARE_OF_FREE_MEMORY = 0.8  # the rest is for activations, logits and NCCL
 
 
 def has_kernels() -> bool:
-    """Whether the kernels run. Only they accept rows of padding, whose slot is -1."""
+    """Whether the kernels run. Unlike the plain ops, they accept rows of padding, whose slot is -1."""
     return devices.uses_gpu_forms() and triton_device.usable("decoding")
 
 

@@ -33,6 +33,7 @@ template <class T>
 struct Block {
   const T *keys[kBlock / kPage], *values[kBlock / kPage];
   i64 first_position, count, key_dim, value_dim, latent_dim;
+  i64 first_query, end_query;  // of those that read it
 };
 
 // The products of each query's first numbers with the values, for `width` keys. Those past the block's end are ignored.
@@ -53,13 +54,14 @@ INLINE void latent_scores(const Block<T>& block, const Query* queries, i64 width
 }
 
 template <int Count, int Vectors, class T>
-INLINE void add_values(const Block<T>& block, Query* queries, float (*weights)[kBlock], const float* shrink, i64 d, i64 n) {
+INLINE void add_values(const Block<T>& block, const Block<T>& next, Query* queries, float (*weights)[kBlock], const float* shrink, i64 d, i64 n) {
   Vec sums[Count][Vectors];
   UNROLLED for (int c = 0; c < Count; ++c)
     UNROLLED for (int v = 0; v < Vectors; ++v) sums[c][v] = load(queries[c].sums + d + v * kLanes, n) * shrink[c];
   for (i64 key = 0; key < block.count; ++key) {
     const T* row = block.values[key / kPage] + key % kPage * block.value_dim + d;
     UNROLLED for (int v = 0; v < Vectors; ++v) {
+      if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(next.values[key / kPage] + key % kPage * block.value_dim + d + v * kLanes);
       const Vec value = load(row + v * kLanes, n);
       UNROLLED for (int c = 0; c < Count; ++c) sums[c][v] += weights[c][key] * value;
     }
@@ -68,8 +70,9 @@ INLINE void add_values(const Block<T>& block, Query* queries, float (*weights)[k
     UNROLLED for (int v = 0; v < Vectors; ++v) store(queries[c].sums + d + v * kLanes, sums[c][v], n);
 }
 
+// Pages lie scattered in memory, so those of the `next` block are fetched meanwhile.
 template <int Count, class T>
-void attend(const Block<T>& block, Query* queries, float scale, float soft_cap) {
+void attend(const Block<T>& block, const Block<T>& next, Query* queries, float scale, float soft_cap) {
   alignas(64) float weights[Count][kBlock];
   IntVec lanes{};
   for (int i = 0; i < kLanes; ++i) lanes[i] = i;
@@ -82,7 +85,7 @@ void attend(const Block<T>& block, Query* queries, float scale, float soft_cap) 
     for (i64 d = 0; d < block.key_dim; ++d)
       UNROLLED for (int v = 0; v < kVectors; ++v) {
         const i64 key = first + v * kLanes, at = d * kPage + key % kPage;
-        __builtin_prefetch(block.values[key / kPage] + at);
+        __builtin_prefetch(next.keys[key / kPage] + at);
         const Vec keys = load(block.keys[key / kPage] + at);
         UNROLLED for (int c = 0; c < Count; ++c) scores[c][v] += queries[c].q[block.latent_dim + d] * keys;
       }
@@ -107,8 +110,8 @@ void attend(const Block<T>& block, Query* queries, float scale, float soft_cap) 
     queries[c].total = queries[c].total * shrink[c] + sum_lanes(total), queries[c].top = top;
   }
   i64 d = 0;
-  for (; d + kVectors * kLanes <= block.value_dim; d += kVectors * kLanes) add_values<Count, kVectors>(block, queries, weights, shrink, d, kLanes);
-  each_vector(block.value_dim - d, VECTOR_BODY(i, n) { add_values<Count, 1>(block, queries, weights, shrink, d + i, n); });
+  for (; d + kVectors * kLanes <= block.value_dim; d += kVectors * kLanes) add_values<Count, kVectors>(block, next, queries, weights, shrink, d, kLanes);
+  each_vector(block.value_dim - d, VECTOR_BODY(i, n) { add_values<Count, 1>(block, next, queries, weights, shrink, d + i, n); });
 }
 
 template <class T>
@@ -122,7 +125,9 @@ void attend_all(const float* q, const T* keys, const T* values, const Segment* s
   parallel_for((rows + kRowsATask - 1) / kRowsATask * groups, [&](i64 task) {
     const i64 first_head = task % groups * group, head = first_head / (heads / kv_heads);
     const i64 begin = task / groups * kRowsATask, end = std::min(rows, begin + kRowsATask);
-    std::vector<Query> queries;
+    static thread_local std::vector<Query> queries;
+    static thread_local std::vector<Block<T>> blocks;
+    queries.clear(), blocks.clear();
     for (i64 row = begin; row < end; ++row)
       for (i64 at = row * heads + first_head, i = 0; i < group; ++i, ++at) {
         std::fill_n(out + at * value_dim, value_dim, 0.f);
@@ -132,31 +137,34 @@ void attend_all(const float* q, const T* keys, const T* values, const Segment* s
     for (const Segment* segment = segments; segment < segments + segment_count; ++segment) {
       const i64 from = (std::max<i64>(segment->first_row, begin) - begin) * group, to = (std::min<i64>(segment->end_row, end) - begin) * group;
       for (i64 first = 0; from < to && first < segment->length; first += kBlock) {
-        Block<T> block{{}, {}, segment->first_position + first, std::min(kBlock, segment->length - first), key_dim, value_dim, latent_dim};
+        Block<T> block{{}, {}, segment->first_position + first, std::min(kBlock, segment->length - first), key_dim, value_dim, latent_dim, from, to};
         for (i64 i = 0; i < kBlock / kPage; ++i) {
           const i64 page = pages[segment->first_page + (first + std::min(i * kPage, block.count - 1)) / kPage];
           block.keys[i] = keys + (page * kv_heads + head) * kPage * key_dim;
           block.values[i] = values + (page * kv_heads + head) * kPage * value_dim;
         }
-        for (i64 at = from; at < to; at += 4) {
-          const i64 count = std::min<i64>(4, to - at);
-          const auto sees = [&](const Query& query) { return query.first_seen < block.first_position + block.count; };
-          if (std::any_of(&queries[at], &queries[at] + count, sees))
-            (count == 4 ? attend<4, T> : count == 3 ? attend<3, T> : count == 2 ? attend<2, T> : attend<1, T>)(block, &queries[at], scale, soft_cap);
-        }
+        blocks.push_back(block);
       }
     }
-    for (const Query& query : queries)
-      for (i64 d = 0; d < value_dim; ++d) query.sums[d] /= query.total;
+    for (const Block<T>& block : blocks)
+      for (i64 at = block.first_query; at < block.end_query; at += 4) {
+        const i64 count = std::min<i64>(4, block.end_query - at);
+        const auto sees = [&](const Query& query) { return query.first_seen < block.first_position + block.count; };
+        const auto kernel = count == 4 ? attend<4, T> : count == 3 ? attend<3, T> : count == 2 ? attend<2, T> : attend<1, T>;
+        if (std::any_of(&queries[at], &queries[at] + count, sees))
+          kernel(block, (&block)[&block != &blocks.back()], &queries[at], scale, soft_cap);
+      }
+    for (const Query query : queries)
+      if (query.total != 0) each_vector(value_dim, VECTOR_BODY(d, n) { store(query.sums + d, load(query.sums + d, n) / query.total, n); });
   });
 }
 
 template <class T>
 void write_all(const float* k, const float* v, const std::int32_t* slots, T* keys, T* values, i64 tokens, i64 heads,
                i64 key_dim, i64 value_dim) {
-  parallel_blocks(tokens, 32, [=](i64 begin, i64 end) {
+  parallel_blocks(tokens, 4, [=](i64 begin, i64 end) {
     for (i64 token = begin; token < end; ++token)
-      for (i64 head = 0; head < heads; ++head) {
+      for (i64 head = 0; head < heads && slots[token] >= 0; ++head) {
         const i64 from = token * heads + head, page = (slots[token] / kPage * heads + head) * kPage;
         const i64 slot = slots[token] % kPage;
         each_vector(key_dim, VECTOR_BODY(d, n) {
@@ -175,7 +183,7 @@ using Low = std::uint16_t;
 
 }  // namespace
 
-// k and v are [tokens][heads][dim]. A slot is a page's number times kPage, plus a place in it.
+// k and v are [tokens][heads][dim]. A slot is a page's number times kPage, plus a place in it, or -1 for padding.
 EXPORT void cache_write(const float* k, const float* v, const std::int32_t* slots, void* keys, void* values,
                         i64 is_bfloat16, i64 tokens, i64 heads, i64 key_dim, i64 value_dim) {
   is_bfloat16 ? write_all(k, v, slots, (Low*)keys, (Low*)values, tokens, heads, key_dim, value_dim)

@@ -4,7 +4,7 @@
 
 namespace {
 
-constexpr i64 kAhead = 2048;                    // bytes, beyond the tile that is being read
+constexpr i64 kAhead = 4096;                    // bytes, beyond the tile that is being read
 constexpr int kVectors = kLanes == 16 ? 4 : 2;  // a tile's side, in rows or in vectors of rows
 constexpr i64 kStrip = 48;                      // of the weight's rows: a multiple of every tile's and of a vector
 constexpr i64 kMostDotted = 8, kMostRows = 32 * kVectors;
