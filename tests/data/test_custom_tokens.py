@@ -246,6 +246,8 @@ def assert_the_cache_changes_nothing(sft, rng, folder, template, is_cached=True)
     first = sft(rows, cached)
     Path(first.folder / "manifest.json").unlink()
     assert (sft(rows, direct).fingerprint, len(first)) == (first.fingerprint, 400)
+    text = "</s>".join(random_text(rng) for _ in range(400)).replace("\0", "").replace("\u0301", "")
+    assert cached.vocabulary.ids_of(text) == direct.vocabulary.ids_of(text)
 
 
 SPACE = "\u2581"

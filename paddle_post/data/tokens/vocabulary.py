@@ -16,6 +16,7 @@ from paddle_post.data.tokens.word_cache import WordCache
 
 WINDOW = 100_000
 _OVERLAP = 4_000
+_CACHED_FROM = 1_000  # characters. Long prompts mostly repeat few-shot examples or an episode's earlier turns
 _WINDOWS_KEPT = 200  # a row's replies share their prompt, and cutting a row reads it several times
 # Put before a piece of text to tokenise it as if it followed a special token.
 _ANCHOR = "\U0010fffd\U0010fffc\U0010fffd"
@@ -92,6 +93,8 @@ class Vocabulary:
     def ids_of(self, text: str) -> list[int]:
         if len(text) > WINDOW:
             return list(self._windows.encode(text)[0].tolist())
+        if len(text) > _CACHED_FROM and (cache := self.word_cache) and cache.accepts(text):
+            return list(cache.encode([text])[0].tolist())
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def head(self, text: str, count: int) -> tuple[NDArray[np.int32], int]:

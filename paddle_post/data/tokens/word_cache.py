@@ -1,5 +1,6 @@
 """Tokenises BPE with a cache of words, which gives the same ids several times as fast."""
 
+import threading
 import unicodedata
 from collections.abc import Sequence
 from itertools import chain, pairwise
@@ -23,7 +24,7 @@ class WordCache:
         return cls(backend, cutter) if cutter else None
 
     def __init__(self, backend: Tokenizer, cutter: Cutter) -> None:
-        self._backend, self._cut = backend, cutter
+        self._backend, self._cut, self._lock = backend, cutter, threading.Lock()
         self._composes = {"type": "NFC"} in steps_of(backend.normalizer)
         # Three int32 for each token: its id, its length, and how far its end is from the previous token's.
         # The bytes are held as Latin-1, since Python joins strings fastest.
@@ -37,15 +38,16 @@ class WordCache:
     def encode(self, texts: Sequence[str]) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int64]]:
         """Return the concatenated ids of all the texts, and each token's length and end in characters."""
         words = self._cut(CUT.join(texts)).split(CUT)
-        if len(self._tokens) > _MOST_WORDS:
-            self._tokens.clear()
-        new = list(set(words).difference(self._tokens))
-        self._learn(new)
-        joined = "".join(map(self._tokens.__getitem__, words))
+        with self._lock:
+            if len(self._tokens) > _MOST_WORDS:
+                self._tokens.clear()
+            if new := list(set(words).difference(self._tokens)):
+                self._learn(new)
+            joined = "".join(map(self._tokens.__getitem__, words))
+            for word in new:
+                if len(word) > _LONGEST_WORD:
+                    del self._tokens[word]
         tokens = np.frombuffer(joined.encode("latin-1"), np.int32).reshape(-1, 3)
-        for word in new:
-            if len(word) > _LONGEST_WORD:
-                del self._tokens[word]
         return tokens[:, 0].copy(), tokens[:, 1], tokens[:, 2].cumsum()
 
     def _learn(self, words: list[str]) -> None:
