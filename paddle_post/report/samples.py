@@ -46,13 +46,12 @@ def dev_replies(run: History) -> list[tuple[DevReply | None, DevReply]]:
 def read_groups(folder: Path) -> list[Group]:
     """One group from each of a few steps, which are evenly spread from the first to the last."""
     groups = []
-    for _, rollouts in groupby(read_step_log(folder / ROLLOUTS, _rollout), lambda rollout: rollout.step):
+    for _, rollouts in groupby(read_step_log(folder / ROLLOUTS, _rollout, _MOST_GROUPS), lambda rollout: rollout.step):
         by_row = (
             list(members) for _, members in groupby(rollouts, lambda rollout: (rollout.row, rollout.prompt_digest))
         )
         groups.append(max(map(_group, by_row), key=lambda group: (group.best.reward or 0) - (group.worst.reward or 0)))
-    count = min(len(groups), _MOST_GROUPS)
-    return [groups[round(place * (len(groups) - 1) / max(count - 1, 1))] for place in range(count)]
+    return groups
 
 
 def _rollout(line: dict[str, Any]) -> LoggedReply:

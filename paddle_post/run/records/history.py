@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +21,8 @@ from paddle_post.run.records.step_log import DEV_START, REPLIES, StepLog
 from paddle_post.weights.checkpoint_format import METRICS
 
 T = TypeVar("T")
+_STEP = re.compile(rb'"step": ?(\d{1,18})')
+_BUFFER_BYTES = 2**20
 
 
 class Curve(NamedTuple):
@@ -113,18 +117,21 @@ def read_part(path: Path, parse: Callable[[dict[str, Any]], T], absent: T) -> T:
         ) from None
 
 
-def read_step_log(path: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
-    """Parses a step log. A user's file of the same name yields nothing."""
-    return _read_lines(path, parse) if StepLog(path).is_ours else iter(())
+def read_step_log(path: Path, parse: Callable[[dict[str, Any]], T], most_steps: int | None = None) -> Iterator[T]:
+    """Parses a step log. A user's file of the same name yields nothing.
+
+    With `most_steps`, it parses only that many steps, which are evenly spread from the first to the last.
+    """
+    return _read_lines(path, parse, most_steps) if StepLog(path).is_ours else iter(())
 
 
-def _read_lines(path: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+def _read_lines(path: Path, parse: Callable[[dict[str, Any]], T], most_steps: int | None = None) -> Iterator[T]:
     """Parses a file of JSON lines that each have a step."""
     if not path.exists():
         return
     try:
-        with path.open("rb") as file:
-            for number, text in enumerate(file, 1):
+        with path.open("rb", _BUFFER_BYTES) as file:
+            for number, text in _of_few_steps(file, most_steps) if most_steps else enumerate(file, 1):
                 try:
                     line = json.loads(text)
                     yield parse(line | {"step": int(line["step"])})
@@ -136,6 +143,16 @@ def _read_lines(path: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]
                         ) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _of_few_steps(file: BinaryIO, most: int) -> Iterator[tuple[int, bytes]]:
+    """Yields the numbered lines of at most that many steps, and any line in which no step can be seen."""
+    steps = [int(found[1]) if (found := _STEP.search(text)) else None for text in file if text.endswith(b"\n")]
+    known = list(dict.fromkeys(step for step in steps if step is not None))
+    count = min(len(known), most)
+    chosen = {None, *(known[round(place * (len(known) - 1) / max(count - 1, 1))] for place in range(count))}
+    file.seek(0)
+    return compress(enumerate(file, 1), (step in chosen for step in steps))
 
 
 def _outcome(record: dict[str, Any]) -> tuple[str, bool | None, int | None]:
