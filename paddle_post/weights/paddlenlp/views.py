@@ -83,6 +83,9 @@ class Stacked:
 
     def read(self, region: Region = ()) -> np.ndarray:
         region = every_axis(region, self.shape)
+        if len(self.runs) == 1 and region[0].start < region[0].stop:  # which saves a copy
+            ((tensor, rows),) = self.runs
+            return tensor.read((slice(rows.start + region[0].start, rows.start + region[0].stop), *region[1:]))
         values = np.empty([len(range(axis.start, axis.stop)) for axis in region], np.float32)
         position = filled = 0
         for tensor, rows in self.runs:
