@@ -1,7 +1,8 @@
-"""A model of Qwen3.5-0.8B's published shape with random weights, for a machine that cannot download the real one."""
+"""Models with random weights. One has Qwen3.5-0.8B's shape, for a machine that cannot download the real one."""
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from paddle_post.common.files import write_json
 from paddle_post.models.families import parse_spec
@@ -39,9 +40,13 @@ def random_qwen(parent: Path, tokenizer_from: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(tokenizer_from / name, folder)
-    spec = parse_spec(_TEXT_MODEL, RANDOM_QWEN)
-    writer = TensorWriter(folder / "model.safetensors", spec.tensor_shapes(), "BF16")
-    for name, tensor in random_weights(spec, seed=0).items():
-        writer.write(name, tensor.read())
-    write_json(folder / "config.json", _TEXT_MODEL)
+    write_random_model(folder, _TEXT_MODEL)
     return folder
+
+
+def write_random_model(folder: Path, config: dict[str, Any], seed: int = 0) -> None:
+    spec = parse_spec(config, folder.name)
+    writer = TensorWriter(folder / "model.safetensors", spec.tensor_shapes(), "BF16")
+    for name, tensor in random_weights(spec, seed).items():
+        writer.write(name, tensor.read())
+    write_json(folder / "config.json", config)
