@@ -31,8 +31,8 @@ class RMSNorm(nn.Layer):
         mean_square = ranks.summed((rows * rows).sum(axis=1, keepdim=True)) / spec.size
         return (rows * paddle.rsqrt(mean_square + spec.epsilon) * weight).astype(x.dtype).reshape(x.shape)
 
-    def after_adding(self, residual: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual stream with `branch` added, and its norm."""
+    def after_adding(self, residual: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The residual stream with any `branch` added, and its norm."""
         weight = self.ranks.on_residual(self.weight)
         return ops.add_rms_norm(residual, branch, weight, self.spec.epsilon, self.spec.offset, self.result_dtype)
 

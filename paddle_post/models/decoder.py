@@ -25,6 +25,7 @@ from paddle_post.models.gemma4_specs import Gemma4AttentionSpec, Gemma4ExpertsSp
 from paddle_post.models.heads import Embedding, LanguageModelHead, RewardHead
 from paddle_post.models.hybrid_mixers import DeltaNet, GatedAttention, Mamba, ShortConvolution
 from paddle_post.models.hybrid_specs import DeltaNetSpec, GatedAttentionSpec, MambaSpec, ShortConvolutionSpec
+from paddle_post.models.linear import Linear
 from paddle_post.models.mixers import Attention, LatentAttention, Mixer
 
 # The layer that computes each kind of mixer. It is built from the config, its spec and its layer's index.
@@ -56,6 +57,17 @@ class DecoderLayer(nn.Layer):
         self.has_mixer = not isinstance(spec.mixer, NoMixerSpec)
         self.feed_forward = BLOCKS[type(block)](config, block, index) if block.parts() else None
         self.feed_forward_output_norm = optional_norm(config, spec.feed_forward_output_norm, "float32")
+        if config.tensor_parallel.degree == 1 and not config.dropout:  # those compute with Paddle's own ops
+            if type(self.mixer) is Attention:
+                self._narrow(self.mixer_norm, self.mixer.qkv, self.mixer.out, self.mixer_output_norm)
+            if type(mlp := self.feed_forward) is MLP:
+                self._narrow(self.feed_forward_norm, mlp.gate_up, mlp.down, self.feed_forward_output_norm)
+
+    def _narrow(self, norm: nn.Layer, column: Linear, row: Linear, output_norm: nn.Layer) -> None:
+        """Keeps a branch's activations in the matmuls' type on a CPU too, wherever only our own kernels read them."""
+        if isinstance(norm, RMSNorm):
+            norm.result_dtype = ops.narrow_dtype(self.config.precision)
+        column.is_narrow, row.is_narrow = True, self.branch_scale == 1 and not isinstance(output_norm, RMSNorm)
 
     def forward(self, hidden: Tensor, context: Context, _carried: Carried) -> Tensor:
         return self.config.recomputed("full", self._branches, hidden, context)
@@ -65,8 +77,9 @@ class DecoderLayer(nn.Layer):
         if not self.has_mixer:
             hidden = context.of_outputs(hidden)
             return hidden, self.feed_forward_norm(hidden)
-        mixed = self.config.recomputed("full_attn", self.mixer, self.mixer_norm(hidden), context)
-        return self._with_branch(hidden, mixed, context)
+        norm = self.mixer_norm
+        hidden, normed = norm.after_adding(hidden, None) if isinstance(norm, RMSNorm) else (hidden, hidden)
+        return self._with_branch(hidden, self.config.recomputed("full_attn", self.mixer, normed, context), context)
 
     def _with_branch(self, hidden: Tensor, mixed: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         hidden, branch = context.of_outputs(hidden), self._scaled(self.mixer_output_norm(mixed))

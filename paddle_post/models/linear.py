@@ -32,6 +32,7 @@ class Linear(nn.Layer):
 
     def __init__(self, config: DecoderConfig, spec: LinearSpec) -> None:
         super().__init__()
+        self.is_narrow = False  # whether the reader of its result takes `ops.narrow_dtype`
         self.config, self.split, shares = config, spec.split, _shares(config, spec)
         entries = config.table.of_linear(spec)
 
@@ -58,7 +59,8 @@ class Linear(nn.Layer):
         """`positions` are the tokens', for dropout. `backward_only` skips the matmul, but gives the right gradients."""
         ranks, is_column = self.config.tensor_parallel, self.split == "column"
         if is_column:
-            x = ranks.column_input(x.astype(self.config.precision.dtype), has_one_reader=not self.is_adapted)
+            x = x.astype(self.config.precision.dtype) if x.dtype == paddle.float32 else x
+            x = ranks.column_input(x, has_one_reader=not self.is_adapted)
         y = self.product(x, positions, backward_only)
         if self.split == "row":  # its result stays in the matmul's type: the residual add widens it
             y = ranks.row_output(y)
@@ -71,9 +73,10 @@ class Linear(nn.Layer):
     def product(self, x: Tensor, positions: Tensor | None, backward_only: bool = False) -> Tensor:
         """Multiplies by this rank's weights, without joining the ranks."""
         weight = self.config.tensor_parallel.on_residual(self.weight) if self.split == "whole" else self.weight
+        narrow = self.is_narrow and self.bias is None
         if self.adapter is None or not self.is_adapted:
-            return ops.linear(x, weight, self.config.precision, None, backward_only)
-        return self.adapter(x, weight, positions, backward_only)
+            return ops.linear(x, weight, self.config.precision, None, backward_only, narrow)
+        return self.adapter(x, weight, positions, backward_only, narrow)
 
     def matrices(self) -> ops.ExpertMatrices:
         """For the experts' op, which multiplies by them itself."""
@@ -123,18 +126,27 @@ class _LoraAdapter(nn.Layer):
             diagonal[share.rows.start : share.rows.stop, names.index(share.adapter)] = config.lora.scaling
         self.diagonal = (paddle.to_tensor(diagonal),)  # in a tuple, or the layer would take it for state
 
-    def factors(self) -> tuple[Tensor, Tensor]:
-        """A and B, whose product includes the scaling."""
+    def _own_factors(self) -> tuple[Tensor, Tensor]:
         ranks = self.config.tensor_parallel
         shared = ranks.on_residual if self.split == "whole" else ranks.replicated
-        a, b = self.a if self.split == "row" else shared(self.a), self.b if self.split == "column" else shared(self.b)
-        return a, (b.unsqueeze(1) * self.diagonal[0]).flatten(1)
+        return self.a if self.split == "row" else shared(self.a), self.b if self.split == "column" else shared(self.b)
 
-    def forward(self, x: Tensor, weight: ops.Weight, positions: Tensor | None, backward_only: bool) -> Tensor:
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """A and B, whose product includes the scaling."""
+        a, b = self._own_factors()
+        return a, ops.reference.placed(b, self.diagonal[0])
+
+    def forward(
+        self, x: Tensor, weight: ops.Weight, positions: Tensor | None, backward_only: bool, narrow: bool
+    ) -> Tensor:
         """The adapters' product plus that of the frozen `weight`."""
-        config, precision, (a, b) = self.config, self.config.precision, derived(self, self.factors)
+        config, precision = self.config, self.config.precision
         dropped = config.dropout(x, positions, self.first.module, self.first.inputs) if config.dropout else x
+        if dropped is x and paddle.is_grad_enabled():
+            a, b = self._own_factors()
+            return ops.adapted_linear(x, weight, a, b, precision, None, backward_only, narrow, self.diagonal[0])
+        a, b = derived(self, self.factors)
         if dropped is x:
-            return ops.adapted_linear(x, weight, a, b, precision, None, backward_only)
+            return ops.adapted_linear(x, weight, a, b, precision, None, backward_only, narrow)
         frozen = ops.linear(x, weight, precision, None, backward_only)
         return frozen + ops.linear(ops.linear(dropped, a, precision), b, precision)

@@ -73,6 +73,7 @@ linear_attention = _by_device(cpu.recurrence.linear_attention, gpu.recurrence.li
 linear_attention_step = _by_device(cpu.recurrence.linear_attention_step, gpu.recurrence.linear_attention_step)
 logits = _by_device(cpu.head.logits, gpu.head.logits)
 master_dtype = _by_device(cpu.adamw.master_dtype, gpu.adamw.master_dtype)
+narrow_dtype = _by_device(cpu.matmul.narrow_dtype, lambda precision: precision.name)
 peak_flops = _by_device(cpu.matmul.peak_flops, gpu.hardware.peak_flops)
 rms_norm = _by_device(cpu.pointwise.rms_norm, gpu.norm.rms_norm)
 rope = _by_device(cpu.rope.rope, gpu.pointwise.rope)

@@ -91,6 +91,11 @@ def zero_product(x: Tensor, weight: Weight, counts: Counts) -> Tensor:
     return paddle.zeros([x.shape[0], weight.shape[0] // (1 if counts is None else len(counts))], x.dtype)
 
 
+def placed(b: Tensor, diagonal: Tensor) -> Tensor:
+    """Each group of columns gets a copy of `b`, [outputs, rank], scaled by `diagonal`, [outputs, groups, 1]."""
+    return (b.unsqueeze(1) * diagonal).flatten(1)
+
+
 def linear(x: Tensor, weight: Weight) -> Tensor:
     return paddle.matmul(x, widened(weight, x.dtype), transpose_y=True)
 

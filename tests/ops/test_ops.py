@@ -174,6 +174,60 @@ def test_linear(sizes):
         lambda x, a, b: plain_linear(x, frozen.astype("float64") + b @ a),
         *(x, normal(5, inputs), normal(outputs, 5)),
     )
+    diagonal = np.float32(2 * (np.arange(outputs)[:, None] % 3 == [0, 1]))[..., None]
+    assert_matches(
+        lambda x, a, b: ops.adapted_linear(x, frozen, a, b, diagonal=paddle.to_tensor(diagonal)),
+        lambda x, a, b: plain_linear(
+            x,
+            frozen.astype("float64")
+            + sum(paddle.to_tensor(diagonal[:, at], "float64") * b @ a[5 * at : 5 * at + 5] for at in (0, 1)),
+        ),
+        *(x, normal(10, inputs), normal(outputs, 5)),
+    )
+
+
+@pytest.mark.parametrize("has_branch", [False, True])
+def test_residual_sums_and_their_norms(has_branch):
+    def fused(x, branch, weight):
+        total, normed = ops.add_rms_norm(x, branch if has_branch else None, weight, 1e-2, 1.0)
+        return ops.add_branch(total, normed * branch)
+
+    def plain(x, branch, weight):
+        total = x + branch if has_branch else x
+        return total + reference.rms_norm(total, weight + 1, 1e-2) * branch
+
+    assert_matches(fused, plain, normal(470, 37), normal(470, 37, seed=1), normal(37))
+
+
+@pytest.mark.parametrize("rows", [3, 203])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_narrow_activations_change_no_number(rows, adapted):
+    """Every product rounds its operands and its result anyway."""
+    angles, positions = normal(9, 11), paddle.to_tensor(np.arange(rows, dtype=np.int32) % 9)
+    rotation = ops.Rotation(*(paddle.to_tensor(f(angles)) for f in (np.cos, np.sin)), positions)
+
+    def results(narrow):
+        def trained(*shape):
+            inputs.append(paddle.to_tensor(normal(*shape, seed=len(inputs)) / 4, stop_gradient=False))
+            return inputs[-1]
+
+        def product(x, outputs):
+            if not adapted:
+                return ops.linear(x, trained(outputs, x.shape[1]), BFLOAT16, narrow=narrow)
+            weight, factors = normal(outputs, x.shape[1]) / 4, (trained(6, x.shape[1]), trained(outputs, 6))
+            return ops.adapted_linear(x, paddle.to_tensor(weight), *factors, BFLOAT16, narrow=narrow)
+
+        inputs, dtype = [], ops.narrow_dtype(BFLOAT16) if narrow else "float32"
+        hidden, normed = ops.add_rms_norm(trained(rows, 70), None, trained(70), 1e-2, dtype=dtype)
+        mixed = paddle.concat(ops.split_qkv(product(normed, 220), 6, 2, rotation), axis=1).flatten(1)
+        hidden, normed = ops.add_rms_norm(hidden, product(mixed, 70), trained(70), 1e-2, dtype=dtype)
+        fed = product(ops.activate(product(normed, 2 * 75), BFLOAT16), 70)
+        assert (fed.dtype == paddle.bfloat16) == (narrow and machine.has_bfloat16())
+        (output := ops.add_branch(hidden, fed)).backward(paddle.to_tensor(normal(rows, 70, seed=99)))
+        return [output.numpy(), *(tensor.grad.numpy() for tensor in inputs)]
+
+    for narrow, wide in zip(results(True), results(False), strict=True):
+        np.testing.assert_array_equal(narrow, wide)
 
 
 def held_matrix(form, rows, columns, rng):
@@ -197,6 +251,7 @@ def test_products_of_seeded_shapes_in_each_form_and_precision(form, monkeypatch)
     rng, uses_amx = np.random.default_rng(0), machine.has_bfloat16() and cpu.matmul.uses_amx()
     for index in range(120 if uses_amx else 60):
         monkeypatch.setattr(cpu.matmul, "uses_amx", lambda index=index: uses_amx and index >= 40)
+        monkeypatch.setattr(cpu.matmul, "uses_pairs", lambda index=index: index % 3 > 0)
         rows, depth, width = (int(rng.choice([rng.integers(1, 10), rng.integers(1, 200), 128])) for _ in range(3))
         layout, adds, precision = (
             rng.choice(["NN", "NT", "TN"]),
@@ -208,11 +263,24 @@ def test_products_of_seeded_shapes_in_each_form_and_precision(form, monkeypatch)
         depth, width = (size + size % 2 * (form == "nf4") for size in (depth, width))
         a, start = normal(*[rows, depth][:: -1 if layout[0] == "T" else 1]), normal(rows, width, seed=1)
         b, wide = held_matrix(form, *[depth, width][:: -1 if layout[1] == "T" else 1], rng)
-        given = (operand(x, precision) for x in (paddle.to_tensor(a), b))
-        ours = matmul(*given, layout, paddle.to_tensor(start), adds, precision).numpy()
-        left, right = (torch.tensor(x).float().to(getattr(torch, precision.name)).double().numpy() for x in (a, wide))
-        expected = (left.T if layout[0] == "T" else left) @ (right.T if layout[1] == "T" else right) + start * adds
-        np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-5 * max(np.abs(expected).max(), np.abs(right).max()))
+        x, weight = (operand(each, precision) for each in (paddle.to_tensor(a), b))
+        thin = [
+            normal(*[rows, 9][:: -1 if layout[0] == "T" else 1]),
+            normal(*[9, width][:: -1 if layout[1] == "T" else 1]),
+        ]
+        plus = tuple(operand(paddle.to_tensor(each), precision) for each in thin) if index % 2 else None
+        x = x.astype(ops.narrow_dtype(precision)) if rng.random() < 0.5 else x
+        ours = matmul(x, weight, layout, paddle.to_tensor(start), adds, precision, plus=plus).numpy()
+        expected = start * adds
+        for factors in [(a, wide), thin][: 1 + index % 2]:
+            left, right = (torch.tensor(x).float().to(getattr(torch, precision.name)).double().numpy() for x in factors)
+            expected = expected + (left.T if layout[0] == "T" else left) @ (right.T if layout[1] == "T" else right)
+        np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-5 * max(np.abs(expected).max(), np.abs(wide).max()))
+        if not adds and ops.narrow_dtype(precision) == "bfloat16":
+            narrow = matmul(x, weight, layout, paddle.empty([rows, width], "bfloat16"), False, precision, plus=plus)
+            np.testing.assert_array_equal(
+                narrow.astype("float32").numpy(), torch.tensor(ours).bfloat16().float().numpy()
+            )
 
 
 def test_bfloat16_ops_round_their_inputs_and_results(monkeypatch):

@@ -4,22 +4,31 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native, plain
-from paddle_post.ops.cpu.matmul import add_weight_gradient, matmul, operand
+from paddle_post.ops.cpu.matmul import add_weight_gradient, has_fast, matmul, operand
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gradients import Lookup, apply, gradient_listener, gradient_of, recipe_of, weight_gradients
-from paddle_post.ops.reference import Counts, Weight, by_expert, zero_product
+from paddle_post.ops.reference import Counts, Weight, by_expert
 
 
 def linear(
-    x: Tensor, weight: Weight, precision: Precision = FLOAT32, counts: Counts = None, backward_only: bool = False
+    x: Tensor,
+    weight: Weight,
+    precision: Precision = FLOAT32,
+    counts: Counts = None,
+    backward_only: bool = False,
+    narrow: bool = False,
 ) -> Tensor:
-    """`x` is [tokens, inputs] and `weight` [outputs, inputs]. `backward_only` gives zeros, but the right gradients."""
-    return apply(_Linear, x, weight, _Products(precision, counts, backward_only))
+    """`x` is [tokens, inputs] and `weight` [outputs, inputs]. `backward_only` gives zeros, but the right gradients.
+
+    `x` may have the `narrow_dtype`, and with `narrow` the result has it.
+    """
+    return apply(_Linear, x, weight, _Products.of(precision, counts, backward_only, narrow))
 
 
 def adapted_linear(
@@ -30,28 +39,68 @@ def adapted_linear(
     precision: Precision = FLOAT32,
     counts: Counts = None,
     backward_only: bool = False,
+    narrow: bool = False,
+    diagonal: Tensor | None = None,
 ) -> Tensor:
-    """Like `linear`, with the matrix `weight + b @ a`, where `weight` is frozen."""
-    return apply(_AdaptedLinear, x, weight, a, b, _Products(precision, counts, backward_only))
+    """Like `linear`, with the matrix `weight + b @ a`, where `weight` is frozen.
+
+    With a `diagonal`, `b` stands for `reference.placed(b, diagonal)`.
+    """
+    if diagonal is not None and not (counts is None and native.serves(b)):
+        b, diagonal = reference.placed(b, diagonal), None
+    return apply(_AdaptedLinear, x, weight, a, b, _Products.of(precision, counts, backward_only, narrow, diagonal))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Products:
     precision: Precision
     counts: Counts
     backward_only: bool
+    is_fast: bool
+    dtype: paddle.dtype  # of the result
+    diagonal: Tensor | None
 
-    def operand(self, x: Tensor) -> Tensor:
-        return operand(x.contiguous(), self.precision)
+    @classmethod
+    def of(
+        cls, precision: Precision, counts: Counts, backward_only: bool, narrow: bool, diagonal: Tensor | None = None
+    ) -> "_Products":
+        is_fast = has_fast(precision)
+        return cls(
+            precision,
+            counts,
+            backward_only,
+            is_fast,
+            paddle.bfloat16 if narrow and is_fast else paddle.float32,
+            diagonal,
+        )
 
-    def times(self, x: Tensor, weight: Weight, layout: str, onto: Tensor | None = None) -> Tensor:
-        weight, adds = operand(weight, self.precision), onto is not None
+    def operand(self, x: Weight) -> Weight:
+        return x if self.is_fast else operand(x, self.precision)
+
+    def width(self, weight: Weight, layout: str) -> int:
+        return (
+            weight.shape[0] // (1 if self.counts is None else len(self.counts)) if layout == "NT" else weight.shape[1]
+        )
+
+    def forward(self, x: Tensor, weight: Weight, plus: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        if self.backward_only:
+            return paddle.zeros([x.shape[0], self.width(weight, "NT")], self.dtype)
+        return self.times(x, weight, "NT", self.dtype, plus)
+
+    def thin(self, x: Tensor, factor: Tensor, layout: str) -> Tensor:
+        return self.times(x, factor, layout, paddle.bfloat16 if self.is_fast else x.dtype)
+
+    def times(
+        self, x: Tensor, weight: Weight, layout: str, dtype: paddle.dtype, plus: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        weight, plus = self.operand(weight), plus and (plus[0], self.operand(plus[1]).contiguous())
+        is_plain = self.counts is None and not self.is_fast
+        result = None if is_plain else native.empty(x.shape[0], self.width(weight, layout), dtype=dtype)
         if self.counts is None:
-            return matmul(x, weight, layout, onto, adds, self.precision, rounds=True)
-        width = weight.shape[0] // len(self.counts) if layout == "NT" else weight.shape[1]
-        result = native.empty(x.shape[0], width) if onto is None else onto
+            return matmul(x, weight, layout, result, False, self.precision, True, plus)
+        thin = by_expert(plus[1], self.counts, plus[0]) if plus else None
         for expert_weight, rows, into in by_expert(weight, self.counts, x, result):
-            matmul(rows, expert_weight, layout, into, adds, self.precision, rounds=True)
+            matmul(rows, expert_weight, layout, into, False, self.precision, True, thin and next(thin)[::-1])
         return result
 
     def add_gradient(self, dy: Tensor, x: Tensor, total: Tensor) -> None:
@@ -60,54 +109,65 @@ class _Products:
         ):
             add_weight_gradient(expert_total, left, right, self.precision)
 
+    def add_placed_gradient(self, dy: Tensor, low: Tensor, diagonal: Tensor, total: Tensor) -> None:
+        """It is computed transposed, which spares transposing the whole of `dy`."""
+        turned = matmul(low, dy, "TN", precision=self.precision, rounds=not self.is_fast)
+        native.call("add_factor_gradient", turned, diagonal, total, *diagonal.shape[:2], total.shape[1])
+
 
 class _Linear(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, products: _Products) -> Tensor:
-        ctx.weight, ctx.products, ctx.needs_dx = weight, products, not x.stop_gradient
+        ctx.weight, ctx.products, ctx.needs_dx, ctx.dtype = weight, products, not x.stop_gradient, x.dtype
         ctx.on_dx = gradient_listener(x)
         if not weight.stop_gradient:
             ctx.make_x, sources = recipe_of(x)
             ctx.save_for_backward(*sources)
-        if products.backward_only:
-            return zero_product(x, weight, products.counts)
-        return products.times(products.operand(x), weight, "NT")
+        return products.forward(products.operand(x.contiguous()), weight)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        weight, products, dy = ctx.weight, ctx.products, ctx.products.operand(dy)
+        weight, products, dy = ctx.weight, ctx.products, ctx.products.operand(dy.contiguous())
 
         def add_to(total: Tensor) -> None:
-            products.add_gradient(dy, products.operand(ctx.make_x(*ctx.saved_tensor())), total)
+            products.add_gradient(dy, products.operand(ctx.make_x(*ctx.saved_tensor()).contiguous()), total)
 
         dx = None
         if ctx.needs_dx:
-            ctx.on_dx(dx := products.times(dy, weight, "NN"))
+            ctx.on_dx(dx := products.times(dy, weight, "NN", ctx.dtype))
         return dx, *weight_gradients(weight, add_to)
 
 
 class _AdaptedLinear(PyLayer):
-    """The adapter's products are added as they are made, which spares Paddle's slow sums of whole activations."""
+    """The adapter's second product is summed together with the weight's, so that each result is written once."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, a: Tensor, b: Tensor, products: _Products) -> Tensor:
-        ctx.weight, ctx.products, ctx.needs_dx = weight, products, not x.stop_gradient
-        (ctx.make_x, sources), x = recipe_of(x), products.operand(x)
-        low = products.times(x, a, "NT")
-        ctx.save_for_backward(a, b, low, *sources)
-        if products.backward_only:
-            return zero_product(x, weight, products.counts)
-        return products.times(low, b, "NT", onto=products.times(x, weight, "NT"))
+        ctx.weight, ctx.products, ctx.needs_dx, ctx.dtype = weight, products, not x.stop_gradient, x.dtype
+        (ctx.make_x, sources), x = recipe_of(x), products.operand(x.contiguous())
+        low, placed = products.thin(x, a, "NT"), b if products.diagonal is None else _placed(b, products.diagonal)
+        ctx.save_for_backward(a, b, placed, low, *sources)
+        return products.forward(x, weight, (low, placed))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b, low, *sources), products = ctx.saved_tensor(), ctx.products
-        x, dy = products.operand(ctx.make_x(*sources)), products.operand(dy)
-        dlow = products.times(dy, b, "NN")
-        dx = products.times(dlow, a, "NN", onto=products.times(dy, ctx.weight, "NN")) if ctx.needs_dx else None
-        da = gradient_of(a, partial(products.add_gradient, dlow, x))
-        db = gradient_of(b, partial(products.add_gradient, dy, low))
+        (a, b, placed, low, *sources), products = ctx.saved_tensor(), ctx.products
+        dy = products.operand(dy.contiguous())
+        dlow = products.thin(dy, placed, "NN")
+        if products.diagonal is None:
+            db = gradient_of(b, partial(products.add_gradient, dy, low))
+        else:
+            db = gradient_of(b, partial(products.add_placed_gradient, dy, low, products.diagonal))
+        dx = products.times(dy, ctx.weight, "NN", ctx.dtype, (dlow, a)) if ctx.needs_dx else None
+        da = gradient_of(a, partial(products.add_gradient, dlow, products.operand(ctx.make_x(*sources).contiguous())))
         return dx, *weight_gradients(ctx.weight, lambda _frozen: None), da, db
+
+
+def _placed(b: Tensor, diagonal: Tensor) -> Tensor:
+    (rows, rank), groups = b.shape, diagonal.shape[1]
+    placed = native.empty(rows, groups * rank)
+    native.call("place_factor", b.contiguous(), diagonal, placed, rows, groups, rank)
+    return placed
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """Matrix products that read a weight in the form that it is held in, and can add to their result."""
 
+import ctypes
 import math
 import struct
 import time
+from enum import IntEnum
 from functools import cache
 
 import numpy as np
@@ -17,6 +19,12 @@ from paddle_post.ops.reference import QuantizedMatrix, Weight, widened
 
 _FORMS = {paddle.float32: 0, paddle.bfloat16: 1, paddle.int8: 2, paddle.uint8: 3}
 _MATRIX = struct.Struct("3P4q")  # `Matrix` in csrc/matrix.h
+
+
+class Arithmetic(IntEnum):
+    """As in csrc/matmul.cc."""
+
+    SINGLE, PAIRS, AMX, ROUNDED_SINGLE = range(4)
 
 
 def _matrix(x: Weight, rows: int, columns: int) -> bytes:
@@ -34,11 +42,13 @@ def matmul(
     add: bool = False,
     precision: Precision = FLOAT32,
     rounds: bool = False,
+    plus: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Multiplies `a` by `b` into float32. Pass each as an `operand` of `precision`.
 
     `layout` has a T for each of the two that is transposed. With `rounds`, the result is rounded to `precision`, as on
-    a GPU.
+    a GPU. `plus` are the factors of a thin product in the same layout, which is added. Where the CPU `has_fast`
+    bfloat16, `a` may be in that type, and so may an `into` that is not added to.
     """
     a_turned, b_turned, a_shape, b_shape = layout[0] == "T", layout[1] == "T", a.shape, b.shape
     (rows, depth), (b_depth, width) = a_shape[:: -1 if a_turned else 1], b_shape[:: -1 if b_turned else 1]
@@ -50,14 +60,33 @@ def matmul(
     elif native.serves(a, also_bfloat16=is_fast) and rows * width * depth and uses_native_kernel():
         a, b = a.contiguous(), b.contiguous() if isinstance(b, Tensor) else b
         into = native.empty(rows, width) if into is None else into
-        arithmetic = (is_fast, is_fast and uses_amx(), is_fast and rounds)
-        native.call("matmul", _matrix(a, *a_shape), a_turned, _matrix(b, *b_shape), b_turned, into, add, *arithmetic)
+        factors = (_matrix(a, *a_shape), a_turned, _matrix(b, *b_shape), b_turned)
+        form = (_fastest() if is_fast else Arithmetic.SINGLE).value, into.dtype == paddle.bfloat16, is_fast and rounds
+        thin = [_matrix(x, *x.shape) for x in plus] if plus else (None, None)
+        native.call("matmul", *factors, into, add, *form, *thin)
         return into
     else:
         product = paddle.matmul(a, widened(b, a.dtype), a_turned, b_turned)
     if into is not None:
         into.add_(product) if add else into.copy_(product, True)
-    return product if into is None else into
+    result = product if into is None else into
+    return matmul(*plus, layout, result, True, precision, rounds) if plus else result
+
+
+def _fastest() -> Arithmetic:
+    return Arithmetic.AMX if uses_amx() else Arithmetic.PAIRS if uses_pairs() else Arithmetic.ROUNDED_SINGLE
+
+
+@cache
+def uses_pairs() -> bool:
+    """Whether the vectors' bfloat16 products are worth using. If not, rounded numbers are multiplied in float32.
+
+    A core runs them at about twice, once or half its float32 rate. The bound is between those, so every run agrees.
+    """
+    kernels, ratio = native.library(), ctypes.c_double()
+    assert kernels is not None
+    kernels.speed_of_pairs(ctypes.byref(ratio))
+    return ratio.value > 0.8
 
 
 @cache
@@ -76,6 +105,11 @@ def uses_amx() -> bool:
 def has_fast(precision: Precision) -> bool:
     """Whether the CPU multiplies in this low type. If not, it multiplies rounded copies in float32."""
     return precision.name == "bfloat16" and machine.has_bfloat16() and native.library() is not None
+
+
+def narrow_dtype(precision: Precision) -> str:
+    """The type of an activation that only our own ops read. Those take bfloat16 where the CPU multiplies in it."""
+    return precision.name if has_fast(precision) else "float32"
 
 
 def operand(x: Weight, precision: Precision) -> Weight:

@@ -1,7 +1,7 @@
 """Rotary positions."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from paddle import Tensor
@@ -9,7 +9,8 @@ from paddle.autograd import PyLayer
 
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
-from paddle_post.ops.gradients import apply
+from paddle_post.ops.cpu.pointwise import typed
+from paddle_post.ops.gradients import apply, contiguous
 from paddle_post.ops.reference import Rotation
 
 
@@ -22,7 +23,7 @@ def rope(x: Tensor, rotation: Rotation) -> Tensor:
 
 def split_qkv(qkv: Tensor, heads: int, kv_heads: int, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
     """Rows of queries, keys and values side by side, as three [tokens, heads, dim]. The first two get the rotation."""
-    if native.serves(qkv):
+    if native.serves(qkv, also_bfloat16=True):
         return apply(_FusedSplit, qkv.contiguous(), (heads, kv_heads, kv_heads), rotation)
     q, k, v = reference.split_heads(qkv, heads, kv_heads)
     return (q, k, v) if rotation is None else (rope(q, rotation), rope(k, rotation), v)
@@ -31,29 +32,24 @@ def split_qkv(qkv: Tensor, heads: int, kv_heads: int, rotation: Rotation | None)
 class _FusedSplit(PyLayer):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, counts: tuple[int, ...], rotation: Rotation | None) -> tuple[Tensor, ...]:
-        ctx.shape, ctx.rotation, width = whole.shape, rotation, math.prod(whole.shape[1:])
-        parts = tuple(native.empty(whole.shape[0], count, width // sum(counts)) for count in counts)
-        for part, part_width, start, turn in _places(whole, parts, rotation):
-            native.call("rope", start, width, part, part_width, *turn, *part.shape, 1.0)
+        ctx.shape, ctx.dtype, ctx.rotation = whole.shape, whole.dtype, rotation
+        rows, dim = ctx.shape[0], math.prod(ctx.shape[1:]) // sum(counts)
+        parts = tuple(native.empty(rows, count, dim) for count in counts)
+        _turn(whole, parts, rotation, joins=False)
         return parts
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        dwhole, width = native.empty(*ctx.shape), math.prod(ctx.shape[1:])
-        for grad, grad_width, start, turn in _places(dwhole, grads, ctx.rotation):
-            native.call("rope", grad.contiguous(), grad_width, start, width, *turn, *grad.shape, -1.0)
+        dwhole = native.empty(*ctx.shape, dtype=ctx.dtype)
+        _turn(dwhole, contiguous(*grads), ctx.rotation, joins=True)
         return dwhole
 
 
-def _places(
-    whole: Tensor, parts: Sequence[Tensor], rotation: Rotation | None
-) -> Iterator[tuple[Tensor, int, int, tuple[Any, ...]]]:
-    """Each part with its width, the address of its first column in `whole`, and the kernel's form of its rotation."""
-    start, still = 0, (None, None, None, 0, False)
-    turn = None
+def _turn(whole: Tensor, parts: Sequence[Tensor], rotation: Rotation | None, joins: bool) -> None:
+    """`parts` are the queries alone, or with the keys and values."""
+    q, k, v = (*parts, None, None)[:3]
+    (rows, heads, dim), kv_heads = parts[0].shape, 0 if k is None else k.shape[1]
+    turn: tuple[Any, ...] = (None, None, None, 0, False)
     if rotation:
         turn = (rotation.cos, rotation.sin, rotation.positions, rotation.cos.shape[1], rotation.interleaved)
-    for part, part_rotation in zip(parts, (turn, turn, None), strict=False):
-        width = part.shape[1] * part.shape[2]
-        yield part, width, native.pointer(whole, start), part_rotation or still
-        start += width * whole.element_size()
+    native.call("rope", *typed(whole), q, k, v, heads, kv_heads, *turn, rows, dim, joins)

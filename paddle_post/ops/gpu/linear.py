@@ -15,8 +15,14 @@ from paddle_post.ops.reference import Counts, Weight, by_expert, zero_product
 
 
 def linear(
-    x: Tensor, weight: Weight, precision: Precision = FLOAT32, counts: Counts = None, backward_only: bool = False
+    x: Tensor,
+    weight: Weight,
+    precision: Precision = FLOAT32,
+    counts: Counts = None,
+    backward_only: bool = False,
+    narrow: bool = False,
 ) -> Tensor:
+    """The result is always `narrow`."""
     return _Linear.apply(x.astype(precision.name), weight, counts, backward_only)
 
 
@@ -28,7 +34,10 @@ def adapted_linear(
     precision: Precision = FLOAT32,
     counts: Counts = None,
     backward_only: bool = False,
+    narrow: bool = False,
+    diagonal: Tensor | None = None,
 ) -> Tensor:
+    b = b if diagonal is None else reference.placed(b, diagonal)
     frozen, low = linear(x, weight, precision, counts, backward_only), linear(x, a, precision, counts)
     return frozen + linear(low, b, precision, counts, backward_only)
 

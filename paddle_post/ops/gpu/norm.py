@@ -26,10 +26,15 @@ def add_branch(residual: Tensor, branch: Tensor) -> Tensor:
 
 
 def add_rms_norm(
-    residual: Tensor, branch: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0, dtype: str | None = None
+    residual: Tensor,
+    branch: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    offset: float = 0.0,
+    dtype: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if not triton_device.usable("norm"):
-        total = add_branch(residual, branch)
+    if branch is None or not triton_device.usable("norm"):
+        total = residual if branch is None else add_branch(residual, branch)
         return total, rms_norm(total, weight, epsilon, offset, dtype)
     inputs = (residual.contiguous(), branch.contiguous(), weight)
     return apply(_AddNorm, *inputs, (epsilon, offset), dtype or dtype_of(residual))

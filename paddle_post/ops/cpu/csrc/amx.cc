@@ -69,8 +69,7 @@ void multiply_square(Strip a, Strip b, i64 words, float* sums, Prefetch& ahead, 
       if (Wide) ADD_PRODUCT(3, 5, 7);
     }
     prefetch.step();
-    for (const i64 last = std::min(row + 2, c.rows); row < last; ++row)
-      for (i64 x = 0; x < kSquare; x += kSide) __builtin_prefetch(c.at + row * c.stride + x, 1, 2);
+    for (const i64 last = std::min(row + 2, c.rows); row < last; ++row) c.prefetch(row, kSquare);
   }
   ahead = prefetch;
   STORE(0, sums, kSquare);
@@ -143,8 +142,7 @@ void multiply_many_rows(Operand a, Operand b, i64 words, const Result c) {
         for (i64 x = 0; x < columns.size(); x += kSquare) {
           const Strip right = panel.strip(x, columns.size());
           add_square(strip, right, word_span.size(), ahead,
-                     {c.at + row * c.stride + columns.begin + x, c.stride, strip.lines, right.lines, c.adds || first > 0,
-                      c.rounds && word_span.end == words});
+                     c.part(row, columns.begin + x, strip.lines, right.lines).step(first == 0, word_span.end == words));
         }
       }
     }
@@ -173,7 +171,7 @@ void multiply_few_rows(Operand a, Operand b, i64 words, const Result c) {
       }
       for (i64 row = 0; row < c.rows; row += kSquare) {
         const Strip right = rows.strip(row, c.rows);
-        add_square(strip, right, words, ahead, {c.at + row * c.stride + line, c.stride, right.lines, strip.lines, c.adds, c.rounds}, true);
+        add_square(strip, right, words, ahead, c.part(row, line, right.lines, strip.lines), true);
       }
     }
   });
@@ -197,7 +195,7 @@ void multiply_in_amx_on_one_thread(Operand a, Operand b, i64 depth, const Result
   for (i64 row = 0; row < c.rows; row += kSquare)
     for (i64 x = 0; x < c.columns; x += kSquare) {
       const Strip rows = left.strip(row, c.rows), columns = right.strip(x, c.columns);
-      add_square(rows, columns, words.end, nothing, {c.at + row * c.stride + x, c.stride, rows.lines, columns.lines, c.adds, c.rounds});
+      add_square(rows, columns, words.end, nothing, c.part(row, x, rows.lines, columns.lines));
     }
 }
 

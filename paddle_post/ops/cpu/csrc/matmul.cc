@@ -1,4 +1,6 @@
 // Matrix products in vector registers.
+#include <chrono>
+
 #include "amx.h"
 #include "few_rows.h"
 #include "operands.h"
@@ -9,28 +11,48 @@ constexpr i64 kRows = 6, kVectors = kLanes == 16 ? 4 : 2;  // a tile of the resu
 constexpr i64 kPanel = 64;     // columns of the right operand, packed as [word][column] into the second-level cache
 constexpr i64 kWords = 1024;   // at most, in a panel
 
+// As `Arithmetic` in matmul.py.
+enum Arithmetic : i64 { kSingle, kPairs, kAmx, kRoundedSingle };
+
+struct Product {
+  Operand a, b;
+  i64 depth;
+};
+
+// Rows of the left operand, and the panel that they are multiplied by.
+struct Term {
+  const float* left;
+  i64 stride;
+  const float* panel;
+  i64 words;
+};
+
+// A tile sums a product and an adapter's thin one, so that its result is written once.
+using Terms = Term[2];
+
 template <bool Pairs, int Rows, int Vectors>
-void multiply_tile(const float* a, i64 a_stride, const float* b, i64 words, const Result& c) {
+void multiply_tile(const Terms& terms, i64 row, i64 column, const Result& whole) {
   Vec sums[Rows][Vectors] = {};
-  const float* rows[Rows];
-  UNROLLED for (int r = 0; r < Rows; ++r) {
-    rows[r] = a + std::min<i64>(r, c.rows - 1) * a_stride;
-    for (i64 x = 0; x < Vectors * kLanes; x += 16) __builtin_prefetch(c.at + r * c.stride + x, 1, 2);
-  }
+  const Result c = whole.part(row, column, whole.rows - row, whole.columns - column);
+  UNROLLED for (int r = 0; r < Rows; ++r) c.prefetch(r, Vectors * kLanes);
+#pragma GCC unroll 1
+  for (const Term& term : terms) {
+    const float *rows[Rows], *b = term.panel + column;
+    UNROLLED for (int r = 0; r < Rows; ++r) rows[r] = term.left + (row + std::min<i64>(r, c.rows - 1)) * term.stride;
 #pragma GCC unroll 2
-  for (i64 k = 0; k < words; ++k, b += kPanel) {
-    Vec right[Vectors];
-    UNROLLED for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
-    UNROLLED for (int r = 0; r < Rows; ++r) {
-      std::uint32_t word;  // as bits, since a pair may look like a NaN
-      std::memcpy(&word, rows[r] + k, 4);
-      const Vec left = (Vec)(word + Bits{});
-      UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = plus_product<Pairs>(sums[r][v], left, right[v]);
+    for (i64 k = 0; k < term.words; ++k, b += kPanel) {
+      Vec right[Vectors];
+      UNROLLED for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
+      UNROLLED for (int r = 0; r < Rows; ++r) {
+        std::uint32_t word;  // as bits, since a pair may look like a NaN
+        std::memcpy(&word, rows[r] + k, 4);
+        const Vec left = (Vec)(word + Bits{});
+        UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = plus_product<Pairs>(sums[r][v], left, right[v]);
+      }
     }
   }
   if (c.rows >= Rows && c.columns >= Vectors * kLanes) {
-    UNROLLED for (int r = 0; r < Rows; ++r)
-      UNROLLED for (int v = 0; v < Vectors; ++v) c.put(sums[r][v], r, v * kLanes, kLanes);
+    UNROLLED for (int r = 0; r < Rows; ++r) c.put_row<Pairs, Vectors>(sums[r], r);
     return;
   }
   Vec edge[Rows][Vectors];
@@ -41,65 +63,127 @@ void multiply_tile(const float* a, i64 a_stride, const float* b, i64 words, cons
 }
 
 template <bool Pairs, int Rows>
-void multiply_strip(const float* a, i64 a_stride, const float* panel, i64 words, Result c) {
-  for (; c.columns > 0; c.columns -= kVectors * kLanes, c.at += kVectors * kLanes, panel += kVectors * kLanes) {
-    const auto tile = c.columns <= kLanes       ? multiply_tile<Pairs, Rows, 1>
-                      : c.columns <= 2 * kLanes ? multiply_tile<Pairs, Rows, 2>
-                                                : multiply_tile<Pairs, Rows, kVectors>;
-    tile(a, a_stride, panel, words, c);
+void multiply_strip(const Terms& terms, i64 row, const Result& c) {
+  for (i64 column = 0; column < c.columns; column += kVectors * kLanes) {
+    const auto tile = c.columns - column <= kLanes       ? multiply_tile<Pairs, Rows, 1>
+                      : c.columns - column <= 2 * kLanes ? multiply_tile<Pairs, Rows, 2>
+                                                         : multiply_tile<Pairs, Rows, kVectors>;
+    tile(terms, row, column, c);
   }
 }
 
-template <bool Pairs>
-void multiply(Operand a, Operand b, i64 depth, const Result c) {
-  static thread_local Scratch left_scratch, panel_scratch;
-  const i64 words = Pairs ? (depth + 1) / 2 : depth, panels = (c.columns + kPanel - 1) / kPanel;
+void round_in_place(float* x, i64 size) {
+  for (i64 i = 0; i < size; i += kLanes) store(x + i, nearest_bfloat16(load(x + i)));
+}
+
+// The left operand as rows of words, without a panel yet. It is read in place if it already is that.
+template <Arithmetic A>
+Term left_of(const Product& p, i64 rows, Scratch& scratch) {
+  constexpr bool pairs = A == kPairs;
+  const i64 words = pairs ? (p.depth + 1) / 2 : p.depth;
+  const Form form = p.a.matrix.form;
+  if (p.a.rows_are_lines && (pairs ? form == kBfloat16 && p.depth % 2 == 0 : A == kSingle && form == kFloat32))
+    return {static_cast<const float*>(p.a.matrix.data), words, nullptr, words};
+  const i64 stride = round_up(words, 16) | 16;  // an odd number of cache lines, so that rows don't evict one another
+  float* packed = scratch.floats(round_up(rows, kLanes) * stride);
+  parallel_blocks(rows, std::max<i64>(64, round_up(8192 / stride, 64)), [&](i64 begin, i64 end) {
+    pack<pairs>(p.a, {begin, end}, {0, words}, by_lines(packed + begin * stride, stride));
+    if (A == kRoundedSingle && form != kBfloat16) round_in_place(packed + begin * stride, (end - begin) * stride);
+  });
+  return {packed, stride, nullptr, words};
+}
+
+template <Arithmetic A>
+Term with_panel(Term left, Operand b, Span columns, Span words, float* panel) {
+  pack<A == kPairs>(b, columns, words, by_words(panel, kPanel));
+  if (A == kRoundedSingle && b.matrix.form != kBfloat16) round_in_place(panel, words.size() * kPanel);
+  return {left.left + words.begin, left.stride, panel, words.size()};
+}
+
+template <Arithmetic A>
+void multiply(const Product& main, const Product* thin, const Result c) {
+  static thread_local Scratch left_scratch, thin_scratch, panel_scratch;
+  constexpr bool pairs = A == kPairs;
+  const Term left = left_of<A>(main, c.rows, left_scratch), thin_left = thin ? left_of<A>(*thin, c.rows, thin_scratch) : Term{};
+  const i64 words = left.words, panels = (c.columns + kPanel - 1) / kPanel;
   const i64 blocks = (words + kWords - 1) / kWords, block = round_up((words + blocks - 1) / blocks, kLanes);
-  const float* left = static_cast<const float*>(a.matrix.data);
-  i64 left_stride = depth;
-  if (Pairs || !a.rows_are_lines || a.matrix.form != kFloat32) {
-    left_stride = round_up(words, 16) | 16;  // an odd number of cache lines, so that rows don't evict one another
-    float* packed = left_scratch.floats(round_up(c.rows, kLanes) * left_stride);
-    parallel_blocks(c.rows, 64, [&](i64 begin, i64 end) {
-      pack<Pairs>(a, {begin, end}, {0, words}, by_lines(packed + begin * left_stride, left_stride));
-    });
-    left = packed;
-  }
-  // Threads share a panel's rows only where there are too few panels, since each of them has to pack it.
-  const i64 parts = thread_count > 1 ? std::clamp<i64>((6 * thread_count + panels - 1) / panels, 1, c.rows / 96 + 1) : 1;
+  // Threads share the rows of the last panels, so that they end together. They share no more, since each has to pack.
+  const i64 shared = std::min<i64>(panels, thread_count), whole = panels - shared;
+  const i64 parts = thread_count > 1 ? std::min(std::max<i64>(4, 2 * thread_count / shared), c.rows / 96 + 1) : 1;
   const i64 part_rows = round_up((c.rows + parts - 1) / parts, kRows);
-  parallel_for(panels * parts, [&](i64 task) {
-    const Span columns{task / parts * kPanel, std::min(c.columns, (task / parts + 1) * kPanel)};
-    const Span rows{task % parts * part_rows, std::min(c.rows, (task % parts + 1) * part_rows)};
-    float* panel = panel_scratch.floats(kWords * kPanel);
+  parallel_for(whole + shared * parts, [&](i64 task) {
+    const i64 index = task < whole ? task : whole + (task - whole) % shared, part = (task - whole) / shared;
+    const Span columns{index * kPanel, std::min(c.columns, (index + 1) * kPanel)};
+    const Span rows = task < whole ? Span{0, c.rows} : Span{part * part_rows, std::min(c.rows, (part + 1) * part_rows)};
+    float* panel = panel_scratch.floats((kWords + round_up(thin_left.words, kLanes)) * kPanel);
     for (i64 first = 0; first < words; first += block) {
-      const Span word_span{first, std::min(words, first + block)};
-      pack<Pairs>(b, columns, word_span, by_words(panel, kPanel));
+      const bool is_last = first + block >= words;
+      const Terms terms = {
+          with_panel<A>(left, main.b, columns, {first, std::min(words, first + block)}, panel),
+          thin && is_last ? with_panel<A>(thin_left, thin->b, columns, {0, thin_left.words}, panel + block * kPanel) : Term{}};
+      const Result to = c.part(0, columns.begin, rows.end, columns.size()).step(first == 0, is_last);
       for (i64 row = rows.begin; row < rows.end; row += kRows) {
         const i64 count = rows.end - row;
-        const auto strip = count > 4 ? multiply_strip<Pairs, kRows> : count > 2 ? multiply_strip<Pairs, 4> : multiply_strip<Pairs, 2>;
-        strip(left + row * left_stride + first, left_stride, panel, word_span.size(),
-              {c.at + row * c.stride + columns.begin, c.stride, count, columns.size(), c.adds || first > 0,
-               c.rounds && word_span.end == words});
+        (count > 4 ? multiply_strip<pairs, kRows> : count > 2 ? multiply_strip<pairs, 4> : multiply_strip<pairs, 2>)(terms, row, to);
       }
     }
   });
 }
 
+void multiply(Arithmetic arithmetic, const Product& main, const Product* thin, Result c) {
+  const bool in_bfloat16 = arithmetic != kSingle;
+  const bool few = main.b.rows_are_lines && are_few(c.rows, main.b.matrix.form, in_bfloat16);
+  if (thin && (few || arithmetic == kAmx)) {
+    multiply(arithmetic, main, nullptr, c.step(true, false));
+    return multiply(arithmetic, *thin, nullptr, c.step(false, true));
+  }
+#if AMX
+  if (arithmetic == kAmx) return multiply_in_amx(main.a, main.b, main.depth, c);
+#endif
+#if AVX512
+  if (in_bfloat16 && few) return multiply_few_rows_in_bfloat16(main.a, main.b, main.depth, c);
+  if (in_bfloat16) return (arithmetic == kPairs ? multiply<kPairs> : multiply<kRoundedSingle>)(main, thin, c);
+#endif
+  few ? multiply_few_rows(main.a, main.b, main.depth, c) : multiply<kSingle>(main, thin, c);
+}
+
+// Of a burst of independent multiplications.
+template <bool Pairs>
+double seconds_to_multiply() {
+  Vec sums[16] = {}, factor{};
+  const auto began = std::chrono::steady_clock::now();
+  for (int i = 0; i < 2000; ++i)
+    UNROLLED for (Vec& sum : sums) {
+#if AVX512
+      asm volatile("" : "+v"(sum), "+v"(factor));  // or the compiler would fold the loop
+      sum = plus_product<Pairs>(sum, factor, factor);
+#endif
+    }
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+}
+
 }  // namespace
 
-// c = or += a b, where either may be transposed. `in_bfloat16` and `in_amx` need a CPU with those instructions.
-EXPORT void matmul(const Matrix* a, i64 a_transposed, const Matrix* b, i64 b_transposed, float* c, i64 adds,
-                   i64 in_bfloat16, i64 in_amx, i64 rounds) {
-  const i64 rows = a_transposed ? a->columns : a->rows, depth = a_transposed ? a->rows : a->columns;
-  const i64 columns = b_transposed ? b->rows : b->columns;
-  const bool few = b_transposed && are_few(rows, b->form, in_bfloat16);
-  auto product = few ? multiply_few_rows : multiply<false>;
-#if AVX512
-  if (in_bfloat16) product = few ? multiply_few_rows_in_bfloat16 : multiply<true>;
-#endif
-#if AMX
-  if (in_amx) product = multiply_in_amx;
-#endif
-  product({*a, !a_transposed}, {*b, bool(b_transposed)}, depth, {c, columns, rows, columns, bool(adds), bool(rounds)});
+// c = or += a b + thin_a thin_b. Either side may be transposed, and the second product may be absent.
+// Every arithmetic but `kSingle` needs a CPU that multiplies in bfloat16, and so does a `c` in that type.
+EXPORT void matmul(const Matrix* a, i64 a_transposed, const Matrix* b, i64 b_transposed, void* c, i64 adds,
+                   Arithmetic arithmetic, i64 c_is_bfloat16, i64 rounds, const Matrix* thin_a, const Matrix* thin_b) {
+  const auto product = [=](const Matrix* left, const Matrix* right) {
+    return Product{{*left, !a_transposed}, {*right, bool(b_transposed)}, a_transposed ? left->rows : left->columns};
+  };
+  const Product main = product(a, b), thin = thin_a ? product(thin_a, thin_b) : main;
+  const i64 rows = a_transposed ? a->columns : a->rows, columns = b_transposed ? b->rows : b->columns;
+  // Only a product that is summed in several steps touches this memory.
+  const std::unique_ptr<float[]> sums(c_is_bfloat16 ? new float[rows * columns] : nullptr);
+  Result result{static_cast<float*>(c), columns, rows, columns, bool(adds), bool(rounds)};
+  if (c_is_bfloat16) result.at = sums.get(), result.narrow = static_cast<std::uint16_t*>(c);
+  multiply(arithmetic, main, thin_a ? &thin : nullptr, result);
+}
+
+// How many times as fast as float32 this core multiplies pairs of bfloat16s. The best burst of each is undisturbed.
+EXPORT void speed_of_pairs(double* ratio) {
+  double pairs = INFINITY, singles = INFINITY;
+  for (int burst = 0; burst < 100; ++burst)
+    pairs = std::min(pairs, seconds_to_multiply<true>()), singles = std::min(singles, seconds_to_multiply<false>());
+  *ratio = 2 * singles / pairs;
 }

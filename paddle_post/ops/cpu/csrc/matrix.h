@@ -41,6 +41,24 @@ INLINE void store(std::uint16_t* to, Vec v, i64 count = kLanes) {
   std::memcpy(to, &halves, count * 2);
 }
 
+// An activation, which is in float32 or bfloat16. It may be absent.
+struct Numbers {
+  void* at;
+  i64 is_bfloat16;
+
+  explicit operator bool() const { return at; }
+  INLINE Numbers from(i64 index) const { return {static_cast<char*>(at) + index * (is_bfloat16 ? 2 : 4), is_bfloat16}; }
+  INLINE Vec read(i64 index, i64 count) const {
+    return is_bfloat16 ? load(static_cast<std::uint16_t*>(at) + index, count) : load(static_cast<float*>(at) + index, count);
+  }
+  INLINE void write(i64 index, Vec v, i64 count) const {
+    is_bfloat16 ? store(static_cast<std::uint16_t*>(at) + index, v, count) : store(static_cast<float*>(at) + index, v, count);
+  }
+};
+// As two parameters of a kernel, which `typed` in pointwise.py gives.
+#define NUMBERS(name) void *name##_at, i64 name##_is_bfloat16
+#define AS_NUMBERS(name) Numbers{name##_at, name##_is_bfloat16}
+
 // `_MATRIX` in matmul.py has the same fields.
 struct Matrix {
   const void* data;

@@ -16,8 +16,15 @@ INLINE Vec to_pairs(Vec first, Vec second) {
   asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(first) : "v"(first), "v"(second));
   return first;
 }
+
+// Pairs each bfloat16 of the first half with the one in its place in the second half.
+INLINE Vec zipped(Vec halves) {
+  const Bits places{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (Vec)_mm512_permutexvar_epi16((__m512i)(places | (places + 16) << 16), (__m512i)halves);
+}
 #else
 Vec to_pairs(Vec, Vec);  // never called
+Vec zipped(Vec);
 #endif
 
 #if AVX512
@@ -80,10 +87,12 @@ INLINE Vec words_along(const Matrix& m, i64 row, i64 word) {
 // One word of several columns, where the depth runs down the rows.
 template <Form F, bool Pairs, bool Inside>
 INLINE Vec words_across(const Matrix& m, i64 word, i64 column) {
-  if (!Pairs) return numbers<F, Inside>(m, word, column);
-  Vec upper = numbers<F, Inside>(m, 2 * word, column), lower = numbers<F, Inside>(m, 2 * word + 1, column);
-  if (F != kBfloat16) upper = nearest_bfloat16(upper), lower = nearest_bfloat16(lower);
-  return (Vec)((Bits)upper >> 16 | (Bits)lower);
+  if constexpr (!Pairs) {
+    return numbers<F, Inside>(m, word, column);
+  } else {
+    const Vec upper = numbers<F, Inside>(m, 2 * word, column), lower = numbers<F, Inside>(m, 2 * word + 1, column);
+    return F == kBfloat16 ? (Vec)((Bits)upper >> 16 | (Bits)lower) : zipped(to_pairs(upper, lower));
+  }
 }
 
 struct Span {
@@ -163,10 +172,41 @@ struct Result {
   float* at;
   i64 stride, rows, columns;
   bool adds, rounds;
+  std::uint16_t* narrow = nullptr;  // if given, the result goes here in bfloat16, and `at` holds only partial sums
+
+  INLINE Result part(i64 row, i64 column, i64 part_rows, i64 part_columns) const {
+    const i64 offset = row * stride + column;
+    return {at + offset, stride, part_rows, part_columns, adds, rounds, narrow ? narrow + offset : nullptr};
+  }
+
+  // For one of several steps that add up to the result.
+  INLINE Result step(bool is_first, bool is_last) const {
+    return {at, stride, rows, columns, adds || !is_first, rounds && is_last, is_last ? narrow : nullptr};
+  }
+
+  INLINE void prefetch(i64 row, i64 count) const {
+    if (narrow)
+      for (i64 x = 0; x < count; x += 32) __builtin_prefetch(narrow + row * stride + x, 1, 2);
+    if (!narrow || adds)
+      for (i64 x = 0; x < count; x += 16) __builtin_prefetch(at + row * stride + x, 1, 2);
+  }
 
   INLINE void put(Vec sum, i64 row, i64 column, i64 count) const {
-    float* to = at + row * stride + column;
-    if (adds) sum += load(to, count);
-    store(to, rounds ? nearest_bfloat16(sum) : sum, count);
+    const i64 index = row * stride + column;
+    if (adds) sum += load(at + index, count);
+    if (narrow) return store(narrow + index, sum, count);
+    store(at + index, rounds ? nearest_bfloat16(sum) : sum, count);
+  }
+
+  // Whole vectors at the start of a row. `Pairs` allows the CPU's own conversion to bfloat16.
+  template <bool Pairs, int Vectors>
+  INLINE void put_row(const Vec* sums, i64 row) const {
+    if constexpr (Pairs && Vectors % 2 == 0)
+      if (narrow && !adds) {
+        UNROLLED for (int v = 0; v < Vectors; v += 2)
+          store(reinterpret_cast<float*>(narrow + row * stride + v * kLanes), to_pairs(sums[v], sums[v + 1]));
+        return;
+      }
+    UNROLLED for (int v = 0; v < Vectors; ++v) put(sums[v], row, v * kLanes, kLanes);
   }
 };

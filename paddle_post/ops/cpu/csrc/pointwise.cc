@@ -12,75 +12,97 @@ EXPORT void use_threads(PoolEntry entry, i64 count) {
   thread_count = count;
 }
 
-EXPORT void rms_norm_forward(const float* x, const float* weight, float* y, float* inverse_rms, i64 rows, i64 width,
-                             double epsilon) {
-  parallel_blocks(rows, kRowBlock, [&](i64 begin, i64 end) {
-    for (i64 row = begin; row < end; ++row) {
-      const float* in = x + row * width;
+static float inverse_rms(Vec squares, i64 width, double epsilon) { return 1 / std::sqrt(sum_lanes(squares) / width + epsilon); }
+
+// With a `branch`, it first adds that to `x`, into `total`.
+EXPORT void rms_norm_forward(const float* x, NUMBERS(branch), float* total, const float* weight, NUMBERS(y), i64 rows,
+                             i64 width, double epsilon) {
+  parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
+    const Numbers branch = AS_NUMBERS(branch), y = AS_NUMBERS(y);
+    for (i64 at = begin * width; at < end * width; at += width) {
       Vec squares{};
-      each_vector(width, VECTOR_BODY(i, n) { squares += load(in + i, n) * load(in + i, n); });
-      const float scale = inverse_rms[row] = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
       each_vector(width, VECTOR_BODY(i, n) {
-        store(y + row * width + i, load(in + i, n) * scale * load(weight + i, n), n);
+        Vec v = load(x + at + i, n);
+        if (branch) store(total + at + i, v += branch.read(at + i, n), n);
+        squares += v * v;
       });
+      const float scale = inverse_rms(squares, width, epsilon), *in = (branch ? total : x) + at;
+      each_vector(width, VECTOR_BODY(i, n) { y.write(at + i, load(in + i, n) * scale * load(weight + i, n), n); });
     }
   });
 }
 
-// `dweight` is null for a frozen weight.
-EXPORT void rms_norm_backward(const float* x, const float* weight, const float* inverse_rms, const float* dy, float* dx,
-                              float* dweight, i64 rows, i64 width) {
+// `dx` includes any `dtotal`, and `dbranch` gets a copy of it. `dweight` is added to, and is null for a frozen weight.
+EXPORT void rms_norm_backward(const float* x, const float* weight, NUMBERS(dy), const float* dtotal, float* dx,
+                              NUMBERS(dbranch), float* dweight, i64 rows, i64 width, double epsilon) {
   const i64 blocks = dweight ? (rows + kRowBlock - 1) / kRowBlock : 0;
   std::vector<float> block_sums(blocks * width);
-  parallel_blocks(rows, kRowBlock, [&](i64 begin, i64 end) {
-    float* sums = dweight ? block_sums.data() + begin / kRowBlock * width : nullptr;
-    for (i64 row = begin; row < end; ++row) {
-      const float *in = x + row * width, *grad = dy + row * width;
-      const float scale = inverse_rms[row];
-      Vec dot{};
+  parallel_blocks(rows, kRowBlock, [=, all_sums = block_sums.data()](i64 begin, i64 end) {
+    const Numbers dy = AS_NUMBERS(dy), dbranch = AS_NUMBERS(dbranch);
+    float* sums = dweight ? all_sums + begin / kRowBlock * width : nullptr;
+    for (i64 at = begin * width; at < end * width; at += width) {
+      Vec squares{}, dot{};
       each_vector(width, VECTOR_BODY(i, n) {
-        const Vec product = load(grad + i, n) * load(in + i, n) * scale;
-        dot += product * load(weight + i, n);
-        if (sums) store(sums + i, load(sums + i, n) + product, n);
+        const Vec v = load(x + at + i, n);
+        squares += v * v, dot += dy.read(at + i, n) * v * load(weight + i, n);
       });
-      const float along_x = sum_lanes(dot) / width * scale;
+      const float scale = inverse_rms(squares, width, epsilon), along_x = sum_lanes(dot) * scale / width * scale;
       each_vector(width, VECTOR_BODY(i, n) {
-        store(dx + row * width + i, (load(grad + i, n) * load(weight + i, n) - load(in + i, n) * along_x) * scale, n);
+        const Vec v = load(x + at + i, n), grad = dy.read(at + i, n);
+        Vec result = (grad * load(weight + i, n) - v * along_x) * scale;
+        if (dtotal) result += load(dtotal + at + i, n);
+        store(dx + at + i, result, n);
+        if (dbranch) dbranch.write(at + i, result, n);
+        if (sums) store(sums + i, load(sums + i, n) + grad * v * scale, n);
       });
     }
   });
-  if (dweight) std::fill_n(dweight, width, 0.f);
   for (i64 block = 0; block < blocks; ++block)
     for (i64 i = 0; i < width; ++i) dweight[i] += block_sums[block * width + i];
 }
 
-// Turns the first `pairs` pairs of `heads` heads a row, and copies the rest. The rows of `x` and `y` start `x_width` and
-// `y_width` apart, so either may be a part of a wider matrix. A `direction` of -1 turns back, which is the gradient.
-EXPORT void rope(const float* x, i64 x_width, float* y, i64 y_width, const float* cos, const float* sin,
-                 const std::int32_t* positions, i64 pairs, i64 interleaved, i64 rows, i64 heads, i64 dim,
-                 double direction) {
-  const float sign = direction;
-  parallel_blocks(rows, kRowBlock, [&](i64 begin, i64 end) {
-    for (i64 row = begin; row < end; ++row)
-      for (i64 at = 0; at < heads * dim; at += dim) {
-        const float* __restrict in = x + row * x_width + at;
-        float* __restrict out = y + row * y_width + at;
-        std::copy(in + 2 * pairs, in + dim, out + 2 * pairs);
-        if (!pairs) continue;
-        const float *c = cos + positions[row] * pairs, *s = sin + positions[row] * pairs;
-        if (interleaved) {
-          for (i64 i = 0; i < pairs; ++i) {
-            out[2 * i] = in[2 * i] * c[i] - in[2 * i + 1] * (s[i] * sign);
-            out[2 * i + 1] = in[2 * i + 1] * c[i] + in[2 * i] * (s[i] * sign);
-          }
-          continue;
+// y = x + other, or a copy of x.
+EXPORT void add_numbers(const float* x, NUMBERS(other), NUMBERS(y), i64 size) {
+  parallel_blocks(size, kElementBlock / 4, [=](i64 begin, i64 end) {
+    const Numbers other = AS_NUMBERS(other), y = AS_NUMBERS(y);
+    each_vector(end - begin, VECTOR_BODY(i, n) {
+      const Vec v = load(x + begin + i, n);
+      y.write(begin + i, other ? v + other.read(begin + i, n) : v, n);
+    });
+  });
+}
+
+// Turns the first `pairs` pairs of a head, and copies the rest. A `sign` of -1 turns back, which is the gradient.
+INLINE void turn(Numbers in, Numbers out, const float* cos, const float* sin, i64 pairs, bool interleaved, i64 dim, float sign) {
+  each_vector(dim - 2 * pairs, VECTOR_BODY(i, n) { out.write(2 * pairs + i, in.read(2 * pairs + i, n), n); });
+  if (!interleaved)
+    return each_vector(pairs, VECTOR_BODY(i, n) {
+      const Vec first = in.read(i, n), second = in.read(pairs + i, n), c = load(cos + i, n), s = load(sin + i, n) * sign;
+      out.write(i, first * c - second * s, n), out.write(pairs + i, second * c + first * s, n);
+    });
+  each_vector(2 * pairs, VECTOR_BODY(i, n) {
+    const Vec v = in.read(i, n), c = load(cos + i / 2, n / 2), s = load(sin + i / 2, n / 2) * sign;
+    Vec partners, own, others;
+    UNROLLED for (int lane = 0; lane < kLanes; ++lane)
+      partners[lane] = v[lane ^ 1], own[lane] = c[lane / 2], others[lane] = lane % 2 ? s[lane / 2] : -s[lane / 2];
+    out.write(i, v * own + partners * others, n);
+  });
+}
+
+// Splits rows of heads into queries, keys and values, and turns the first two. With `joins`, it does the reverse.
+EXPORT void rope(NUMBERS(whole), float* q, float* k, float* v, i64 heads, i64 kv_heads, const float* cos, const float* sin,
+                 const std::int32_t* positions, i64 pairs, i64 interleaved, i64 rows, i64 dim, i64 joins) {
+  parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
+    Numbers whole = AS_NUMBERS(whole).from(begin * (heads + 2 * kv_heads) * dim);
+    for (i64 row = begin; row < end; ++row) {
+      const i64 angles = pairs ? positions[row] * pairs : 0;
+      for (int which = 0; which < 3; ++which)
+        for (i64 count = which ? kv_heads : heads, head = 0; head < count; ++head, whole = whole.from(dim)) {
+          const Numbers part{(which == 0 ? q : which == 1 ? k : v) + (row * count + head) * dim, false};
+          turn(joins ? part : whole, joins ? whole : part, cos + angles, sin + angles, which < 2 ? pairs : 0, interleaved,
+               dim, joins ? -1.f : 1.f);
         }
-        each_vector(pairs, VECTOR_BODY(i, n) {
-          const Vec first = load(in + i, n), second = load(in + pairs + i, n), turn = load(s + i, n) * sign;
-          store(out + i, first * load(c + i, n) - second * turn, n);
-          store(out + pairs + i, second * load(c + i, n) + first * turn, n);
-        });
-      }
+    }
   });
 }
 
@@ -140,65 +162,67 @@ struct Activation {
       const Vec positive = in.gate < 0.f ? Vec{} : in.gate;
       return {positive * positive, 2.f * positive, Vec{}};
     }
-    const Vec most = splat(limit ? limit : INFINITY), gate = in.gate > most ? most : in.gate;
-    const Vec up = (in.up > most ? most : in.up < -most ? -most : in.up) + up_offset;
+    if (!limit) return gated(in.gate, in.up + up_offset);
+    const Vec most = splat(limit);
+    const Terms free = gated(in.gate > most ? most : in.gate, (in.up > most ? most : in.up < -most ? -most : in.up) + up_offset);
+    return {free.result, in.gate > most ? Vec{} : free.by_gate, (in.up > most) | (in.up < -most) ? Vec{} : free.by_up};
+  }
+
+  INLINE Terms gated(Vec gate, Vec up) const {
     const Vec sigmoid = 1.f / (1.f + exp_lanes(-gate * (linear + cubic * gate * gate)));
     const Vec derivative = sigmoid * (1.f + gate * (1.f - sigmoid) * (linear + 3 * cubic * gate * gate));
-    return {gate * up * sigmoid, in.gate > most ? Vec{} : derivative * up,
-            (in.up > most) | (in.up < -most) ? Vec{} : gate * sigmoid};
+    return {gate * up * sigmoid, derivative * up, gate * sigmoid};
   }
 
   // `n` units from unit `i` of a row that has `width` of them.
-  template <class T>
-  INLINE Units read(const T* x, i64 row, i64 width, i64 i, i64 n) const {
-    if (!is_gated) return {load(x + row * width + i, n), Vec{}};
-    x += 2 * row * width;
-    if (!is_interleaved) return {load(x + i, n), load(x + width + i, n)};
+  INLINE Units read(Numbers x, i64 row, i64 width, i64 i, i64 n) const {
+    if (!is_gated) return {x.read(row * width + i, n), Vec{}};
+    x = x.from(2 * row * width);
+    if (!is_interleaved) return {x.read(i, n), x.read(width + i, n)};
     float pairs[2 * kLanes] = {};
-    store(pairs, load(x + 2 * i, n), n), store(pairs + n, load(x + 2 * i + n, n), n);
+    store(pairs, x.read(2 * i, n), n), store(pairs + n, x.read(2 * i + n, n), n);
     Units units;
     UNROLLED for (int lane = 0; lane < kLanes; ++lane) units.gate[lane] = pairs[2 * lane], units.up[lane] = pairs[2 * lane + 1];
     return units;
   }
 
-  template <class T>
-  INLINE void write(T* x, i64 row, i64 width, i64 i, i64 n, Units units) const {
-    if (!is_gated) return store(x + row * width + i, units.gate, n);
-    x += 2 * row * width;
-    if (!is_interleaved) return store(x + i, units.gate, n), store(x + width + i, units.up, n);
+  INLINE void write(Numbers x, i64 row, i64 width, i64 i, i64 n, Units units) const {
+    if (!is_gated) return x.write(row * width + i, units.gate, n);
+    x = x.from(2 * row * width);
+    if (!is_interleaved) return x.write(i, units.gate, n), x.write(width + i, units.up, n);
     float pairs[2 * kLanes];
     UNROLLED for (int lane = 0; lane < kLanes; ++lane) pairs[2 * lane] = units.gate[lane], pairs[2 * lane + 1] = units.up[lane];
-    store(x + 2 * i, load(pairs, n), n), store(x + 2 * i + n, load(pairs + n, n), n);
+    x.write(2 * i, load(pairs, n), n), x.write(2 * i + n, load(pairs + n, n), n);
+  }
+
+  // body(activation, row, unit, count) over a block of rows. The usual kind gets a loop without the others' branches.
+  template <class Body>
+  INLINE void each_unit(i64 begin, i64 end, i64 width, Body body) const {
+    const auto loop = [&](const Activation known) __attribute__((always_inline)) {
+      for (i64 row = begin; row < end; ++row) each_vector(width, VECTOR_BODY(i, n) { body(known, row, i, n); });
+    };
+    is_gated && !is_interleaved && !limit ? loop({linear, cubic, up_offset, 0, 0, 1}) : loop(*this);
   }
 };
+#define UNIT_BODY [=](const Activation& activation, i64 row, i64 i, i64 n) __attribute__((always_inline))
 
 // `y` has `width` units a row. `kept`, if given, gets `x` in bfloat16.
-EXPORT void activation_forward(const void* input, i64 is_bfloat16, const Activation* settings, float* y,
-                               std::uint16_t* kept, i64 rows, i64 width) {
-  with_type(input, is_bfloat16, [&](auto x) {
-    parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
-      const Activation activation = *settings;
-      for (i64 row = begin; row < end; ++row)
-        each_vector(width, VECTOR_BODY(i, n) {
-          const auto units = activation.read(x, row, width, i, n);
-          store(y + row * width + i, activation.terms(units).result, n);
-          if (kept) activation.write(kept, row, width, i, n, units);
-        });
+EXPORT void activation_forward(NUMBERS(x), const Activation* settings, NUMBERS(y), std::uint16_t* kept, i64 rows, i64 width) {
+  parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
+    settings->each_unit(begin, end, width, UNIT_BODY {
+      const auto units = activation.read(AS_NUMBERS(x), row, width, i, n);
+      AS_NUMBERS(y).write(row * width + i, activation.terms(units).result, n);
+      if (kept) activation.write({kept, true}, row, width, i, n, units);
     });
   });
 }
 
-EXPORT void activation_backward(const void* input, i64 is_bfloat16, const Activation* settings, const float* dy,
-                                float* dx, i64 rows, i64 width) {
-  with_type(input, is_bfloat16, [&](auto x) {
-    parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
-      const Activation activation = *settings;
-      for (i64 row = begin; row < end; ++row)
-        each_vector(width, VECTOR_BODY(i, n) {
-          const auto terms = activation.terms(activation.read(x, row, width, i, n));
-          const Vec grad = load(dy + row * width + i, n);
-          activation.write(dx, row, width, i, n, {grad * terms.by_gate, grad * terms.by_up});
-        });
+EXPORT void activation_backward(NUMBERS(x), const Activation* settings, NUMBERS(dy), NUMBERS(dx), i64 rows, i64 width) {
+  parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
+    settings->each_unit(begin, end, width, UNIT_BODY {
+      const auto terms = activation.terms(activation.read(AS_NUMBERS(x), row, width, i, n));
+      const Vec grad = AS_NUMBERS(dy).read(row * width + i, n);
+      activation.write(AS_NUMBERS(dx), row, width, i, n, {grad * terms.by_gate, grad * terms.by_up});
     });
   });
 }
