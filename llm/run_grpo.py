@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # for a checkout that is not installed
 
-from paddle_post.cli import main
+from paddle_post.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main(["grpo", *sys.argv[1:]]))
+    sys.exit(program(["grpo", *sys.argv[1:]]))

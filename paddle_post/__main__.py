@@ -1,5 +1,5 @@
 import sys
 
-from paddle_post.cli import main
+from paddle_post.cli import program
 
-sys.exit(main())
+sys.exit(program())

@@ -10,6 +10,7 @@ from paddle_post.arguments import TASKS
 from paddle_post.cli import task_commands, train_command
 from paddle_post.common.errors import InputError, RunError
 from paddle_post.common.log import show_messages
+from paddle_post.common.runtime import own_process
 
 # These take a task's settings.
 _TASK_COMMANDS = {
@@ -32,6 +33,12 @@ _OTHER_COMMANDS = {
     "report": "Write one HTML page about runs.",
 }
 _COMMANDS = _TASK_COMMANDS | _OTHER_COMMANDS
+
+
+def program(argv: Sequence[str] | None = None) -> int:
+    """Like `main`, for a process that exits afterwards."""
+    own_process()
+    return main(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

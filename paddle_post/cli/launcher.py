@@ -9,11 +9,11 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
 from paddle_post.common.paddle_launcher import end_with_parent
+from paddle_post.common.runtime import may_use_gpu
 
 # A cluster's scheduler sets these to describe its nodes, but Paddle would read them as describing ranks.
 _CLUSTER_VARIABLES = """
@@ -108,7 +108,7 @@ def _devices(environment: Mapping[str, str], device: str) -> list[str]:
         names = [name.strip() for name in listed.split(",") if name.strip()]
         return names[: names.index("-1")] if "-1" in names else names  # CUDA stops reading there
     # Asking Paddle would leave this process holding memory on a GPU.
-    if device == "cpu" or not any(metadata.distributions(name="paddlepaddle-gpu")):
+    if not may_use_gpu(device):
         return []
     if not shutil.which("nvidia-smi"):
         logger.warning("Without nvidia-smi the GPUs can't be counted. List them in CUDA_VISIBLE_DEVICES.")

@@ -5,11 +5,19 @@ import math
 import mmap
 import os
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
+from paddle_post.common.threads import in_daemon_thread
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _MKL_CPU_TYPES = {"avx2": "5", "avx512": "7"}
+_PAGES_AT_ONCE = 1 << 14
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -117,7 +125,7 @@ def use_huge_pages() -> None:
     Call after `keep_freed_memory`. Half the machine's memory is allocated, marked and freed untouched, so it stays the
     heap's free end and costs nothing until it is used.
     """
-    if sys.platform != "linux" or {"MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"} & os.environ.keys():
+    if not _heap_is_ours():
         return
     import resource
 
@@ -132,11 +140,54 @@ def use_huge_pages() -> None:
         resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
     ):
         return
-    libc, size = ctypes.CDLL(None), os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
+    with _marked_block(node_bytes() // 2):
+        pass
+
+
+def _heap_is_ours() -> bool:
+    """Whether `keep_freed_memory` can have its way."""
+    is_tuned = {"MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"} & os.environ.keys()
+    return sys.platform == "linux" and not is_tuned and hasattr(ctypes.CDLL(None), "mallopt")
+
+
+@contextmanager
+def _marked_block(size: int) -> Iterator[int | None]:
+    """The address of a block of the heap that is marked for huge pages, or None if there is no room."""
+    libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
     if start := libc.malloc(ctypes.c_size_t(size)):
         libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    try:
+        yield start
+    finally:
         libc.free(ctypes.c_void_p(start))
+
+
+@contextmanager
+def touching_pages(size: int) -> Iterator[None]:
+    """Have an idle core take the page faults for up to `size` bytes of the heap, which are free again afterwards.
+
+    The first write to a page takes ten to fifty times as long as a later one, most of all in a virtual machine.
+    """
+    if thread_count() < 2 or not _heap_is_ours():
+        yield
+        return
+
+    def touch() -> None:
+        pages = np.frombuffer((ctypes.c_byte * size).from_address(start) if start else b"", np.int8)[:: mmap.PAGESIZE]
+        for first in range(0, len(pages), _PAGES_AT_ONCE):
+            if not ended.is_set():
+                pages[first : first + _PAGES_AT_ONCE] = 0  # NumPy lets go of Python's lock
+
+    keep_freed_memory()
+    with _marked_block(size) as start:
+        ended = threading.Event()
+        touching = in_daemon_thread(touch)
+        try:
+            yield
+        finally:
+            ended.set()
+            touching.result()
 
 
 def describe() -> str:

@@ -26,6 +26,14 @@ def fits_bfloat16(tensor: Readable) -> bool:
     return getattr(tensor, "fits_bfloat16", False)
 
 
+def read_into(tensor: Readable, region: Region, target: np.ndarray) -> None:
+    """Fills `target` with the region. A tensor that has its own `read_into` skips the copy in float32."""
+    if own := getattr(tensor, "read_into", None):
+        own(region, target)
+    else:
+        target[...] = tensor.read(region)
+
+
 @dataclass(frozen=True)
 class Placement:
     """A box of a parameter. `source` is the same box in the named tensor."""

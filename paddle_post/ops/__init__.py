@@ -64,6 +64,7 @@ cache_dtype = _by_device(cpu.cache.cache_dtype, lambda precision: precision.name
 cache_write = _by_device(cpu.cache.cache_write, gpu.decoding.cache_write)
 causal_conv = _by_device(cpu.recurrence.causal_conv, gpu.recurrence.causal_conv)
 causal_conv_step = _by_device(cpu.recurrence.causal_conv_step, gpu.recurrence.causal_conv_step)
+clear = _by_device(cpu.adamw.clear, reference.clear)
 dispatch = _by_device(cpu.experts.dispatch, gpu.experts.dispatch)
 divergence_form = _by_device(cpu.divergence.form, gpu.divergence.form)
 embedding = _by_device(cpu.linear.embedding, gpu.linear.embedding)
@@ -84,6 +85,7 @@ split_qkv = _by_device(cpu.rope.split_qkv, gpu.pointwise.split_qkv)
 sum_squares = _by_device(cpu.adamw.sum_squares, gpu.adamw.sum_squares)
 take_rows = _by_device(reference.take_rows, gpu.linear.take_rows)
 to_device = _by_device(cpu.native.to_device, gpu.hardware.to_device)
+zeros = _by_device(cpu.adamw.zeros, gpu.adamw.zeros)
 
 
 def token_logps(

@@ -251,6 +251,11 @@ def sum_squares(x: Tensor) -> Tensor:
 
 
 @without_gradients
+def clear(tensors: Sequence[Tensor]) -> None:
+    for x in tensors:
+        x.zero_()
+
+
 def adamw_update(weight: Tensor, grad: Tensor, moments: Sequence[Tensor], step: AdamWStep) -> None:
     """Update the weight and the flat `moments` in place. They are either both moments, or one tensor of their codes."""
     first, second = moments if len(moments) == 2 else _decoded_moments(moments[0])

@@ -3,12 +3,15 @@
 `paddle.to_tensor` and `Tensor._slice` both reach that constructor, so code that runs at every step uses these instead.
 """
 
+import ctypes
+import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import paddle
+from numpy.typing import DTypeLike
 from paddle import Tensor
 
 _CPU = paddle.CPUPlace()
@@ -50,6 +53,12 @@ def row_view(whole: Matrix, start: int, stop: int) -> Matrix:
 def alias(x: Tensor) -> Tensor:
     """The same memory in a new tensor. Paddle takes a `PyLayer` that returns its input to have overwritten it."""
     return row_view(x.contiguous(), 0, x.shape[0])
+
+
+def host_view(x: Tensor, dtype: DTypeLike) -> np.ndarray:
+    """The memory of a contiguous tensor on the CPU, as a flat array. It is valid only while `x` keeps that memory."""
+    memory = (ctypes.c_byte * (math.prod(x.shape) * x.element_size())).from_address(x.data_ptr())
+    return np.frombuffer(memory, dtype)
 
 
 def _blank() -> Tensor:

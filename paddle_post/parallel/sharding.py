@@ -41,10 +41,10 @@ class Bucket:
         each = _aligned(-(-starts[-1] // ranks))
         self._size, self.local_range = each * ranks, range(rank * each, (rank + 1) * each)
         self.held = self.local_range if stage == 3 else range(self._size)
-        self._held_weights = paddle.zeros([len(self.held)], parameters[0].dtype)
+        (self._held_weights,) = ops.zeros([len(self.held)], parameters[0].dtype)
         dtype = self._held_weights.dtype
         self.master_dtype = ops.master_dtype(dtype) if self.trains and dtype != paddle.float32 else None
-        self._masters = paddle.zeros([len(self.local_range)], self.master_dtype) if self.master_dtype else None
+        self._masters = ops.zeros([len(self.local_range)], self.master_dtype)[0] if self.master_dtype else None
         self._weights: Tensor | None = None
         self._gradients: Tensor | None = None
         self._local_gradients: Tensor | None = None
@@ -100,18 +100,23 @@ class Bucket:
             for parameter in self.parameters:
                 parameter._clear_data()
 
-    def reserve_gradients(self) -> None:
-        """Allocates the gradients that this rank keeps. Doing so before any activations avoids fragmentation."""
-        if self._local_gradients is None and self.stage > 1:
-            self._local_gradients = paddle.zeros([len(self.local_range)], "float32")
-        elif self._local_gradients is None:
-            self.open_gradients()
+    @property
+    def kept_gradient_count(self) -> int:
+        return len(self.local_range) if self.stage > 1 else self._size
+
+    def keep_gradients_in(self, zeros: Tensor) -> None:
+        if self.stage > 1:
+            self._local_gradients = zeros
+        else:
+            self._place_gradients(zeros)
             self._local_gradients = self._local_part_of_buffer()
 
     def open_gradients(self) -> None:
-        if not self.trains or self._gradients is not None:
-            return
-        self._gradients = paddle.zeros([self._size], "float32")
+        if self.trains and self._gradients is None:
+            self._place_gradients(*ops.zeros([self._size], "float32"))
+
+    def _place_gradients(self, buffer: Tensor) -> None:
+        self._gradients = buffer
         for parameter, shape, run in zip(self.parameters, self._shapes, self._runs, strict=True):
             parameter.main_grad = row_view(self._gradients, run.start, run.stop).reshape(shape)
             if not parameter.is_matrix:
@@ -145,9 +150,6 @@ class Bucket:
                 self.weights(self.local_range), self._held_weights
             )
 
-    def clear_gradients(self) -> None:
-        (self.local_gradients(self.local_range) if self._gradients is None else self._gradients).zero_()
-
     def _local_part_of_buffer(self) -> Tensor:
         assert self._gradients is not None
         return row_view(self._gradients, self.local_range.start, self.local_range.stop)
@@ -177,6 +179,7 @@ class ParameterStore:
             (bucket, run) for bucket in self._trained for _, _, run in bucket.runs_within(bucket.local_range)
         ]
 
+        self._kept_gradients: list[Tensor] = []
         self._passes_left: dict[nn.Layer, int] = {}
         self._in_backward: nn.Layer | None = None
         self._last_reduced: list[Bucket] = []
@@ -227,10 +230,15 @@ class ParameterStore:
             bucket.release()
 
     def expect_backward_passes(self, count: int) -> None:
-        """Memory for gradients is first taken here, as a model that only scores needs none."""
+        """Memory for gradients is first taken here, as a model that only scores needs none.
+
+        Taking it before any activations avoids fragmentation.
+        """
         self._passes_left = dict.fromkeys(self._units, count)
-        for bucket in self._trained:
-            bucket.reserve_gradients()
+        if not self._kept_gradients:
+            self._kept_gradients = ops.zeros([bucket.kept_gradient_count for bucket in self._trained], "float32")
+            for bucket, zeros in zip(self._trained, self._kept_gradients, strict=True):
+                bucket.keep_gradients_in(zeros)
 
     def end_backward_pass(self) -> None:
         self._close_unit()
@@ -262,8 +270,7 @@ class ParameterStore:
         """
         for bucket in sorted(self._trained, key=lambda bucket: bucket not in self._small):
             bucket.start_sharing_update()
-        for bucket in self._trained:
-            bucket.clear_gradients()
+        ops.clear(self._kept_gradients)
         if not self.defers_gathering:
             self.finish_gathering()
 

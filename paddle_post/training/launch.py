@@ -35,6 +35,7 @@ from paddle_post.training.start.initial_model import input_folders
 from paddle_post.training.start.job import Job, batching_for, layout_for
 from paddle_post.training.start.pinning import agree_on_commits, recorded_commits
 from paddle_post.training.start.run_code import RunCode
+from paddle_post.training.start.warm_pages import warming_pages
 from paddle_post.weights.checkpoint_format import MANIFEST, checkpoints
 
 _AUTOTUNER_STEPS = 5
@@ -78,7 +79,8 @@ def _launch(
     options, trackers = save_options(settings), ranks.leader(lambda: tracker_names(settings))
     upload = _on_hub(settings, ranks)
     named, date, asks_at_calls = _look_ahead(settings, ranks, config_files)
-    run = _prepare(settings, ranks, commits, date, named, asks_at_calls)
+    with warming_pages(settings, ranks):
+        run = _prepare(settings, ranks, commits, date, named, asks_at_calls)
     from paddle_post.training.start import gpu_start  # imports Paddle
 
     # 2. Lock the output folder, and decide whether the run is new, resumes or has finished.

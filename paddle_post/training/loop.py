@@ -11,6 +11,7 @@ import paddle
 
 from paddle_post.arguments.intervals import in_steps
 from paddle_post.arguments.settings import SAVE_MINUTES
+from paddle_post.common import machine
 from paddle_post.common.errors import RunError, SamplingFailed
 from paddle_post.common.log import Progress, logger
 from paddle_post.packing import StepPlan
@@ -258,6 +259,7 @@ class TrainingLoop:
             model_step = best.step
         if self.settings.saves_model:
             self._try_weights(model_step)
+            machine.release_freed_memory()  # the passes' memory can now hold the file's cache
             dtype = self.job.model.final_dtype(self.args.save_dtype, self.job.precision.name)
             configs = partial(write_model_files, self.job, dtype)
             self.saver.save_model(model_step, configs, lambda *staged: RunFolder(folder).publish_model(*staged), dtype)

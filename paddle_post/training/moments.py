@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_post import ops
 from paddle_post.kernels import moment_codes
 from paddle_post.models.placement import Tensors
 from paddle_post.ops import gpu
@@ -31,7 +32,7 @@ class Moments:
         sizes, dtype = [int(shard.tensor.size) for shard in shards], "int16" if is_8bit else "float32"
 
         def zeros() -> list[Tensor]:
-            return gpu.hardware.pinned_zeros(sizes, dtype) if offloads else [paddle.zeros([n], dtype) for n in sizes]
+            return (gpu.hardware.pinned_zeros if offloads else ops.zeros)(sizes, dtype)
 
         # For each shard, what `ops.adamw_update` takes.
         self.tensors = list(zip(*(zeros() for _ in range(1 if is_8bit else 2)), strict=True))

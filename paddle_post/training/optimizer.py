@@ -45,6 +45,10 @@ class AdamW:
         """What the next step's loss must be multiplied by."""
         return self._scaler.scale if self._scaler else 1.0
 
+    def reserve_moments(self) -> None:
+        """Call it before the first pass. Otherwise the moments would scatter over the memory that the pass freed."""
+        _ = self._moments
+
     def step(self, step: int) -> Update:
         """Apply the gradient and clear it. Where its norm is not finite, nothing is changed."""
         self.before_update()

@@ -76,6 +76,7 @@ class Trainer:
         batch = source.batch(step)  # the data set's examples, or those that the objective makes from the rewards
         reference = source.reference_scores(step)  # a frozen model's log-probs of the same replies
 
+        self.optimizer.reserve_moments()
         began = time.monotonic()
         if batch:
             loss, output = self._forward_backward(step, batch, reference, partial(source.look_ahead, step + 1))

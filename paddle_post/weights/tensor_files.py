@@ -8,7 +8,9 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +19,13 @@ from ml_dtypes import bfloat16
 
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import read_json_object, write_json
+from paddle_post.common.threads import in_daemon_thread
 from paddle_post.models.placement import Readable, Region, Tensors, fits_bfloat16
 
 # PaddleNLP labels bfloat16 as U16.
 _NUMPY_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": bfloat16, "U16": bfloat16}
 SHARD_BYTES = 5 * 10**9
+_HASHED_IN_A_THREAD, _SENT_AT_ONCE = 1 << 19, 1 << 23  # bytes
 _Tensor = TypeVar("_Tensor")
 
 
@@ -48,12 +52,23 @@ class StoredTensor:
         )
 
     def read(self, region: Region = ()) -> np.ndarray:
-        if not self.is_readable:
-            raise InputError(f"{self.path} holds {self.dtype} tensors. Give a model in float32, bfloat16 or float16.")
         return np.array(self.mapped()[region], np.float32)
+
+    def read_into(self, region: Region, target: np.ndarray) -> None:
+        """Whole rows in the stored type go straight from the file to `target`."""
+        is_alike = target.dtype == _NUMPY_TYPES.get(self.dtype) and target.shape[1:] == self.shape[1:]
+        if not (is_alike and region and target.size and target.flags.c_contiguous):
+            target[...] = self.mapped()[region]
+            return
+        with self.path.open("rb") as file:
+            file.seek(self.offset + region[0].indices(self.shape[0])[0] * (target.nbytes // len(target)))
+            if file.readinto(target.view(np.uint8).data) != target.nbytes:
+                raise InputError(f"{self.path} is damaged: it is cut off. Restore it or download it again.")
 
     def mapped(self) -> np.ndarray:
         """The numbers in their stored type. Map them for each read, so that the pages don't add up in our memory."""
+        if not self.is_readable:
+            raise InputError(f"{self.path} holds {self.dtype} tensors. Give a model in float32, bfloat16 or float16.")
         return np.asarray(np.memmap(self.path, _NUMPY_TYPES[self.dtype], "r", self.offset, self.shape))
 
 
@@ -197,6 +212,7 @@ class TensorWriter:
         self.path, self.digest, self._form, self._bytes_left = path, "", form, 8 + len(text) + end
         self._dtype, self._pending = dtype, list(shapes.items())[::-1]
         self._hash = hashlib.sha256() if has_digest else None
+        self._sent = 0
         path.write_bytes(b"")
         self._append(len(text).to_bytes(8, "little") + text)
         self._finish_if_whole()
@@ -221,15 +237,28 @@ class TensorWriter:
             )
 
     def _append(self, data: bytes | memoryview) -> None:
-        if self._hash:
+        hashing = None
+        if self._hash and memoryview(data).nbytes >= _HASHED_IN_A_THREAD:
+            hashing = in_daemon_thread(partial(self._hash.update, data))
+        elif self._hash:
             self._hash.update(data)
+        self._write(data)
+        if hashing:
+            hashing.result()
+        if self._hash and not self._bytes_left:
+            self.digest = self._hash.hexdigest()
+
+    def _write(self, data: bytes | memoryview) -> None:
         try:
             with self.path.open("ab") as file:
                 self._bytes_left -= file.write(data)
+                file.flush()
                 if not self._bytes_left:
-                    file.flush()
                     os.fsync(file.fileno())
-                    self.digest = self._hash.hexdigest() if self._hash else ""
+                elif (waiting := file.tell() - self._sent) >= _SENT_AT_ONCE and hasattr(os, "posix_fadvise"):
+                    with suppress(OSError):  # Linux starts writing these bytes, so that `fsync` has little to wait for
+                        os.posix_fadvise(file.fileno(), self._sent, waiting, os.POSIX_FADV_DONTNEED)
+                    self._sent += waiting
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from paddle_post.cli import launcher, main, task_commands
+from paddle_post.cli import main, task_commands
 from paddle_post.cli.launcher import Nodes
 from paddle_post.common.errors import InputError
 
@@ -40,7 +40,7 @@ def test_without_a_list_every_gpu_gets_a_rank(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     for installed, device, expected in [(True, "auto", ["0", "1"]), (True, "cpu", []), (False, "auto", [])]:
-        monkeypatch.setattr(launcher.metadata, "distributions", lambda name, found=installed: [name] * found)
+        monkeypatch.setattr("importlib.metadata.distributions", lambda name, found=installed: [name] * found)
         assert Nodes.of({}, device).devices == expected
 
 

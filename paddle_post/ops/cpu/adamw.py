@@ -1,7 +1,9 @@
 """The optimizer's arithmetic, for one tensor."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -17,6 +19,19 @@ def sum_squares(x: Tensor) -> Tensor:
     result = paddle.empty([], "float64")
     native.call("sum_squares", x.contiguous(), x.dtype == paddle.bfloat16, result, int(x.size))
     return result
+
+
+def zeros(sizes: Sequence[int], dtype: paddle.dtype | str) -> list[Tensor]:
+    """Flat buffers. All threads write them, since the first write to a page takes far longer than the zeros."""
+    clear(buffers := [paddle.empty([size], dtype) for size in sizes])
+    return buffers
+
+
+def clear(tensors: Sequence[Tensor]) -> None:
+    if not all(x.place.is_cpu_place() for x in tensors) or native.library() is None:
+        return reference.clear(tensors)
+    spans = [(native.pointer(x), size * x.element_size()) for x in tensors if (size := math.prod(x.shape))]
+    native.call("clear", np.array(spans, np.int64).tobytes(), len(spans))
 
 
 def master_dtype(weight_dtype: paddle.dtype) -> str:

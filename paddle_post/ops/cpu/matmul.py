@@ -138,11 +138,11 @@ def add_weight_gradient(total: Tensor, left: Tensor, right: Tensor, precision: P
 
 @cache
 def peak_flops(precision: Precision) -> float | None:
-    """This process's FLOP/s on a square product that stays in the cache: the median of those that fit in 0.1 s."""
+    """This process's FLOP/s on a square product that stays in the cache: the median of those that fit in 20 ms."""
     size = 768 if machine.thread_count() <= 8 else 2048
     a, b, c = (paddle.ones([size, size], "float32") for _ in range(3))
     times: list[float] = []
-    while sum(times) < 0.1 or len(times) < 3:
+    while sum(times) < 0.02 or len(times) < 5:
         began = time.perf_counter()
         matmul(a, b, into=c, precision=precision)
         times.append(time.perf_counter() - began)

@@ -16,6 +16,10 @@ def sum_squares(x: Tensor) -> Tensor:
     return _C_ops.squared_l2_norm(x.astype("float32")).astype("float64").reshape([])
 
 
+def zeros(sizes: Sequence[int], dtype: paddle.dtype | str) -> list[Tensor]:
+    return [paddle.zeros([size], dtype) for size in sizes]
+
+
 def master_dtype(_weight_dtype: paddle.dtype) -> str:
     return "float32"
 

@@ -59,12 +59,13 @@ class _Regions:
             for shard in group:
                 for block in shard.regions if shard.primary else ():
                     self.by_name[block.name + suffix].append((shard, block))
-        self._copied: tuple[Shard | None, np.ndarray] = (None, np.zeros(0))
+        self._copied: tuple[Shard | None, str, np.ndarray] = (None, "", np.zeros(0))
 
-    def values(self, shard: Shard, block: FlatRegion) -> np.ndarray:
-        if self._copied[0] is not shard:
-            self._copied = (shard, shard.values())
-        return block.view(self._copied[1])
+    def values(self, shard: Shard, block: FlatRegion, dtype: str = "F32") -> np.ndarray:
+        """`dtype` is the type that the file will round them to."""
+        if self._copied[0] is not shard or self._copied[1] != dtype:
+            self._copied = (shard, dtype, shard.values_for_bfloat16() if dtype == "BF16" else shard.values())
+        return block.view(self._copied[2])
 
 
 def per_rank_files(
@@ -137,7 +138,7 @@ def unified_files(
             for writer, name in enumerate(turn):
                 if name is None:
                     continue
-                local = [blocks.values(*part) for part in blocks.by_name.get(name, ())]
+                local = [blocks.values(*part, form.dtype_of(name, dtype)) for part in blocks.by_name.get(name, ())]
                 if writer != ranks.rank:
                     for values in local:
                         ranks.send(values, writer)

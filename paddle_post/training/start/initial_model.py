@@ -1,7 +1,8 @@
 """The models that a run starts from: what training adds to a model once `weights.loading` has described it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from paddle_post.common.files import value_digest
 from paddle_post.common.log import logger
 from paddle_post.common.named_model import BaseModel, NamedModel
 from paddle_post.common.ranks import Ranks
+from paddle_post.common.threads import in_daemon_thread
 from paddle_post.data import ChatTokenizer, Datasets
 from paddle_post.data.datasets import named_policy
 from paddle_post.data.tokens.token_edits import edit_tokens
@@ -38,13 +40,18 @@ RANDOM = "random"  # stands for the digest of weights that are drawn only for ti
 class InitialModel(Model):
     """A model at step 0, with any rows for added tokens, new reward head and new adapter."""
 
-    digest: str  # of everything that determines its scores at step 0
+    wait_for_digest: Callable[[], str]  # the files are hashed in the background; all ranks make the first call together
     new_head: bool  # the reward head is drawn from the seed
     # The remaining fields are saved with a policy.
     base: BaseModel = BaseModel()  # noqa: RUF009  # the base that a saved adapter records
     pad_token: PadToken | None = None  # a reward model's
     generation_config: dict[str, Any] = field(default_factory=dict)
     processor_files: dict[str, bytes] = field(default_factory=dict)  # the settings of any vision tower
+
+    @property
+    def digest(self) -> str:
+        """Of everything that determines its scores at step 0."""
+        return self.wait_for_digest()
 
     def final_dtype(self, save_dtype: str | None, computed_in: str) -> str:
         """Returns the final model's type, which by default is the one it trained in. Adapters train in float32."""
@@ -156,7 +163,7 @@ def describe_named(
     if settings.data.autotuner_benchmark:
         model = Model(raw, spec, random_weights(spec, seed), adapter=adapter)
         model = model.quantized(files.algorithm(algorithm))
-        return InitialModel(**vars(model), digest=RANDOM, new_head=new_head)
+        return InitialModel(**vars(model), wait_for_digest=lambda: RANDOM, new_head=new_head)
 
     model = ranks.each(lambda: describe_model(files, algorithm, verify=ranks.leads))
     if key != _KEY:
@@ -168,8 +175,9 @@ def describe_named(
         tensors = {name: tensor for name, tensor in tensors.items() if name != HEAD} | fresh_reward_head(spec, seed)
     # Only the weights tell whether a head that the config calls tied really is.
     model = replace(model, spec=replace(spec, tied=spec.tied and model.spec.tied), tensors=tensors)
-    digest = ranks.leader(lambda: _digest(model, seed if new_head else None, settings.cache_dir))
-    return InitialModel(**vars(model), digest=digest, new_head=new_head)
+    digest_of = partial(_digest, model, seed if new_head else None, settings.cache_dir)
+    hashing = in_daemon_thread(digest_of if ranks.leads else lambda: "")
+    return InitialModel(**vars(model), wait_for_digest=cache(lambda: ranks.leader(hashing.result)), new_head=new_head)
 
 
 def _with_lora(model: InitialModel, settings: Settings, tokenizer: ChatTokenizer, ranks: Ranks) -> InitialModel:
@@ -183,7 +191,7 @@ def _with_lora(model: InitialModel, settings: Settings, tokenizer: ChatTokenizer
             "already, put embed_tokens and lm_head in lora_modules_to_save."
         )
     tensors = {**fresh_adapter(lora, model.spec, settings.training.seed), **model.tensors}
-    if settings.training.do_train and model.digest != RANDOM:
+    if settings.training.do_train and not settings.data.autotuner_benchmark:
         check = partial(able_to_stop, lora, model.spec, tensors, tokenizer, model.end_ids(tokenizer))
         lora = ranks.leader(lambda: check(not stored and may_unfreeze_head(settings)))
     return replace(model, lora=lora, tensors=tensors)

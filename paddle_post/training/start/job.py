@@ -69,9 +69,11 @@ class Job:
         if teacher_files:
             teacher = describe_teacher(teacher_files, model.spec, settings, datasets, ranks)
             check_split_like_policy(settings, teacher.spec, ranks.count, "teacher_model_name_or_path")
-        for each in filter(None, (model, reference, teacher)):
+        for each in (models := [*filter(None, (model, reference, teacher))]):
             check_widths(each.spec, each.quantization, layout.tensor)
         device = start_paddle(settings.training.device)
+        for each in models:
+            each.wait_for_digest()
         return cls(settings, ranks, layout, datasets, model, reference, device, teacher, toolbox)
 
     @cached_property

@@ -46,6 +46,23 @@ struct WholeMoments {
 
 }  // namespace
 
+struct Bytes {
+  char* start;
+  i64 count;
+};
+
+// The threads take long runs of the spans, laid end to end, so that two seldom wait for the same huge page.
+EXPORT void clear(const Bytes* spans, i64 count) {
+  i64 total = 0;
+  for (i64 i = 0; i < count; ++i) total += spans[i].count;
+  parallel_blocks(total, std::clamp<i64>(total / thread_count + 1, 1 << 20, 1 << 25), [=](i64 begin, i64 end) {
+    for (const Bytes* span = spans; end > 0; begin -= span->count, end -= span->count, ++span) {
+      const i64 from = std::max<i64>(begin, 0), to = std::min(end, span->count);
+      if (from < to) std::memset(span->start + from, 0, to - from);
+    }
+  });
+}
+
 // With a `remainder` the weights are bfloat16, and a master's bits are (weight << 16) + remainder.
 // Without `moment2`, `moment1` has the codes of both moments.
 EXPORT void adamw(void* weights, std::int16_t* __restrict remainder, const float* __restrict grad, void* moment1,
