@@ -8,6 +8,8 @@ from paddle_post.training.loss import ReferenceScoring
 from paddle_post.training.reference.reference import Reference
 from paddle_post.training.start.job import Job
 
+_CANDIDATES = 16
+
 
 class StoredBatches:
     def __init__(self, job: Job, plan: StepPlan, engine: Engine, reference: Reference | None) -> None:
@@ -35,5 +37,7 @@ class StoredBatches:
             self._reference.keep(step, scored)
 
     def small_batch(self, step: int) -> Batch:
-        """Returns a batch of one example, for checking that the weights give finite scores."""
-        return Batch.of(self._data, self._plan.examples(step)[:1], self._job.batching)
+        """Returns a batch of one short example, for checking that the weights give finite scores."""
+        batching, candidates = self._job.batching, self._plan.examples(step)[:_CANDIDATES]
+        cheapest = min(candidates, key=lambda index: batching.costs.estimate(self._data[index]))
+        return Batch.of(self._data, [cheapest], batching)

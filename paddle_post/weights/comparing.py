@@ -8,7 +8,7 @@ import numpy as np
 from paddle_post.models.block_specs import EMBEDDING, HEAD
 from paddle_post.models.placement import Readable, Tensors
 
-_VALUES_AT_ONCE = 1 << 21
+_VALUES_AT_ONCE = 1 << 18  # few enough to stay in the CPU's cache
 
 
 def _runs_of_rows(tensor: Readable) -> Iterator[np.ndarray]:
@@ -31,7 +31,11 @@ def rows_near(matrix: Readable, row: int, share: float) -> list[int]:
     """Returns the other rows whose distance from `row` is at most `share` of a typical row's norm."""
     target, squares, distances = matrix.read((slice(row, row + 1),)), 0.0, []
     for run in _runs_of_rows(matrix):
-        squares += float(np.square(run).sum(dtype=np.float64))
-        distances.append(np.linalg.norm(run - target, axis=1))
+        squares += float(_squared_norms(run).sum(dtype=np.float64))
+        distances.append(np.sqrt(_squared_norms(run - target)))
     near = np.concatenate(distances) <= share * math.sqrt(squares / matrix.shape[0])
     return [index for index in np.flatnonzero(near).tolist() if index != row]
+
+
+def _squared_norms(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", rows, rows)

@@ -86,14 +86,22 @@ class _Sandbox:
             raise TemplateFailure(result)
         return result
 
-    def _ask_worker(self, request: tuple[Any, ...]) -> tuple[str, Any]:
-        line = json.dumps(request, default=str).encode() + b"\n"
-        self._worker = worker = self._worker or subprocess.Popen(
+    def start_worker(self) -> None:
+        """Lets the worker start on another core, ahead of its first request."""
+        with self._lock:
+            self._running_worker()
+
+    def _running_worker(self) -> subprocess.Popen[bytes]:
+        self._worker = self._worker or subprocess.Popen(
             [sys.executable, template_worker.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # only this process reports Ctrl-C
         )
+        return self._worker
+
+    def _ask_worker(self, request: tuple[Any, ...]) -> tuple[str, Any]:
+        line, worker = json.dumps(request, default=str).encode() + b"\n", self._running_worker()
         assert worker.stdin and worker.stdout
         try:
             worker.stdin.write(line)

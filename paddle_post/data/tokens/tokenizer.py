@@ -14,7 +14,7 @@ from paddle_post.common.errors import InputError
 from paddle_post.common.files import value_digest
 from paddle_post.data.conversation import NO_CONTEXT, Message
 from paddle_post.data.tokens.layout import TemplateLayout
-from paddle_post.data.tokens.sandbox import RunawayTemplate
+from paddle_post.data.tokens.sandbox import RunawayTemplate, sandbox
 from paddle_post.data.tokens.system_prompt import after_system_turn, with_system_turn, without_system_turn
 from paddle_post.data.tokens.template import ChatTemplate, TemplateRefusal
 from paddle_post.data.tokens.token_edits import edit_tokens, set_eos_token
@@ -34,6 +34,7 @@ class ChatTokenizer:
         """`content_tokens` become their ids within messages, even where the files flag them as special."""
         self._files, self._saved_files, self._content_tokens = files, files, content_tokens
         self.added_token_ids = list(added_ids)  # added by this run's settings; the embedding must grow to hold them
+        sandbox.start_worker()
         backend, named = files.backend(), files.named_tokens()
         self.named_tokens = named
         self.text_prefix = named["bos_token"] if files.adds_bos(backend) else ""  # for text without a template
