@@ -1,10 +1,13 @@
 """The layers that compute the mixers of `hybrid_specs.py`."""
 
+from collections.abc import Sequence
+
 import paddle
 from paddle import Tensor
 from paddle.nn.functional import sigmoid, softplus
 
 from paddle_post import ops
+from paddle_post.models.block_specs import AttentionSpec
 from paddle_post.models.blocks import RMSNorm
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import Context
@@ -14,14 +17,24 @@ from paddle_post.models.mixers import Attention
 from paddle_post.models.recurrent import RecurrentMixer
 
 
+def _split(x: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    """A width of -1 stands for the rest."""
+    rest = x.shape[1] - sum(widths) - 1
+    return ops.split_columns(x, [(part, rest if width < 0 else width) for part, width in enumerate(widths)])
+
+
 class GatedAttention(Attention):
     """It projects and takes out the gates first. So what `Attention` gets as `hidden` is already projected."""
 
+    def __init__(self, config: DecoderConfig, spec: AttentionSpec, index: int) -> None:
+        super().__init__(config, spec, index)
+        self.qkv.is_narrow = True
+
     def mix(self, hidden: Tensor, context: Context) -> Tensor:
         dim = self.spec.head_dim
-        gated, keys_and_values = self.qkv(hidden, context.positions).split([2 * self.heads * dim, -1], axis=1)
-        q, gates = (x.contiguous() for x in gated.contiguous().reshape([0, self.heads, 2 * dim]).split(2, axis=2))
-        mixed = super().mix(paddle.concat([q.flatten(1), keys_and_values], axis=1), context)
+        sections = [(0, dim), (1, dim)] * self.heads + [(0, 2 * self.kv_heads * dim)]
+        qkv, gates = ops.split_columns(self.qkv(hidden, context.positions), sections)
+        mixed = super().mix(qkv, context).flatten(1)
         return mixed * sigmoid(gates).astype(mixed.dtype)
 
     def projected(self, hidden: Tensor, positions: Tensor) -> Tensor:
@@ -35,13 +48,15 @@ class _ConvolvingMixer(RecurrentMixer):
     def __init__(self, config: DecoderConfig, spec: ShortConvolutionSpec | LinearAttentionSpec, index: int) -> None:
         super().__init__(config, index)
         self.project, self.out = Linear(config, spec.project), Linear(config, spec.out)
+        self.project.is_narrow = True
         self.conv = config.tensor(spec.conv)
         self.conv_bias = config.tensor(spec.conv_bias) if spec.conv_bias else None
 
 
 class ShortConvolution(_ConvolvingMixer):
     def mix(self, hidden: Tensor, context: Context) -> Tensor:
-        input_gate, output_gate, x = self.project(hidden, context.positions).split(3, axis=1)
+        projected = self.project(hidden, context.positions)
+        input_gate, output_gate, x = _split(projected, [projected.shape[1] // 3] * 3)
         return output_gate * self.convolve(context, input_gate * x, ops.Convolution(self.conv, self.conv_bias))
 
 
@@ -71,11 +86,11 @@ class DeltaNet(_LinearAttention):
         weight, norm = self.ranks.replicated(self.norm.weight), self.norm.spec
         return ops.gated_rms_norm(y, gate, weight, norm.size, norm.epsilon, False, self.config.precision)
 
-    def _parts(self, projected: Tensor) -> list[Tensor]:
+    def _parts(self, projected: Tensor) -> Sequence[Tensor]:
         heads, sections = self.heads.heads, self.heads.sections
         if not self.is_interleaved:
-            return projected.split([sum(sections), self.values, heads, heads], axis=1)
-        wide, narrow = projected.split([-1, 2 * heads], axis=1)
+            return _split(projected, [sum(sections), self.values, heads, heads])
+        wide, narrow = _split(projected, [-1, 2 * heads])
         *qkv, gate = self._by_part(wide, [*sections, self.values])
         return [paddle.concat(qkv, axis=1), gate, *self._by_part(narrow, [heads, heads])]
 
@@ -93,7 +108,7 @@ class Mamba(_LinearAttention):
 
     def mix(self, hidden: Tensor, context: Context) -> Tensor:
         spec, heads = self.spec, self.heads
-        gate, x, steps = self.project(hidden, context.positions).split([self.values, -1, heads.heads], axis=1)
+        gate, x, steps = _split(self.project(hidden, context.positions), [self.values, -1, heads.heads])
         steps = self.time_steps(steps)
         if spec.least_step or spec.most_step:
             steps = steps.clip(spec.least_step, spec.most_step)

@@ -11,6 +11,7 @@ from paddle_post.models.blocks import optional_norm
 from paddle_post.models.config import DecoderConfig
 from paddle_post.models.context import AttentionOptions, CachedLayer, Context
 from paddle_post.models.linear import Linear
+from paddle_post.ops.gradients import flattened
 
 
 class Mixer(nn.Layer):
@@ -30,7 +31,7 @@ class Mixer(nn.Layer):
         return self.projected_out(self.mix(hidden, context), context)
 
     def projected_out(self, mixed: Tensor, context: Context) -> Tensor:
-        mixed = mixed.flatten(1) if mixed.ndim > 2 else mixed  # a new tensor would lose its `Recipe`
+        mixed = flattened(mixed) if mixed.ndim > 2 else mixed
         return self.out(context.of_outputs(mixed), context.of_outputs(context.positions))
 
     def mix(self, hidden: Tensor, context: Context) -> Tensor:

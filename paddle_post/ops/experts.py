@@ -113,7 +113,7 @@ class Dispatch(ABC):
     """A row for each choice of each token, sorted by expert. Both directions gather rows, so writes never race."""
 
     def __init__(self, ops: DeviceOps, choice_of_row: Tensor, token_of_row: Tensor, rows_of_token: Tensor) -> None:
-        self._ops = ops
+        self._ops, self._spread_rows = ops, ops.sum_rows
         self._choice_of_row, self._token_of_row, self._rows_of_token = choice_of_row, token_of_row, rows_of_token
 
     @abstractmethod
@@ -138,7 +138,7 @@ class Dispatch(ABC):
         if weights is not None:
             padded = paddle.concat([weights.flatten(), paddle.zeros([1], weights.dtype)])
             weights = paddle.gather(padded, self._choice_of_row).unsqueeze(1)
-        return self._ops.sum_rows(x, self._token_of_row, weights)
+        return self._spread_rows(x, self._token_of_row, weights)
 
     def to_tokens(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
         return self._ops.sum_rows(rows, self._rows_of_token, weights)

@@ -24,6 +24,15 @@ def recipe_of(x: Tensor) -> Recipe:
     return getattr(x, "recipe", None) or Recipe(lambda kept: kept, (x,))
 
 
+def flattened(x: Tensor) -> Tensor:
+    """From [tokens, heads, dim] to rows that keep its `Recipe`."""
+    rows = x.flatten(1)
+    if recipe := getattr(x, "recipe", None):
+        make, inputs = recipe
+        rows.recipe = Recipe(lambda *kept: make(*kept).flatten(1), inputs)
+    return rows
+
+
 class _Unrecorded:
     """The context of a pass that has no backward pass."""
 

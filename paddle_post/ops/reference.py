@@ -52,6 +52,7 @@ Weight: TypeAlias = Tensor | QuantizedMatrix  # [outputs, inputs]
 
 
 # For a weight that is several experts' stacked: how many rows of the input go to each in turn.
+Sections: TypeAlias = Sequence[tuple[int, int]]  # of a row, in order: the part that each goes to, and its width
 Counts: TypeAlias = Sequence[int] | None
 
 
@@ -189,6 +190,14 @@ def soft_capped(x: Tensor, cap: float | None) -> Tensor:
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
     """Gathers rows of `x`. `index` may name a row more than once, and its gradients then add up."""
     return paddle.gather(x, index)
+
+
+def split_columns(x: Tensor, sections: Sections) -> Sequence[Tensor]:
+    """Each part's sections, side by side."""
+    parts: list[list[Tensor]] = [[] for _ in range(1 + max(part for part, _ in sections))]
+    for (part, _), piece in zip(sections, x.split([width for _, width in sections], axis=1), strict=True):
+        parts[part].append(piece)
+    return [pieces[0] if len(pieces) == 1 else paddle.concat(pieces, axis=1) for pieces in parts]
 
 
 def sum_rows(x: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:

@@ -83,8 +83,10 @@ def _mixer(job: PlannedJob, spec: MixerSpec, tokens: float) -> Activations:
         inputs -= _inputs(job, spec.output, tokens, is_made_again=False)
     norms = sum(_normed(job, part) for part in spec.parts() if isinstance(part, NormSpec))
     adapters = sum(_adapter(job, linear, tokens) for linear in spec.linears())
-    read = low * tokens * job.cost(spec).kept
-    return Activations(read + tokens * (low * mixed + 4 * norms) + inputs + adapters, read * (1 + is_copied))
+    is_tiled = job.settings.model.use_flash_attention and job.cost(spec).pair_heads
+    held, read = 2 if is_tiled and job.precision == "bf16" else low, tokens * job.cost(spec).kept
+    kept = held * (read + tokens * mixed) + 4 * tokens * norms + inputs + adapters
+    return Activations(kept, low * read * (1 + is_copied))
 
 
 def _linear_attention(job: PlannedJob, spec: LinearAttentionSpec, tokens: float) -> Activations:
@@ -121,7 +123,7 @@ def _feed_forward(job: PlannedJob, spec: BlockSpec, tokens: float) -> Activation
 
 def _experts_in_turn(job: PlannedJob, spec: ExpertsSpec, tokens: float) -> Activations:
     mlp = _mlp(job, spec.experts, tokens * spec.chosen)
-    outputs = job.activation_bytes * tokens * spec.chosen * job.spec.width
+    outputs = (2 if job.precision == "bf16" else job.activation_bytes) * tokens * spec.chosen * job.spec.width
     return Activations(mlp.kept + outputs, mlp.at_work + outputs * (job.layout.expert > 1))
 
 

@@ -25,6 +25,7 @@ from paddle_post.kernels.activation_spec import GELU, SQUARED_RELU, clamped_glu
 from paddle_post.ops import cpu, parity, reference
 from paddle_post.ops.cpu import build, head, linear, native
 from paddle_post.ops.cpu.matmul import matmul, operand, rounded
+from paddle_post.ops.gradients import flattened
 from paddle_post.ops.parity import worst_error
 
 HAS_BFLOAT16, BFLOAT16 = machine.has_bfloat16(), ops.Precision("bfloat16")
@@ -99,6 +100,34 @@ def test_attention(sizes, climb):
     if tokens > 1:  # a lone token has no gradient for its query or key
         low = partial(ops.attention, mask=mask, tiled=True, precision=BFLOAT16)
         assert worst_error(low, partial(reference.attention, mask=mask), inputs) < 1e-2
+
+
+@pytest.mark.parametrize("way", ["PAIRS", "ROUNDED_SINGLE"])
+def test_attention_in_bfloat16_gives_a_linear_its_result_again(way, monkeypatch):
+    if not machine.has_bfloat16():
+        pytest.skip("needs the CPU's bfloat16")
+    monkeypatch.setattr(cpu.attention, "arithmetic", lambda _precision: cpu.matmul.Arithmetic[way])
+    mask, shapes = ops.ForestMask(random_start_rows(150, 0, 0.01)), [(150, 4, 41), (150, 2, 41), (150, 2, 72), (9, 288)]
+
+    def fast(q, k, v, weight):
+        rows = flattened(ops.attention(q, k, v, mask, True, BFLOAT16))
+        assert [kept.dtype for kept in rows.recipe.inputs] == [paddle.bfloat16]
+        return ops.linear(rows, weight, BFLOAT16)
+
+    def plain(q, k, v, weight):
+        return plain_linear(reference.attention(q, k, v, mask).flatten(1), weight)
+
+    assert worst_error(fast, plain, [paddle.to_tensor(normal(*shape), stop_gradient=False) for shape in shapes]) < 1e-2
+
+
+def test_columns_go_to_their_parts():
+    sections, columns = [(1, 3), (0, 37), (1, 16), (2, 1)], [*range(3, 40), 0, 1, 2, *range(40, 57)]
+    assert [part.shape[1] for part in ops.split_columns(paddle.ones([2, 57]), sections)] == [37, 19, 1]
+    assert_matches(
+        lambda x: paddle.concat(list(ops.split_columns(x, sections)), axis=1),
+        lambda x: paddle.gather(x, paddle.to_tensor(columns), axis=1),
+        normal(70, 57),
+    )
 
 
 def test_plain_attention_is_torchs():

@@ -1,15 +1,19 @@
 """Attention over a forest, or a cache. `q` is [tokens, heads, dim]; `k` and `v` may have fewer heads."""
 
+import math
 import struct
+from collections.abc import Callable
 from typing import Any
 
+import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
-from paddle_post.ops.cpu.matmul import has_fast, uses_amx
+from paddle_post.ops.cpu.matmul import Arithmetic, arithmetic, has_fast
 from paddle_post.ops.devices import FLOAT32, Precision
+from paddle_post.ops.gradients import apply, contiguous, recipe_of
 from paddle_post.ops.mask import ForestMask
 from paddle_post.packing.forest import SQUARE_TOKENS
 
@@ -27,8 +31,12 @@ def attention(
     """As `reference.attention`. The tiled kernel needs a `ForestMask`."""
     has_kernel = isinstance(mask, ForestMask) and native.serves(q)
     if has_kernel and (tiled or k.shape[0] > SQUARE_TOKENS):
-        arithmetic = 1 + uses_amx() if has_fast(precision) else 0  # `Arithmetic` in csrc/attention.cc
-        return _TiledAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, mask, soft_cap, arithmetic)
+        form, kept = (mask, soft_cap, arithmetic(precision)), list[Tensor]()
+        keep = kept.append if has_fast(precision) and paddle.is_grad_enabled() else None
+        out = apply(_TiledAttention, *contiguous(q, k, v), sinks, *form, keep)
+        if kept:
+            out.recipe = recipe_of(kept[0])
+        return out
     return reference.blocked_attention(q, k, v, mask, sinks, soft_cap)
 
 
@@ -38,6 +46,11 @@ def _shape(q: Tensor, v: Tensor, mask: ForestMask) -> bytes:
     depths = [x.ctypes.data * mask.is_windowed for x in (mask.depths, mask.query_depths)]
     sizes = (mask.window or 0, queries, keys, heads, kv_heads, dim, value_dim)
     return struct.pack("4P7q", *(x.ctypes.data for x in mask.query_ranges), *depths, *sizes)
+
+
+def _narrowed(x: Tensor, factor: float = 1.0) -> Tensor:
+    native.call("copy_to_bfloat16", x, low := native.empty(*x.shape, dtype=paddle.bfloat16), math.prod(x.shape), factor)
+    return low
 
 
 class _TiledAttention(PyLayer):
@@ -50,13 +63,20 @@ class _TiledAttention(PyLayer):
         sinks: Tensor | None,
         mask: ForestMask,
         soft_cap: float | None,
-        arithmetic: int,
+        way: Arithmetic,
+        keep: Callable[[Tensor], None] | None,
     ) -> Tensor:
-        ctx.mask, ctx.sinks, ctx.settings = mask, sinks, (_shape(q, v, mask), float(soft_cap or 0), arithmetic)
+        """`keep` gets the result in bfloat16, which is all that the backward pass then holds of it."""
+        ctx.mask, ctx.sinks, ctx.settings = mask, sinks, (_shape(q, v, mask), float(soft_cap or 0), way.value)
         ctx.wanted = [not x.stop_gradient for x in (q, k, v, sinks) if x is not None]
+        if way != Arithmetic.SINGLE:
+            q, k, v = _narrowed(q, q.shape[2] ** -0.5), _narrowed(k), _narrowed(v)
         out, log_totals = native.empty(*q.shape[:2], v.shape[2]), native.empty(*q.shape[:2])
-        native.call("attention_forward", q, k, v, out, log_totals, sinks, *ctx.settings)
-        ctx.save_for_backward(q, k, v, out, log_totals)
+        low = None
+        if keep:
+            keep(low := native.empty(*out.shape, dtype=paddle.bfloat16))
+        native.call("attention_forward", q, k, v, out, low, log_totals, sinks, *ctx.settings)
+        ctx.save_for_backward(q, k, v, out if low is None else low, log_totals)
         return out
 
     @staticmethod

@@ -22,7 +22,7 @@ _MATRIX = struct.Struct("3P4q")  # `Matrix` in csrc/matrix.h
 
 
 class Arithmetic(IntEnum):
-    """As in csrc/matmul.cc."""
+    """As in csrc/amx.h."""
 
     SINGLE, PAIRS, AMX, ROUNDED_SINGLE = range(4)
 
@@ -61,7 +61,7 @@ def matmul(
         a, b = a.contiguous(), b.contiguous() if isinstance(b, Tensor) else b
         into = native.empty(rows, width) if into is None else into
         factors = (_matrix(a, *a_shape), a_turned, _matrix(b, *b_shape), b_turned)
-        form = (_fastest() if is_fast else Arithmetic.SINGLE).value, into.dtype == paddle.bfloat16, is_fast and rounds
+        form = arithmetic(precision).value, into.dtype == paddle.bfloat16, is_fast and rounds
         thin = [_matrix(x, *x.shape) for x in plus] if plus else (None, None)
         native.call("matmul", *factors, into, add, *form, *thin)
         return into
@@ -73,7 +73,9 @@ def matmul(
     return matmul(*plus, layout, result, True, precision, rounds) if plus else result
 
 
-def _fastest() -> Arithmetic:
+def arithmetic(precision: Precision) -> Arithmetic:
+    if not has_fast(precision):
+        return Arithmetic.SINGLE
     return Arithmetic.AMX if uses_amx() else Arithmetic.PAIRS if uses_pairs() else Arithmetic.ROUNDED_SINGLE
 
 

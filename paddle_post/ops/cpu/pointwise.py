@@ -1,4 +1,4 @@
-"""Ops that work a row at a time: the root-mean-square norm, activations, and the sums that experts need."""
+"""Ops that work a row at a time: the root-mean-square norm and activations."""
 
 import math
 import struct
@@ -194,27 +194,3 @@ class _FusedActivation(PyLayer):
         dx, settings = native.empty(*x.shape, dtype=ctx.dtype), _settings(ctx.activation)
         native.call("activation_backward", *typed(x), settings, *typed(dy.contiguous()), *typed(dx), *dy.shape)
         return dx if x.dtype == ctx.dtype else (dx, None)
-
-
-def sum_rows(x: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-    if not native.serves(x):
-        return reference.sum_rows(x, rows, weights)
-    y = native.empty(rows.shape[0], x.shape[1])
-    native.call(
-        "sum_rows",
-        x.contiguous(),
-        rows,
-        weights if weights is None else weights.contiguous(),
-        y,
-        *rows.shape,
-        x.shape[1],
-    )
-    return y
-
-
-def row_products(x: Tensor, rows: Tensor, others: Tensor) -> Tensor:
-    if not native.serves(x):
-        return reference.row_products(x, rows, others)
-    products = native.empty(*rows.shape)
-    native.call("row_products", x.contiguous(), rows, others.contiguous(), products, *rows.shape, x.shape[1])
-    return products

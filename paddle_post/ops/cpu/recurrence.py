@@ -15,7 +15,7 @@ from paddle.autograd import PyLayer
 from paddle_post.kernels.scan_layout import L2_EPSILON, ForestSegments, ScanHeads
 from paddle_post.ops import recurrence
 from paddle_post.ops.cpu import native
-from paddle_post.ops.cpu.matmul import has_fast
+from paddle_post.ops.cpu.matmul import has_fast, uses_pairs
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gradients import Recipe, apply, contiguous, recipe_of, returned_gradients, wanted_gradients
 from paddle_post.ops.recurrence import Convolution, StateSlots
@@ -120,7 +120,7 @@ def linear_attention(
         return recurrence.linear_attention(qkv, log_decay, rate, skip, heads, segments, initial)
     final = native.empty(len(segments.ends), *heads.state_shape) if len(segments.ends) else None
     inputs = contiguous(qkv, log_decay, rate, skip, initial)
-    return apply(_LinearAttention, *inputs, final, heads, segments, has_fast(precision)), final
+    return apply(_LinearAttention, *inputs, final, heads, segments, has_fast(precision) and uses_pairs()), final
 
 
 def _scan(

@@ -2,6 +2,9 @@
 
 #include "operands.h"
 
+// As `Arithmetic` in matmul.py.
+enum Arithmetic : i64 { kSingle, kPairs, kAmx, kRoundedSingle };
+
 // Older assemblers do not know these instructions.
 #if AVX512 && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
 #define AMX 1

@@ -17,15 +17,13 @@ static_assert(kTile % kStrip == 0);
 
 INLINE i64 padded(i64 size) { return round_up(size, kStrip); }
 
-// As `_TiledAttention` in attention.py. The last two round the operands to bfloat16, as FlashAttention does. The
-// softmax and the sums stay in floats.
-enum Arithmetic : i64 { kInFloats, kInPairs, kInAmx };
-
+// Every `Arithmetic` but kSingle takes q, k and v in bfloat16, with the queries already scaled. Pairs and
+// AMX round the weights too, as FlashAttention does. The softmax and the sums stay in floats.
 // `depth` counts numbers, where `multiply_words` counts words.
 template <bool Pairs>
 void multiply([[maybe_unused]] Arithmetic arithmetic, Strided a, const float* b, float* c, i64 rows, i64 width, i64 depth, bool add) {
 #if AMX
-  if (arithmetic == kInAmx) {
+  if (arithmetic == kAmx) {
     const bool by_rows = a.step == 1;  // a row that is longer than the depth ends in zeros
     const Matrix left{a.at, nullptr, nullptr, kFloat32, by_rows ? rows : depth, by_rows ? a.row : a.step, 0};
     const Matrix right{b, nullptr, nullptr, kFloat32, depth, width, 0};
@@ -87,33 +85,35 @@ struct Tile : Shape {
   i64 queries() const { return std::min(tokens - first, kTile); }
 
   // In the functions below, `size` is the width of a head: `dim` or `value_dim`.
-  auto rows_of_head(const float* from, i64 size, i64 head) const {
+  template <class T>
+  auto rows_of_head(const T* from, i64 size, i64 head) const {
     return rows_from(from + (first * heads + kv_head * (heads / kv_heads) + head) * size, heads * size);
   }
 
-  auto rows_of_keys(const float* from, i64 size, const std::int32_t* keys) const {
+  template <class T>
+  auto rows_of_keys(const T* from, i64 size, const std::int32_t* keys) const {
     return [=, start = from + kv_head * size, stride = kv_heads * size](i64 j) { return start + keys[j] * stride; };
   }
 
   // to[word][column]
-  template <bool Pairs>
-  void read_columns(const float* from, i64 size, float factor, float* to) const {
+  template <bool Pairs, class T>
+  void read_columns(const T* from, i64 size, float factor, float* to) const {
     if (queries() < kTile) std::fill_n(to, words_of<Pairs>(size) * columns(), 0.f);
     for (i64 head = 0; head < heads / kv_heads; ++head)
       copy_turned<Pairs>(rows_of_head(from, size, head), queries(), size, to + head * kTile, columns(), factor);
   }
 
   // to[word of columns][padded(size)]
-  template <bool Pairs>
-  void read_rows(const float* from, i64 size, float factor, float* to) const {
+  template <bool Pairs, class T>
+  void read_rows(const T* from, i64 size, float factor, float* to) const {
     const i64 width = padded(size);
     if (queries() < kTile) std::fill_n(to, words_of<Pairs>(columns()) * width, 0.f);
     for (i64 head = 0; head < heads / kv_heads; ++head)
       copy_across<Pairs>(rows_of_head(from, size, head), queries(), size, to + words_of<Pairs>(head * kTile) * width, width, factor);
   }
 
-  template <class Factor>
-  void write_rows(const float* from, i64 size, Factor factor_of, float* to) const {
+  template <class Factor, class T>
+  void write_rows(const float* from, i64 size, Factor factor_of, T* to) const {
     each_query([&](i64 column, i64 query) {
       const float *row = from + column * padded(size), factor = factor_of(column);
       each_vector(size, VECTOR_BODY(d, n) { store(to + query * size + d, load(row + d) * factor, n); });
@@ -121,7 +121,8 @@ struct Tile : Shape {
   }
 
   // Asks for the next tile's rows, so that they arrive while this tile is multiplied.
-  void prefetch(const float* from, i64 size) const {
+  template <class T>
+  void prefetch(const T* from, i64 size) const {
     const i64 group = heads / kv_heads, next = first + kTile;
     for (i64 row = next; row < std::min(tokens, next + kTile); ++row)
       prefetch_row(from + (row * heads + kv_head * group) * size, group * size);
@@ -182,29 +183,46 @@ void each_tile(const Shape& shape, const Run& run, Body body) {
 }
 
 // What both passes take.
+template <class T>
 struct Inputs : Shape {
-  const float *q, *k, *v;
+  const T *q, *k, *v;
   float soft_cap;
   Arithmetic arithmetic;
+
+  INLINE float query_factor() const { return sizeof(T) == 2 ? 1 : scale(); }
 };
 
+// body(pairs, inputs)
+template <class Body>
+void with_inputs(const Shape& shape, const void* q, const void* k, const void* v, float soft_cap, i64 arithmetic, Body body) {
+  const auto as = [&](auto number) {
+    using T = decltype(number);
+    return Inputs<T>{shape, static_cast<const T*>(q), static_cast<const T*>(k), static_cast<const T*>(v), soft_cap, Arithmetic(arithmetic)};
+  };
+#if AVX512
+  if (arithmetic != kSingle) return with_pairs(arithmetic == kPairs, [&](auto pairs) { body(pairs, as(std::uint16_t())); });
+#endif
+  body(std::false_type(), as(float()));
+}
+
 // One thread's blocks.
-template <bool Pairs>
-struct Pass : Inputs {
-  const i64 width = columns(), widest = padded(std::max(dim, value_dim));
+template <bool Pairs, class T>
+struct Pass : Inputs<T> {
+  using Inputs<T>::dim, Inputs<T>::value_dim, Inputs<T>::k, Inputs<T>::soft_cap, Inputs<T>::arithmetic;
+  const i64 width = this->columns(), widest = padded(std::max(dim, value_dim));
   Buffer queries{padded(dim) * width}, scores{kBlock * width}, block{kBlock * widest};
 
-  explicit Pass(const Inputs& inputs) : Inputs(inputs) {}
+  explicit Pass(const Inputs<T>& inputs) : Inputs<T>(inputs) {}
 
   // to[key][column] = the keys' rows of `from`, times `right`
-  void times_columns(const Tile& tile, const float* from, i64 size, const std::int32_t* keys, i64 count, const float* right, float* to) {
+  void times_columns(const Tile& tile, const T* from, i64 size, const std::int32_t* keys, i64 count, const float* right, float* to) {
     const i64 stride = round_up(words_of<Pairs>(size), kLanes);
     copy_along<Pairs>(tile.rows_of_keys(from, size, keys), count, size, block, stride);
     multiply<Pairs>(arithmetic, {block, stride, 1}, right, to, count, width, size, false);
   }
 
   // to[column][padded(size)] = or += the keys' rows of `from`, summed by weights[word of keys][column]
-  void sum_rows(const Tile& tile, const float* from, i64 size, const std::int32_t* keys, i64 count, const float* weights, float* to, bool add) {
+  void sum_rows(const Tile& tile, const T* from, i64 size, const std::int32_t* keys, i64 count, const float* weights, float* to, bool add) {
     copy_across<Pairs>(tile.rows_of_keys(from, size, keys), count, size, block, padded(size));
     multiply<Pairs>(arithmetic, {weights, 1, width}, block, to, width, padded(size), count, add);
   }
@@ -219,14 +237,15 @@ struct Pass : Inputs {
 
   // Puts the numbers of keys j and j + 1 into to[word of keys][column].
   static INLINE void store_two_keys(float* to, i64 j, i64 width, Vec first, Vec second) {
-    if constexpr (Pairs) store(to + j / 2 * width, zipped_pairs(first, second));
+    if constexpr (Pairs) store(to + j / 2 * width, zipped(to_pairs(first, second)));
     else store(to + j * width, first), store(to + (j + 1) * width, second);
   }
 };
 
-template <bool Pairs>
-struct Forward : Pass<Pairs> {
-  using Pass<Pairs>::Pass, Pass<Pairs>::width, Pass<Pairs>::scores, Pass<Pairs>::dim, Pass<Pairs>::value_dim;
+template <bool Pairs, class T>
+struct Forward : Pass<Pairs, T> {
+  using Base = Pass<Pairs, T>;
+  using Base::Base, Base::width, Base::scores, Base::dim, Base::value_dim;
   Buffer sums{width * padded(value_dim)}, maximum{width}, total{width};
 
   // Overwrites the scores with their weights.
@@ -252,8 +271,9 @@ struct Forward : Pass<Pairs> {
     }
   }
 
-  void attend(const Tile& tile, const std::vector<std::int32_t>& keys, const float* sinks, float* out, float* log_totals) {
-    tile.read_columns<Pairs>(this->q, dim, tile.scale(), this->queries);
+  void attend(const Tile& tile, const std::vector<std::int32_t>& keys, const float* sinks, float* out, std::uint16_t* kept_out,
+              float* log_totals) {
+    tile.read_columns<Pairs>(this->q, dim, this->query_factor(), this->queries);
     std::fill_n(+total, width, 0.f);
     std::fill_n(+maximum, width, -1e30f);  // finite: a query may see no key of the first blocks
     if (sinks) tile.each_query([&](i64 column, i64 query) { maximum[column] = sinks[query % tile.heads], total[column] = 1; });
@@ -264,24 +284,28 @@ struct Forward : Pass<Pairs> {
       weigh(count, at > 0);
       this->sum_rows(tile, this->v, value_dim, &keys[at], count, scores, sums, at > 0);
     }
-    tile.write_rows(sums, value_dim, [&](i64 column) { return 1 / total[column]; }, out);
+    const auto share = [&](i64 column) { return 1 / total[column]; };
+    tile.write_rows(sums, value_dim, share, out);
+    if (kept_out) tile.write_rows(sums, value_dim, share, kept_out);
     tile.each_query([&](i64 column, i64 query) { log_totals[query] = maximum[column] + std::log(total[column]); });
   }
 };
 
 struct Gradients {
-  const float *out, *log_totals, *dout;
+  const void* kept_out;  // in the type of the inputs
+  const float *log_totals, *dout;
   float *dq, *dlog_totals;
 };
 
-template <bool Pairs>
-struct Backward : Pass<Pairs>, Gradients {
-  using Pass<Pairs>::width, Pass<Pairs>::widest, Pass<Pairs>::scores, Pass<Pairs>::dim, Pass<Pairs>::value_dim;
+template <bool Pairs, class T>
+struct Backward : Pass<Pairs, T>, Gradients {
+  using Base = Pass<Pairs, T>;
+  using Base::width, Base::widest, Base::scores, Base::dim, Base::value_dim;
   Buffer query_rows{width * widest}, grads{padded(value_dim) * width}, grad_rows{width * widest};
   Buffer dscores{kBlock * width}, dscore_pairs{Pairs * kBlock / 2 * width}, dqueries{width * padded(dim)};
   Buffer shift{width}, along_out{width};
 
-  Backward(const Inputs& inputs, const Gradients& gradients) : Pass<Pairs>(inputs), Gradients(gradients) {}
+  Backward(const Inputs<T>& inputs, const Gradients& gradients) : Pass<Pairs, T>(inputs), Gradients(gradients) {}
 
   // Overwrites the scores with their weights, and the weights' gradients with the scores', both as [key][word]. Returns
   // the latter as [word of keys][column].
@@ -325,13 +349,15 @@ struct Backward : Pass<Pairs>, Gradients {
 
   // `key_grads` is [key][dk, dv].
   void attend(const Tile& tile, const std::vector<std::int32_t>& keys, float* key_grads) {
-    tile.read_rows<Pairs>(this->q, dim, tile.scale(), query_rows);
-    tile.read_columns<Pairs>(this->q, dim, tile.scale(), this->queries);
+    const T* out = static_cast<const T*>(kept_out);
+    tile.read_rows<Pairs>(this->q, dim, this->query_factor(), query_rows);
+    tile.read_columns<Pairs>(this->q, dim, this->query_factor(), this->queries);
     tile.read_rows<Pairs>(dout, value_dim, 1, grad_rows);
     tile.read_columns<Pairs>(dout, value_dim, 1, grads);
     tile.each_query([&, size = value_dim](i64 column, i64 query) {
       Vec dot{};
-      const float *result = out + query * size, *grad = dout + query * size;
+      const T* result = out + query * size;
+      const float* grad = dout + query * size;
       each_vector(size, VECTOR_BODY(d, n) {  // rounded as in the product that this is taken from
         dot += load(result + d, n) * (Pairs ? nearest_bfloat16(load(grad + d, n)) : load(grad + d, n));
       });
@@ -358,33 +384,34 @@ struct Backward : Pass<Pairs>, Gradients {
 
 // q is [tokens][heads][dim], k [keys][kv_heads][dim], v [keys][kv_heads][value_dim], out [tokens][heads][value_dim]
 // and log_totals [tokens][heads]. `sinks` is [heads] or null, and a `soft_cap` of 0 means that there is none.
-EXPORT void attention_forward(const float* q, const float* k, const float* v, float* out, float* log_totals,
-                              const float* sinks, const void* given, double soft_cap, i64 arithmetic) {
-  const Inputs inputs{*static_cast<const Shape*>(given), q, k, v, float(soft_cap), Arithmetic(arithmetic)};
-  const auto lists = divide(inputs, 4 * thread_count);
-  with_pairs(arithmetic == kInPairs, [&](auto pairs) {
+// `kept_out`, if given, gets the result in bfloat16.
+EXPORT void attention_forward(const void* q, const void* k, const void* v, float* out, std::uint16_t* kept_out,
+                              float* log_totals, const float* sinks, const void* given, double soft_cap, i64 arithmetic) {
+  const Shape shape = *static_cast<const Shape*>(given);
+  const auto lists = divide(shape, 4 * thread_count);
+  with_inputs(shape, q, k, v, soft_cap, arithmetic, [&](auto pairs, const auto& inputs) {
     parallel_for(lists.size(), [&](i64 part) {
       if (lists[part].empty()) return;
-      Forward<decltype(pairs)::value> pass(inputs);
+      Forward<decltype(pairs)::value, std::decay_t<decltype(*inputs.q)>> pass(inputs);
       for (const Run& run : lists[part])
-        each_tile(inputs, run, [&](const Tile& tile, const auto& keys) { pass.attend(tile, keys, sinks, out, log_totals); });
+        each_tile(inputs, run, [&](const Tile& tile, const auto& keys) { pass.attend(tile, keys, sinks, out, kept_out, log_totals); });
     });
   });
 }
 
 // `dlog_totals`, if given, gets the gradient that a sink's gradient follows from: minus the dot product of out and dout.
-EXPORT void attention_backward(const float* q, const float* k, const float* v, const float* out, const float* log_totals,
+EXPORT void attention_backward(const void* q, const void* k, const void* v, const void* out, const float* log_totals,
                                const float* dout, float* dq, float* dk, float* dv, float* dlog_totals,
                                const void* given, double soft_cap, i64 arithmetic) {
-  const Inputs shape{*static_cast<const Shape*>(given), q, k, v, float(soft_cap), Arithmetic(arithmetic)};
+  const Shape shape = *static_cast<const Shape*>(given);
   const i64 dim = shape.dim, value_dim = shape.value_dim, both = dim + value_dim, kv_heads = shape.kv_heads;
   const auto lists = divide(shape, thread_count);
   // Each run sums its keys' gradients separately, as [key][dk, dv]. They are added in a fixed order, so results repeat.
   std::vector<std::vector<std::vector<float>>> partial(lists.size());
-  with_pairs(arithmetic == kInPairs, [&](auto pairs) {
+  with_inputs(shape, q, k, v, soft_cap, arithmetic, [&](auto pairs, const auto& inputs) {
     parallel_for(lists.size(), [&](i64 part) {
       if (lists[part].empty()) return;
-      Backward<decltype(pairs)::value> pass(shape, {out, log_totals, dout, dq, dlog_totals});
+      Backward<decltype(pairs)::value, std::decay_t<decltype(*inputs.q)>> pass(inputs, {out, log_totals, dout, dq, dlog_totals});
       for (const Run& run : lists[part]) {
         float* key_grads = partial[part].emplace_back(shape.keys_within(run.end) * both).data();
         each_tile(shape, run, [&](const Tile& tile, const auto& keys) { pass.attend(tile, keys, key_grads); });

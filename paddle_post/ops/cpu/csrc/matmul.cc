@@ -11,9 +11,6 @@ constexpr i64 kRows = 6, kVectors = kLanes == 16 ? 4 : 2;  // a tile of the resu
 constexpr i64 kPanel = 64;     // columns of the right operand, packed as [word][column] into the second-level cache
 constexpr i64 kWords = 1024;   // at most, in a panel
 
-// As `Arithmetic` in matmul.py.
-enum Arithmetic : i64 { kSingle, kPairs, kAmx, kRoundedSingle };
-
 struct Product {
   Operand a, b;
   i64 depth;

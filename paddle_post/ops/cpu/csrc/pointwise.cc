@@ -106,32 +106,6 @@ EXPORT void rope(NUMBERS(whole), float* q, float* k, float* v, i64 heads, i64 kv
   });
 }
 
-// y[row] = the sum over j of weights[row][j] x[picked[row][j]]. Without weights they are 1.
-EXPORT void sum_rows(const float* x, const std::int32_t* picked, const float* weights, float* y, i64 rows, i64 each,
-                     i64 width) {
-  parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
-    for (i64 row = begin; row < end; ++row)
-      each_vector(width, VECTOR_BODY(i, n) {
-        Vec sum{};
-        for (i64 j = row * each; j < (row + 1) * each; ++j)
-          sum += load(x + picked[j] * width + i, n) * (weights ? weights[j] : 1.f);
-        store(y + row * width + i, sum, n);
-      });
-  });
-}
-
-// products[row][j] = x[picked[row][j]] . others[row]
-EXPORT void row_products(const float* x, const std::int32_t* picked, const float* others, float* products, i64 rows,
-                         i64 each, i64 width) {
-  parallel_blocks(rows * each, kRowBlock, [=](i64 begin, i64 end) {
-    for (i64 j = begin; j < end; ++j) {
-      Vec sum{};
-      each_vector(width, VECTOR_BODY(i, n) { sum += load(x + picked[j] * width + i, n) * load(others + j / each * width + i, n); });
-      products[j] = sum_lanes(sum);
-    }
-  });
-}
-
 // Threads divide the columns, since a token may stand in many rows.
 EXPORT void embedding_backward(const std::int64_t* tokens, const float* dy, float* dweight, i64 rows, i64 width) {
   parallel_blocks(width, 256, [&](i64 begin, i64 end) {

@@ -62,16 +62,6 @@ __attribute__((noinline)) void multiply_words(Strided a, const float* b, float* 
   if (rows > done) multiply_small_rows<Pairs, 1, 8>(a, b, c, done, rows, width, words, add);
 }
 
-// Each word holds a lane of `first` and then the same lane of `second`.
-INLINE Vec zipped_pairs(Vec first, Vec second) {
-#if AVX512
-  const Bits lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return (Vec)_mm512_permutexvar_epi16((__m512i)(lanes | (lanes + 16) << 16), (__m512i)to_pairs(first, second));
-#else
-  return to_pairs(first, second);  // never called
-#endif
-}
-
 // As `exp_lanes`. With `Pairs` the result is about to be rounded to bfloat16, and a shorter series gives it to 4e-6.
 template <bool Pairs>
 INLINE Vec exp_for(Vec x) {
@@ -95,8 +85,16 @@ INLINE Vec load_within(const float* row, i64 first, i64 size) {
 #endif
 }
 
-template <bool Pairs>
-INLINE Vec load_words(const float* row, i64 word, i64 size, float factor = 1) {
+#if AVX512
+INLINE Vec load_within(const std::uint16_t* row, i64 first, i64 size) {
+  if (first + kLanes <= size) return load(row + first);
+  return (Vec)((Bits)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1 << std::max<i64>(size - first, 0)) - 1, row + first)) << 16);
+}
+#endif
+
+template <bool Pairs, class T>
+INLINE Vec load_words(const T* row, i64 word, i64 size, float factor = 1) {
+  if (Pairs && sizeof(T) == 2 && factor == 1 && 2 * word + kStrip <= size) return load(reinterpret_cast<const float*>(row) + word);
   if constexpr (!Pairs) return load_within(row, word, size) * factor;
   else return to_pairs(load_within(row, 2 * word, size) * factor, load_within(row, 2 * word + kLanes, size) * factor);
 }
@@ -107,7 +105,7 @@ INLINE Vec load_words(const float* row, i64 word, i64 size, float factor = 1) {
 template <bool Pairs, class RowAt>
 INLINE void copy_along(RowAt row_at, i64 count, i64 size, float* to, i64 stride) {
   for (i64 i = 0; i < count; ++i) {
-    const float* row = row_at(i);
+    const auto* row = row_at(i);
     for (i64 word = 0; word < words_of<Pairs>(size); word += kLanes) store(to + i * stride + word, load_words<Pairs>(row, word, size));
   }
 }
@@ -117,10 +115,10 @@ template <bool Pairs, class RowAt>
 INLINE void copy_across(RowAt row_at, i64 count, i64 size, float* to, i64 stride, float factor = 1) {
   for (i64 i = 0; i < count; i += 1 + Pairs, to += stride) {
     const bool has_next = Pairs && i + 1 < count;
-    const float *row = row_at(i), *next = row_at(i + has_next);
+    const auto *row = row_at(i), *next = row_at(i + has_next);
     for (i64 x = 0; x < stride; x += kLanes) {
       const Vec first = load_within(row, x, size) * factor;
-      if constexpr (Pairs) store(to + x, zipped_pairs(first, has_next ? load_within(next, x, size) * factor : Vec{}));
+      if constexpr (Pairs) store(to + x, zipped(to_pairs(first, has_next ? load_within(next, x, size) * factor : Vec{})));
       else store(to + x, first);
     }
   }
@@ -144,13 +142,15 @@ INLINE void copy_turned(RowAt row_at, i64 count, i64 size, float* to, i64 stride
     }
 }
 
-inline auto rows_from(const float* first, i64 stride) {
+template <class T>
+inline auto rows_from(const T* first, i64 stride) {
   return [=](i64 i) { return first + i * stride; };
 }
 
 // A head's rows lie too far apart for the CPU to foresee.
-INLINE void prefetch_row(const float* row, i64 size) {
-  for (i64 i = 0; i < size; i += 16) __builtin_prefetch(row + i, 0, 2);
+template <class T>
+INLINE void prefetch_row(const T* row, i64 size) {
+  for (i64 i = 0; i < size; i += 64 / sizeof(T)) __builtin_prefetch(row + i, 0, 2);
 }
 
 // body(pairs), with whether to multiply in bfloat16 as a constant.
