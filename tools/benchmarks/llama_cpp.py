@@ -20,7 +20,8 @@ class LlamaCpp:
         """Converts the model, and tries each variant once to find the fastest for each number of replies."""
         file, threads = work / "model.gguf", machine.thread_count()
         measure([sys.executable, programs / _CONVERTER, model, "--outfile", file, "--outtype", "auto"])
-        self._command = [programs / _BENCH, "-m", file, "-t", threads, "-tb", threads, "--output-format", "jsonl"]
+        self._command: list[object] = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"]  # huge pages, as we have
+        self._command += [programs / _BENCH, "-m", file, "-t", threads, "-tb", threads, "--output-format", "jsonl"]
         self._command += ["--no-mmap", "-pps", "-npp", prompt_tokens, "-ntg", new_tokens]
         self._tokens, self._new_tokens = prompt_tokens + new_tokens, new_tokens
         self.variants = {count: min(_VARIANTS, key=lambda each: self._seconds(count, each)) for count in replies}

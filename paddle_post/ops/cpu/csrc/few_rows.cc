@@ -11,11 +11,21 @@ constexpr i64 kMostDotted = 8, kMostRows = 32 * kVectors;
 
 INLINE void fetch(const char* address) { __builtin_prefetch(address, 0, 3); }
 
-// body(begin, end) over the weight's rows. Threads get long runs, because the start of a run is not fetched ahead.
-template <class Body>
-void in_runs(const Matrix& w, Body body) {
-  const i64 runs = thread_count * (1 + w.rows * w.columns / thread_count / (1 << 20));
-  parallel_blocks(w.rows, round_up((w.rows + runs - 1) / runs, kStrip), body);
+// body(x, begin, end) over the weight's rows. Threads get long runs, because the start of a run is not fetched ahead.
+// Each fills `size` floats of its own with pack_left(x), which is faster than to wait for another's and then fetch them.
+template <class Pack, class Body>
+void in_runs(const Matrix& w, i64 size, Pack pack_left, Body body) {
+  static thread_local Scratch scratch;
+  const i64 runs = thread_count * (1 + w.rows * w.columns / thread_count / (1 << 19));
+  const i64 run = round_up((w.rows + runs - 1) / runs, kStrip);
+  std::atomic<i64> next{0};
+  parallel_for(std::min<i64>(thread_count, (w.rows + run - 1) / run), [&](i64) {
+    float* x = nullptr;
+    for (i64 begin; (begin = next.fetch_add(run)) < w.rows;) {
+      if (!x) pack_left(x = scratch.floats(size));
+      body(x, begin, std::min(w.rows, begin + run));
+    }
+  });
 }
 
 // Lane i of the result is the sum of the lanes of vector i.
@@ -53,15 +63,26 @@ void dot_tile(const float* x, i64 x_stride, const Matrix w, i64 first, i64 words
     UNROLLED for (int j = 0; j < 4; ++j) to[r][column + j] = sums[r][j];
 }
 
+// As `pack` by lines, without filling a whole square of them.
+template <bool Pairs>
+void copy_lines(Operand a, i64 lines, i64 words, float* to, i64 stride) {
+  if (!a.rows_are_lines) return pack<Pairs>(a, {0, lines}, {0, words}, by_lines(to, stride));
+  with_form(a.matrix.form, [&](auto form) {
+    for (i64 line = 0; line < lines; ++line)
+      for (i64 k = 0; k < words; k += kLanes) {
+        const bool is_inside = (k + kLanes) * (1 + Pairs) <= a.matrix.columns;
+        store(to + line * stride + k, is_inside ? words_along<form, Pairs, true>(a.matrix, line, k) : words_along<form, Pairs, false>(a.matrix, line, k));
+      }
+  });
+}
+
 // For the fewest rows, a vector holds a run of one row's words.
 template <bool Pairs>
 void multiply_by_dots(Operand a, const Matrix& w, i64 words, const Result c) {
-  static thread_local Scratch scratch;
   const i64 stride = round_up(words, 16);
-  float* x = scratch.floats(round_up(c.rows, kLanes) * stride);
-  pack<Pairs>(a, {0, c.rows}, {0, words}, by_lines(x, stride));
+  const auto pack_left = [&](float* x) { copy_lines<Pairs>(a, c.rows, words, x, stride); };
   with_form(w.form, [&](auto form) {
-    in_runs(w, [&](i64 begin, i64 end) {
+    in_runs(w, round_up(c.rows, kLanes) * stride, pack_left, [&](const float* x, i64 begin, i64 end) {
       Vec sums[kMostDotted][kLanes];
       for (i64 first = begin; first < end; first += kLanes) {
         for (i64 column = 0; column < kLanes; column += 4)
@@ -111,15 +132,16 @@ void broadcast_strip(const float* rows, i64 words, const Strip strip, Vec (*to)[
 // For more rows, a vector holds one word of several rows. Only those rows and the result are transposed, never the weight.
 template <bool Pairs>
 void multiply_by_broadcasts(Operand a, const Matrix& w, i64 words, const Result c) {
-  static thread_local Scratch left_scratch, strip_scratch;
+  static thread_local Scratch strip_scratch;
   constexpr i64 kGroup = kVectors * kLanes;
   const i64 stride = round_up(words, 16);
   const auto rows_from = [&](i64 row) { return std::min(kGroup, round_up(c.rows - row, kLanes)); };
-  float* x = left_scratch.floats(round_up(c.rows, kLanes) * stride);
-  for (i64 row = 0; row < c.rows; row += kGroup)
-    pack<Pairs>(a, {row, std::min(c.rows, row + kGroup)}, {0, words}, by_words(x + row * stride, rows_from(row)));
+  const auto pack_left = [&](float* x) {
+    for (i64 row = 0; row < c.rows; row += kGroup)
+      pack<Pairs>(a, {row, std::min(c.rows, row + kGroup)}, {0, words}, by_words(x + row * stride, rows_from(row)));
+  };
   const bool holds_words = Pairs ? w.form == kBfloat16 && w.columns % 2 == 0 : w.form == kFloat32;
-  in_runs(w, [&](i64 begin, i64 end) {
+  in_runs(w, round_up(c.rows, kLanes) * stride, pack_left, [&](const float* x, i64 begin, i64 end) {
     for (i64 first = begin; first < end; first += kStrip) {
       Strip strip;
       if (holds_words && first + kStrip <= end) {
