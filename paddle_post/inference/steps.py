@@ -24,8 +24,8 @@ from paddle_post.ops.tensors import row_view
 from paddle_post.parallel.decoding import Decoding
 
 _ALIGNMENT = 4  # int32 numbers; Triton compiles a kernel again for an address that is aligned otherwise
-_GPU_ROWS_STEP, _CPU_ROWS_STEP = 32, 16
-_CPU_EXACT_ROWS = 8  # beyond these, a CPU's matmul works on whole vectors of rows, so padding costs little
+_GPU_ROWS_STEP = 32
+_CPU_EXACT_ROWS = 8
 
 
 class Stepper:
@@ -40,7 +40,10 @@ class Stepper:
         """Rounds `rows` up where the GPU kernels run, or a CPU replays its steps."""
         if self._has_kernels:
             return min(1 << (rows - 1).bit_length(), rows + -rows % _GPU_ROWS_STEP)
-        return rows + -rows % _CPU_ROWS_STEP if self._replayer and rows > _CPU_EXACT_ROWS else rows
+        if not self._replayer or rows <= _CPU_EXACT_ROWS:
+            return rows
+        # In bfloat16 the matmul works on 16 rows at once, so the padding costs next to nothing.
+        return rows + -rows % (16 if ops.cpu.matmul.has_fast(self._model.config.precision) else 4)
 
     def step(
         self, rows: Sequence[Segment], tokens: Sequence[int], is_long: Sequence[bool], extras: Sequence[np.ndarray]

@@ -19,6 +19,10 @@ def keeping_derived(kept: dict[Hashable, Any]) -> Iterator[None]:
         _kept.reset(token)
 
 
+def is_keeping_derived() -> bool:
+    return _kept.get() is not None
+
+
 def derived(key: Hashable, make: Callable[[], T]) -> T:
     """Returns `make()`. Within `keeping_derived`, it is called once for each key."""
     if (kept := _kept.get()) is None:

@@ -1,5 +1,7 @@
 """Decoding steps that a CPU replays, against the same steps run from Python."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import paddle
 import pytest
@@ -7,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from paddle_post import ops
-from paddle_post.inference import generation, pages
+from paddle_post.inference import generation, pages, steps
 from paddle_post.ops.cpu import native, plain
 from paddle_post.ops.cpu.replay import TapeReplayer
 from tests.evaluation.test_cache import assert_greedy, prompts_of, replies
@@ -48,13 +50,13 @@ def test_replayed_steps_give_the_same_bits(tiny, monkeypatch, replays, name, opt
 
 
 def test_rows_of_padding_change_no_reply(tiny, replays):
-    """Eighteen rows are padded to 32, and fewer to 16."""
+    """Eighteen rows are padded to 20."""
     folder, prompts = folder_of("qwen2", tiny), prompts_of([14, 1, 5, 30, 8, 2], 3, 16, temperature=0)
     assert_greedy(folder, prompts, replies(folder, prompts))
     assert len(replays) > 5
 
 
-def test_steps_with_an_adapter_are_replayed(tiny, tmp_path, replays):
+def test_steps_with_an_adapter_are_replayed(tiny, tmp_path, replays, monkeypatch):
     from peft import LoraConfig, get_peft_model
 
     base, prompts = folder_of("qwen3", tiny), prompts_of([9], 1, 12, temperature=0)
@@ -65,6 +67,11 @@ def test_steps_with_an_adapter_are_replayed(tiny, tmp_path, replays):
     adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert_greedy(tmp_path / "merged", prompts, replies(tmp_path / "adapter", prompts))
     assert len(replays) > 5
+
+    sampled = prompts_of([9], 1, 12)
+    [kept] = replies(tmp_path / "adapter", sampled, dtype="bfloat16")
+    monkeypatch.setattr(steps, "keeping_derived", nullcontext)
+    assert [kept] == replies(tmp_path / "adapter", sampled, dtype="bfloat16")
 
 
 @pytest.mark.parametrize(

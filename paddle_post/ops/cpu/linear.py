@@ -11,6 +11,7 @@ from paddle.autograd import PyLayer
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native, plain
 from paddle_post.ops.cpu.matmul import add_weight_gradient, has_fast, matmul, operand
+from paddle_post.ops.derived import derived, is_keeping_derived
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gradients import Lookup, apply, gradient_listener, gradient_of, recipe_of, weight_gradients
 from paddle_post.ops.reference import Counts, Weight, by_expert
@@ -48,7 +49,17 @@ def adapted_linear(
     """
     if diagonal is not None and not (counts is None and native.serves(b)):
         b, diagonal = reference.placed(b, diagonal), None
+    if is_keeping_derived() and counts is None and diagonal is None:
+        a, b = derived((a, b), partial(_in_whole_vectors, a, b, precision))
     return apply(_AdaptedLinear, x, weight, a, b, _Products.of(precision, counts, backward_only, narrow, diagonal))
+
+
+def _in_whole_vectors(a: Tensor, b: Tensor, precision: Precision) -> tuple[Tensor, Tensor]:
+    """An adapter's factors as decoding reads them fastest: in the matmul's type, and with zeros to fill the rank."""
+    dtype, multiple = ("bfloat16", 32) if has_fast(precision) else ("float32", 16)
+    lacking = -a.shape[0] % multiple
+    a, b = (paddle.nn.functional.pad(x, sides) for x, sides in ((a, [0, lacking, 0, 0]), (b, [0, 0, 0, lacking])))
+    return a.astype(dtype), b.astype(dtype)
 
 
 @dataclass(slots=True)

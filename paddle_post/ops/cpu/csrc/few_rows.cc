@@ -65,14 +65,16 @@ void dot_tile(const float* x, i64 x_stride, const Matrix w, i64 first, i64 words
 
 // As `pack` by lines, without filling a whole square of them.
 template <bool Pairs>
-void copy_lines(Operand a, i64 lines, i64 words, float* to, i64 stride) {
-  if (!a.rows_are_lines) return pack<Pairs>(a, {0, lines}, {0, words}, by_lines(to, stride));
-  with_form(a.matrix.form, [&](auto form) {
-    for (i64 line = 0; line < lines; ++line)
-      for (i64 k = 0; k < words; k += kLanes) {
-        const bool is_inside = (k + kLanes) * (1 + Pairs) <= a.matrix.columns;
-        store(to + line * stride + k, is_inside ? words_along<form, Pairs, true>(a.matrix, line, k) : words_along<form, Pairs, false>(a.matrix, line, k));
-      }
+void copy_lines(Operand a, Span lines, i64 words, float* to, i64 stride) {
+  if (!a.rows_are_lines) return pack<Pairs>(a, lines, {0, words}, by_lines(to, stride));
+  with_form(a.matrix.form, [=](auto form) {
+    const Matrix m = a.matrix;
+    for (i64 line = lines.begin; line < lines.end; ++line) {
+      float* at = to + (line - lines.begin) * stride;
+      i64 k = 0;
+      for (; line < m.rows && (k + kLanes) * (1 + Pairs) <= m.columns; k += kLanes) store(at + k, words_along<form, Pairs, true>(m, line, k));
+      for (; k < words; k += kLanes) store(at + k, line < m.rows ? words_along<form, Pairs, false>(m, line, k) : Vec{});
+    }
   });
 }
 
@@ -80,11 +82,12 @@ void copy_lines(Operand a, i64 lines, i64 words, float* to, i64 stride) {
 template <bool Pairs>
 void multiply_by_dots(Operand a, const Matrix& w, i64 words, const Result c) {
   const i64 stride = round_up(words, 16);
-  const auto pack_left = [&](float* x) { copy_lines<Pairs>(a, c.rows, words, x, stride); };
+  const auto pack_left = [&](float* x) { copy_lines<Pairs>(a, {0, c.rows}, words, x, stride); };
   with_form(w.form, [&](auto form) {
     in_runs(w, round_up(c.rows, kLanes) * stride, pack_left, [&](const float* x, i64 begin, i64 end) {
-      Vec sums[kMostDotted][kLanes];
+      Vec sums[2 * kMostDotted][kLanes];
       for (i64 first = begin; first < end; first += kLanes) {
+        for (i64 row = 0; row < c.rows; ++row) c.part(row, first, 1, kLanes).prefetch(0, kLanes);
         for (i64 column = 0; column < kLanes; column += 4)
           for (i64 row = 0, count; row < c.rows; row += count) {
             count = c.rows - row >= kVectors ? kVectors : std::min<i64>(c.rows - row, 2);
@@ -149,7 +152,7 @@ void multiply_by_broadcasts(Operand a, const Matrix& w, i64 words, const Result 
         strip = {at, words, reinterpret_cast<const char*>(at + 12 * words) + kAhead, 4};
       } else {
         float* copy = strip_scratch.floats(kStrip * (stride | 16));
-        pack<Pairs>({w, true}, {first, first + kStrip}, {0, words}, by_lines(copy, stride | 16));
+        copy_lines<Pairs>({w, true}, {first, first + kStrip}, words, copy, stride | 16);
         with_form(w.form, [&](auto form) {
           strip = {copy, stride | 16, w.address<form>((first + kStrip) * w.columns), w.address<form>(1 + Pairs) - w.address<form>(0)};
         });
@@ -159,6 +162,7 @@ void multiply_by_broadcasts(Operand a, const Matrix& w, i64 words, const Result 
         const i64 vectors = rows_from(row) / kLanes;
         const auto multiply = vectors == 1 ? broadcast_strip<Pairs, 1> : vectors == 2 ? broadcast_strip<Pairs, 2>
                               : vectors == 3 ? broadcast_strip<Pairs, std::min(3, kVectors)> : broadcast_strip<Pairs, kVectors>;
+        for (i64 i = row; i < std::min(c.rows, row + kGroup); ++i) c.part(i, first, 1, kStrip).prefetch(0, kStrip);
         multiply(x + row * stride, words, strip, sums);
         for (i64 v = 0; v < vectors; ++v)
           each_vector(std::min(kStrip, end - first), VECTOR_BODY(column, n) {
@@ -175,12 +179,13 @@ void multiply_by_broadcasts(Operand a, const Matrix& w, i64 words, const Result 
 
 template <bool Pairs>
 void multiply_in_place(Operand a, Operand b, i64 depth, const Result c) {
-  (c.rows <= kMostDotted ? multiply_by_dots<Pairs> : multiply_by_broadcasts<Pairs>)(a, b.matrix, Pairs ? (depth + 1) / 2 : depth, c);
+  const bool widens = !Pairs && b.matrix.form == kBfloat16;  // which dot products do in registers, at little cost
+  (c.rows <= kMostDotted * (1 + widens) ? multiply_by_dots<Pairs> : multiply_by_broadcasts<Pairs>)(a, b.matrix, Pairs ? (depth + 1) / 2 : depth, c);
 }
 
 }  // namespace
 
-bool are_few(i64 rows, Form, bool) { return rows <= kMostRows; }
+bool are_few(i64 rows, bool has_slow_pairs) { return rows <= (has_slow_pairs ? kMostDotted : kMostRows); }
 
 void multiply_few_rows(Operand a, Operand b, i64 depth, Result c) { multiply_in_place<false>(a, b, depth, c); }
 

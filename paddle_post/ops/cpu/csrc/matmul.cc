@@ -129,7 +129,7 @@ void multiply(const Product& main, const Product* thin, const Result c) {
 
 void multiply(Arithmetic arithmetic, const Product& main, const Product* thin, Result c) {
   const bool in_bfloat16 = arithmetic != kSingle;
-  const bool few = main.b.rows_are_lines && are_few(c.rows, main.b.matrix.form, in_bfloat16);
+  const bool few = main.b.rows_are_lines && are_few(c.rows, arithmetic == kRoundedSingle);
   if (thin && (few || arithmetic == kAmx)) {
     multiply(arithmetic, main, nullptr, c.step(true, false));
     return multiply(arithmetic, *thin, nullptr, c.step(false, true));
