@@ -12,12 +12,14 @@ _REWARD = f"{_HERE / 'command_rewards.py'}:reward"
 _SAMPLING = {"num_generations": 4, "max_completion_length": 32}
 _ONLINE = _SAMPLING | {"reward_funcs": _REWARD, "global_batch_size": 4}
 _EPISODES = _ONLINE | {"tools": f"{_HERE / 'gsm8k_reward.py'}:calculate", "max_completion_length": 3000}
-_EPISODES |= {"temperature": 0.1}  # so that every call is well formed
-_EXPERTS = {"model_type": "granitemoe", "intermediate_size": 256, "num_local_experts": 32, "num_experts_per_tok": 8}
-_HYBRID = {"model_type": "qwen3_5_text", "full_attention_interval": 2, "num_attention_heads": 4, "head_dim": 128}
+_EPISODES |= {"max_tool_calling_iterations": 4, "temperature": 0.1}  # so low that the calls are well formed
+_EXPERTS: dict[str, Any] = {"model_type": "granitemoe", "intermediate_size": 256}
+_EXPERTS |= {"num_local_experts": 32, "num_experts_per_tok": 8}
+_HYBRID: dict[str, Any] = {"model_type": "qwen3_5_text", "full_attention_interval": 2}
+_HYBRID |= {"num_attention_heads": 4, "head_dim": 128}
 _HYBRID |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
 _HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-_WIDE = {"hidden_size": 1024, "intermediate_size": 2816}
+_WIDE: dict[str, Any] = {"hidden_size": 1024, "intermediate_size": 2816}
 _70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
 _70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "tie_word_embeddings": False}
 _30B_EXPERTS = {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128}
@@ -130,11 +132,7 @@ CASES = {
         ),
         True,
     ),
-    "episodes": Case(
-        4,
-        "calls in each of 4 episodes",
-        lambda i, n: _train("grpo", i.agent(), i.rows("prompts", 1), max_tool_calling_iterations=n, **_EPISODES),
-    ),
+    "episodes": Case(2, "prompts", lambda i, n: _train("grpo", i.agent(), i.rows("prompts", n), **_EPISODES)),
     "long_replies": Case(
         300, "words a reply", lambda i, n: _train("dpo", i.model(), i.rows("pairs", 1, n), max_seq_len=32768)
     ),
