@@ -61,8 +61,8 @@ class Comparison:
         if not turns:
             return
         setting = self._setting | {"began": datetime.now().isoformat(timespec="seconds")}
-        shared = setting | {"rows": len(self._rows), "skip": self._case.skip}
-        shared["matmul_gflops"] = matmul.rates(self._precision)
+        sizes = {"rows": len(self._rows), "skip": self._case.skip}
+        shared = setting | sizes | {"matmul_gflops": matmul.rates(self._precision)}
         for _ in range(turns):
             for trainer, train in self._trainers.items():
                 with TemporaryDirectory(dir=self._work) as folder:
