@@ -54,8 +54,17 @@ class Attention(Mixer):
         rotation = self.config.rotation(spec.rope, positions) if spec.rope else None
         if context.attend is None:
             return self.decode(hidden, positions, rotation, context.cache[self.index])
+        if self._stays_narrow(context):
+            qkv = self.projected(hidden, positions)
+            return self.over_forest(context, *ops.split_qkv(qkv, self.heads, self.kv_heads, rotation, narrow=True))
         q, k, v = self.project(hidden, positions, rotation)
         return self.over_forest(context, q, *self.expand(*self.with_past(context, k, v), positions))
+
+    def _stays_narrow(self, context: Context) -> bool:
+        """Whether only the attention kernel reads the heads, so that a CPU can leave them in the matmul's type."""
+        spec, is_prefill = self.spec, context.kept is not None or bool(context.past)
+        is_plain = not (spec.q_norm or spec.k_norm or spec.scale or spec.position_scale)
+        return self.qkv.is_narrow and self.config.tiled_attention and is_plain and not (is_prefill or context.ranks)
 
     def with_past(self, context: Context, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """In prefill, it puts first the keys and values that an earlier pack computed, and keeps them all."""

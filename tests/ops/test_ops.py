@@ -25,7 +25,7 @@ from paddle_post.kernels.activation_spec import GELU, SQUARED_RELU, clamped_glu
 from paddle_post.ops import cpu, parity, reference
 from paddle_post.ops.cpu import build, head, linear, native
 from paddle_post.ops.cpu.matmul import matmul, operand, rounded
-from paddle_post.ops.gradients import flattened
+from paddle_post.ops.gradients import flattened, recipe_of
 from paddle_post.ops.parity import worst_error
 
 HAS_BFLOAT16, BFLOAT16 = machine.has_bfloat16(), ops.Precision("bfloat16")
@@ -103,15 +103,16 @@ def test_attention(sizes, climb):
 
 
 @pytest.mark.parametrize("way", ["PAIRS", "ROUNDED_SINGLE"])
-def test_attention_in_bfloat16_gives_a_linear_its_result_again(way, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_attention_in_bfloat16_gives_a_linear_its_result_again(way, dtype, monkeypatch):
     if not machine.has_bfloat16():
         pytest.skip("needs the CPU's bfloat16")
     monkeypatch.setattr(cpu.attention, "arithmetic", lambda _precision: cpu.matmul.Arithmetic[way])
     mask, shapes = ops.ForestMask(random_start_rows(150, 0, 0.01)), [(150, 4, 41), (150, 2, 41), (150, 2, 72), (9, 288)]
 
     def fast(q, k, v, weight):
-        rows = flattened(ops.attention(q, k, v, mask, True, BFLOAT16))
-        assert [kept.dtype for kept in rows.recipe.inputs] == [paddle.bfloat16]
+        rows = flattened(ops.attention(*(x.astype(dtype) for x in (q, k, v)), mask, True, BFLOAT16))
+        assert [kept.dtype for kept in recipe_of(rows).inputs] == [paddle.bfloat16]
         return ops.linear(rows, weight, BFLOAT16)
 
     def plain(q, k, v, weight):

@@ -154,12 +154,12 @@ class _LinearAttention(PyLayer):
         segments: ForestSegments,
         in_bfloat16: bool,
     ) -> Tensor:
-        ctx.form, ctx.segments = (heads, in_bfloat16), segments
+        ctx.heads, ctx.in_bfloat16, ctx.segments = heads, in_bfloat16, segments
         ctx.wanted = wanted_gradients(qkv, log_decay, rate, skip, initial, final)
         ctx.make_qkv, sources = recipe_of(qkv)
         ctx.save_for_backward(log_decay, rate, skip, initial, *sources)
         y = native.empty(qkv.shape[0], heads.heads * heads.value_dim)
-        scan = _scan(*ctx.form, qkv, log_decay, rate, skip)
+        scan = _scan(heads, in_bfloat16, qkv, log_decay, rate, skip)
         native.call("linear_attention_forward", scan, _chunks(segments, initial), y, final)
         return y
 
@@ -169,7 +169,7 @@ class _LinearAttention(PyLayer):
         qkv, dy = ctx.make_qkv(*sources), dy.contiguous()
         *grads, dskip = (native.empty(*x.shape) for x in (qkv, log_decay, rate, rate))
         dinitial = paddle.zeros_like(initial) if ctx.wanted[4] else None
-        inputs = _scan(*ctx.form, qkv, log_decay, rate, skip), _chunks(ctx.segments, initial)
+        inputs = _scan(ctx.heads, ctx.in_bfloat16, qkv, log_decay, rate, skip), _chunks(ctx.segments, initial)
         native.call("linear_attention_backward", *inputs, _record("6P", dy, *grads, dskip, dinitial))
         return returned_gradients(ctx.wanted, *grads, dskip.sum(axis=0) if ctx.wanted[3] else None, dinitial, None)
 

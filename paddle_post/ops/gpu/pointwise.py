@@ -24,7 +24,9 @@ def rope(x: Tensor, rotation: Rotation) -> Tensor:
     return turned.squeeze(0) if still is None else paddle.concat([turned.squeeze(0), still], axis=2)
 
 
-def split_qkv(qkv: Tensor, heads: int, kv_heads: int, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+def split_qkv(
+    qkv: Tensor, heads: int, kv_heads: int, rotation: Rotation | None, narrow: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = reference.split_heads(qkv, heads, kv_heads)
     return (q, k, v) if rotation is None else (rope(q, rotation), rope(k, rotation), v)
 

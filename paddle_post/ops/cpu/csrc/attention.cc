@@ -17,7 +17,7 @@ static_assert(kTile % kStrip == 0);
 
 INLINE i64 padded(i64 size) { return round_up(size, kStrip); }
 
-// Every `Arithmetic` but kSingle takes q, k and v in bfloat16, with the queries already scaled. Pairs and
+// Every `Arithmetic` but kSingle takes q, k and v in bfloat16. Pairs and
 // AMX round the weights too, as FlashAttention does. The softmax and the sums stay in floats.
 // `depth` counts numbers, where `multiply_words` counts words.
 template <bool Pairs>
@@ -97,26 +97,26 @@ struct Tile : Shape {
 
   // to[word][column]
   template <bool Pairs, class T>
-  void read_columns(const T* from, i64 size, float factor, float* to) const {
+  void read_columns(const T* from, i64 size, float* to) const {
     if (queries() < kTile) std::fill_n(to, words_of<Pairs>(size) * columns(), 0.f);
     for (i64 head = 0; head < heads / kv_heads; ++head)
-      copy_turned<Pairs>(rows_of_head(from, size, head), queries(), size, to + head * kTile, columns(), factor);
+      copy_turned<Pairs>(rows_of_head(from, size, head), queries(), size, to + head * kTile, columns());
   }
 
   // to[word of columns][padded(size)]
   template <bool Pairs, class T>
-  void read_rows(const T* from, i64 size, float factor, float* to) const {
+  void read_rows(const T* from, i64 size, float* to) const {
     const i64 width = padded(size);
     if (queries() < kTile) std::fill_n(to, words_of<Pairs>(columns()) * width, 0.f);
     for (i64 head = 0; head < heads / kv_heads; ++head)
-      copy_across<Pairs>(rows_of_head(from, size, head), queries(), size, to + words_of<Pairs>(head * kTile) * width, width, factor);
+      copy_across<Pairs>(rows_of_head(from, size, head), queries(), size, to + words_of<Pairs>(head * kTile) * width, width);
   }
 
-  template <class Factor, class T>
-  void write_rows(const float* from, i64 size, Factor factor_of, T* to) const {
+  template <class Factor>
+  void write_rows(const float* from, i64 size, Factor factor_of, Numbers to) const {
     each_query([&](i64 column, i64 query) {
       const float *row = from + column * padded(size), factor = factor_of(column);
-      each_vector(size, VECTOR_BODY(d, n) { store(to + query * size + d, load(row + d) * factor, n); });
+      each_vector(size, VECTOR_BODY(d, n) { to.write(query * size + d, load(row + d) * factor, n); });
     });
   }
 
@@ -186,10 +186,8 @@ void each_tile(const Shape& shape, const Run& run, Body body) {
 template <class T>
 struct Inputs : Shape {
   const T *q, *k, *v;
-  float soft_cap;
+  float soft_cap;  // of the scores as they are held, which is before their scale
   Arithmetic arithmetic;
-
-  INLINE float query_factor() const { return sizeof(T) == 2 ? 1 : scale(); }
 };
 
 // body(pairs, inputs)
@@ -197,7 +195,8 @@ template <class Body>
 void with_inputs(const Shape& shape, const void* q, const void* k, const void* v, float soft_cap, i64 arithmetic, Body body) {
   const auto as = [&](auto number) {
     using T = decltype(number);
-    return Inputs<T>{shape, static_cast<const T*>(q), static_cast<const T*>(k), static_cast<const T*>(v), soft_cap, Arithmetic(arithmetic)};
+    return Inputs<T>{shape, static_cast<const T*>(q), static_cast<const T*>(k), static_cast<const T*>(v),
+                     soft_cap / shape.scale(), Arithmetic(arithmetic)};
   };
 #if AVX512
   if (arithmetic != kSingle) return with_pairs(arithmetic == kPairs, [&](auto pairs) { body(pairs, as(std::uint16_t())); });
@@ -251,14 +250,16 @@ struct Forward : Pass<Pairs, T> {
   // Overwrites the scores with their weights.
   void weigh(i64 count, bool has_sums) {
     const i64 stride = width, size = padded(value_dim);
+    const float scale = this->scale();
     for (i64 x = 0; x < stride; x += kLanes) {
       float* column = scores + x;
-      Vec top = load(maximum + x), other = top, sum{};
+      Vec top = splat(-INFINITY), other = top, sum{};
       for (i64 j = 0; j < count; j += 2)
         top = larger(top, load(column + j * stride)), other = larger(other, load(column + (j + 1) * stride));
-      top = larger(top, other);
+      top = larger(load(maximum + x), larger(top, other) * scale);
       for (i64 j = 0; j < count; j += 2) {
-        const Vec first = exp_for<Pairs>(load(column + j * stride) - top), second = exp_for<Pairs>(load(column + (j + 1) * stride) - top);
+        const Vec first = exp_for<Pairs>(load(column + j * stride) * scale - top);
+        const Vec second = exp_for<Pairs>(load(column + (j + 1) * stride) * scale - top);
         this->store_two_keys(column, j, stride, first, second);
         sum += first + second;
       }
@@ -271,9 +272,8 @@ struct Forward : Pass<Pairs, T> {
     }
   }
 
-  void attend(const Tile& tile, const std::vector<std::int32_t>& keys, const float* sinks, float* out, std::uint16_t* kept_out,
-              float* log_totals) {
-    tile.read_columns<Pairs>(this->q, dim, this->query_factor(), this->queries);
+  void attend(const Tile& tile, const std::vector<std::int32_t>& keys, const float* sinks, Numbers out, void* kept_out, float* log_totals) {
+    tile.read_columns<Pairs>(this->q, dim, this->queries);
     std::fill_n(+total, width, 0.f);
     std::fill_n(+maximum, width, -1e30f);  // finite: a query may see no key of the first blocks
     if (sinks) tile.each_query([&](i64 column, i64 query) { maximum[column] = sinks[query % tile.heads], total[column] = 1; });
@@ -286,15 +286,16 @@ struct Forward : Pass<Pairs, T> {
     }
     const auto share = [&](i64 column) { return 1 / total[column]; };
     tile.write_rows(sums, value_dim, share, out);
-    if (kept_out) tile.write_rows(sums, value_dim, share, kept_out);
+    if (kept_out) tile.write_rows(sums, value_dim, share, {kept_out, true});
     tile.each_query([&](i64 column, i64 query) { log_totals[query] = maximum[column] + std::log(total[column]); });
   }
 };
 
 struct Gradients {
-  const void* kept_out;  // in the type of the inputs
-  const float *log_totals, *dout;
-  float *dq, *dlog_totals;
+  const void *any_out, *any_dout;  // in the type of the inputs
+  const float* log_totals;
+  Numbers dq;
+  float* dlog_totals;
 };
 
 template <bool Pairs, class T>
@@ -311,7 +312,7 @@ struct Backward : Pass<Pairs, T>, Gradients {
   // the latter as [word of keys][column].
   const float* differentiate(i64 count) {
     const i64 stride = width;
-    const float inverse_cap = this->soft_cap ? 1 / this->soft_cap : 0, *shifts = shift, *centres = along_out;
+    const float inverse_cap = this->soft_cap ? 1 / this->soft_cap : 0, scale = this->scale(), *shifts = shift, *centres = along_out;
     float *weights = scores, *dweights = dscores, *by_pairs = dscore_pairs;
     if (count % 2) std::fill_n(dweights + count * stride, stride, 0.f);
     const auto store_strip = [](float* row, i64 x, const Vec* two) __attribute__((always_inline)) {
@@ -325,7 +326,7 @@ struct Backward : Pass<Pairs, T>, Gradients {
           UNROLLED for (int half = 0; half < 2; ++half) {
             const i64 column = x + half * kLanes, at = (j + key) * stride + column;
             const Vec score = load(weights + at);
-            weight[key][half] = exp_for<Pairs>(score - load(shifts + column));
+            weight[key][half] = exp_for<Pairs>(score * scale - load(shifts + column));
             dscore[key][half] = weight[key][half] * (load(dweights + at) - load(centres + column));
             if (inverse_cap) dscore[key][half] *= soft_cap_derivative(score, inverse_cap);
           }
@@ -347,20 +348,17 @@ struct Backward : Pass<Pairs, T>, Gradients {
     }
   }
 
-  // `key_grads` is [key][dk, dv].
+  // `key_grads` is [key][dk, dv], where dk still lacks the scale.
   void attend(const Tile& tile, const std::vector<std::int32_t>& keys, float* key_grads) {
-    const T* out = static_cast<const T*>(kept_out);
-    tile.read_rows<Pairs>(this->q, dim, this->query_factor(), query_rows);
-    tile.read_columns<Pairs>(this->q, dim, this->query_factor(), this->queries);
-    tile.read_rows<Pairs>(dout, value_dim, 1, grad_rows);
-    tile.read_columns<Pairs>(dout, value_dim, 1, grads);
+    const T *out = static_cast<const T*>(any_out), *dout = static_cast<const T*>(any_dout);
+    tile.read_rows<Pairs>(this->q, dim, query_rows);
+    tile.read_columns<Pairs>(this->q, dim, this->queries);
+    tile.read_rows<Pairs>(dout, value_dim, grad_rows);
+    tile.read_columns<Pairs>(dout, value_dim, grads);
     tile.each_query([&, size = value_dim](i64 column, i64 query) {
       Vec dot{};
-      const T* result = out + query * size;
-      const float* grad = dout + query * size;
-      each_vector(size, VECTOR_BODY(d, n) {  // rounded as in the product that this is taken from
-        dot += load(result + d, n) * (Pairs ? nearest_bfloat16(load(grad + d, n)) : load(grad + d, n));
-      });
+      const T *result = out + query * size, *grad = dout + query * size;
+      each_vector(size, VECTOR_BODY(d, n) { dot += load(result + d, n) * load(grad + d, n); });
       along_out[column] = sum_lanes(dot);
       if (dlog_totals) dlog_totals[query] = -along_out[column];
       shift[column] = log_totals[query];
@@ -385,7 +383,7 @@ struct Backward : Pass<Pairs, T>, Gradients {
 // q is [tokens][heads][dim], k [keys][kv_heads][dim], v [keys][kv_heads][value_dim], out [tokens][heads][value_dim]
 // and log_totals [tokens][heads]. `sinks` is [heads] or null, and a `soft_cap` of 0 means that there is none.
 // `kept_out`, if given, gets the result in bfloat16.
-EXPORT void attention_forward(const void* q, const void* k, const void* v, float* out, std::uint16_t* kept_out,
+EXPORT void attention_forward(const void* q, const void* k, const void* v, NUMBERS(out), void* kept_out,
                               float* log_totals, const float* sinks, const void* given, double soft_cap, i64 arithmetic) {
   const Shape shape = *static_cast<const Shape*>(given);
   const auto lists = divide(shape, 4 * thread_count);
@@ -394,14 +392,14 @@ EXPORT void attention_forward(const void* q, const void* k, const void* v, float
       if (lists[part].empty()) return;
       Forward<decltype(pairs)::value, std::decay_t<decltype(*inputs.q)>> pass(inputs);
       for (const Run& run : lists[part])
-        each_tile(inputs, run, [&](const Tile& tile, const auto& keys) { pass.attend(tile, keys, sinks, out, kept_out, log_totals); });
+        each_tile(inputs, run, [&](const Tile& tile, const auto& keys) { pass.attend(tile, keys, sinks, AS_NUMBERS(out), kept_out, log_totals); });
     });
   });
 }
 
 // `dlog_totals`, if given, gets the gradient that a sink's gradient follows from: minus the dot product of out and dout.
 EXPORT void attention_backward(const void* q, const void* k, const void* v, const void* out, const float* log_totals,
-                               const float* dout, float* dq, float* dk, float* dv, float* dlog_totals,
+                               const void* dout, NUMBERS(dq), NUMBERS(dk), NUMBERS(dv), float* dlog_totals,
                                const void* given, double soft_cap, i64 arithmetic) {
   const Shape shape = *static_cast<const Shape*>(given);
   const i64 dim = shape.dim, value_dim = shape.value_dim, both = dim + value_dim, kv_heads = shape.kv_heads;
@@ -411,25 +409,29 @@ EXPORT void attention_backward(const void* q, const void* k, const void* v, cons
   with_inputs(shape, q, k, v, soft_cap, arithmetic, [&](auto pairs, const auto& inputs) {
     parallel_for(lists.size(), [&](i64 part) {
       if (lists[part].empty()) return;
-      Backward<decltype(pairs)::value, std::decay_t<decltype(*inputs.q)>> pass(inputs, {out, log_totals, dout, dq, dlog_totals});
+      Backward<decltype(pairs)::value, std::decay_t<decltype(*inputs.q)>> pass(inputs, {out, dout, log_totals, AS_NUMBERS(dq), dlog_totals});
       for (const Run& run : lists[part]) {
         float* key_grads = partial[part].emplace_back(shape.keys_within(run.end) * both).data();
         each_tile(shape, run, [&](const Tile& tile, const auto& keys) { pass.attend(tile, keys, key_grads); });
       }
     });
   });
-  parallel_blocks(shape.key_count, 128, [&](i64 begin, i64 end) {
-    std::fill(dk + begin * kv_heads * dim, dk + end * kv_heads * dim, 0.f);
-    std::fill(dv + begin * kv_heads * value_dim, dv + end * kv_heads * value_dim, 0.f);
+  constexpr i64 kKeys = 16;
+  parallel_blocks(shape.key_count, kKeys, [&, dk = AS_NUMBERS(dk), dv = AS_NUMBERS(dv), scale = shape.scale()](i64 begin, i64 end) {
+    Buffer sums(kKeys * kv_heads * both);
     for (size_t part = 0; part < lists.size(); ++part)
       for (size_t i = 0; i < lists[part].size(); ++i) {
         const Run& run = lists[part][i];
         for (i64 key = begin, stop = std::min(end, shape.keys_within(run.end)); key < stop; ++key) {
           const float* from = partial[part][i].data() + key * both;
-          const i64 to = key * kv_heads + run.kv_head;
-          for (i64 d = 0; d < dim; ++d) dk[to * dim + d] += from[d];
-          for (i64 d = 0; d < value_dim; ++d) dv[to * value_dim + d] += from[dim + d];
+          float* to = sums + ((key - begin) * kv_heads + run.kv_head) * both;
+          each_vector(both, VECTOR_BODY(d, n) { store(to + d, load(to + d, n) + load(from + d, n), n); });
         }
       }
+    const float* from = sums;
+    for (i64 row = begin * kv_heads; row < end * kv_heads; ++row, from += both) {
+      each_vector(dim, VECTOR_BODY(d, n) { dk.write(row * dim + d, load(from + d, n) * scale, n); });
+      each_vector(value_dim, VECTOR_BODY(d, n) { dv.write(row * value_dim + d, load(from + dim + d, n), n); });
+    }
   });
 }

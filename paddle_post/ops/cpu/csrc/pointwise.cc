@@ -90,15 +90,16 @@ INLINE void turn(Numbers in, Numbers out, const float* cos, const float* sin, i6
 }
 
 // Splits rows of heads into queries, keys and values, and turns the first two. With `joins`, it does the reverse.
-EXPORT void rope(NUMBERS(whole), float* q, float* k, float* v, i64 heads, i64 kv_heads, const float* cos, const float* sin,
-                 const std::int32_t* positions, i64 pairs, i64 interleaved, i64 rows, i64 dim, i64 joins) {
+EXPORT void rope(NUMBERS(whole), void* q, void* k, void* v, i64 parts_are_bfloat16, i64 heads, i64 kv_heads,
+                 const float* cos, const float* sin, const std::int32_t* positions, i64 pairs, i64 interleaved, i64 rows,
+                 i64 dim, i64 joins) {
   parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
     Numbers whole = AS_NUMBERS(whole).from(begin * (heads + 2 * kv_heads) * dim);
     for (i64 row = begin; row < end; ++row) {
       const i64 angles = pairs ? positions[row] * pairs : 0;
       for (int which = 0; which < 3; ++which)
         for (i64 count = which ? kv_heads : heads, head = 0; head < count; ++head, whole = whole.from(dim)) {
-          const Numbers part{(which == 0 ? q : which == 1 ? k : v) + (row * count + head) * dim, false};
+          const Numbers part = Numbers{which == 0 ? q : which == 1 ? k : v, parts_are_bfloat16}.from((row * count + head) * dim);
           turn(joins ? part : whole, joins ? whole : part, cos + angles, sin + angles, which < 2 ? pairs : 0, interleaved,
                dim, joins ? -1.f : 1.f);
         }

@@ -93,10 +93,10 @@ INLINE Vec load_within(const std::uint16_t* row, i64 first, i64 size) {
 #endif
 
 template <bool Pairs, class T>
-INLINE Vec load_words(const T* row, i64 word, i64 size, float factor = 1) {
-  if (Pairs && sizeof(T) == 2 && factor == 1 && 2 * word + kStrip <= size) return load(reinterpret_cast<const float*>(row) + word);
-  if constexpr (!Pairs) return load_within(row, word, size) * factor;
-  else return to_pairs(load_within(row, 2 * word, size) * factor, load_within(row, 2 * word + kLanes, size) * factor);
+INLINE Vec load_words(const T* row, i64 word, i64 size) {
+  if (Pairs && sizeof(T) == 2 && 2 * word + kStrip <= size) return load(reinterpret_cast<const float*>(row) + word);
+  if constexpr (!Pairs) return load_within(row, word, size);
+  else return to_pairs(load_within(row, 2 * word, size), load_within(row, 2 * word + kLanes, size));
 }
 
 // The three functions below copy `count` rows of `size` numbers, and `row_at(i)` gives a row.
@@ -112,13 +112,13 @@ INLINE void copy_along(RowAt row_at, i64 count, i64 size, float* to, i64 stride)
 
 // to[word][column], where the depth runs down the rows. Rows are padded with zeros to `stride`.
 template <bool Pairs, class RowAt>
-INLINE void copy_across(RowAt row_at, i64 count, i64 size, float* to, i64 stride, float factor = 1) {
+INLINE void copy_across(RowAt row_at, i64 count, i64 size, float* to, i64 stride) {
   for (i64 i = 0; i < count; i += 1 + Pairs, to += stride) {
     const bool has_next = Pairs && i + 1 < count;
     const auto *row = row_at(i), *next = row_at(i + has_next);
     for (i64 x = 0; x < stride; x += kLanes) {
-      const Vec first = load_within(row, x, size) * factor;
-      if constexpr (Pairs) store(to + x, zipped(to_pairs(first, has_next ? load_within(next, x, size) * factor : Vec{})));
+      const Vec first = load_within(row, x, size);
+      if constexpr (Pairs) store(to + x, zipped(to_pairs(first, has_next ? load_within(next, x, size) : Vec{})));
       else store(to + x, first);
     }
   }
@@ -126,17 +126,17 @@ INLINE void copy_across(RowAt row_at, i64 count, i64 size, float* to, i64 stride
 
 // to[word][i], where the depth runs along the rows. It writes whole squares, and zeros for the rows beyond `count`.
 template <bool Pairs, class RowAt>
-INLINE void copy_turned(RowAt row_at, i64 count, i64 size, float* to, i64 stride, float factor = 1) {
+INLINE void copy_turned(RowAt row_at, i64 count, i64 size, float* to, i64 stride) {
   for (i64 first = 0; first < count; first += kLanes)
     for (i64 word = 0; word < words_of<Pairs>(size); word += kLanes) {
       Vec square[kLanes];
       if (first + kLanes <= count && (word + kLanes) * (1 + Pairs) <= size) {
         UNROLLED for (i64 i = 0; i < kLanes; ++i)
-          square[i] = load_words<Pairs>(row_at(first + i) + word * (1 + Pairs), 0, kStrip, factor);
+          square[i] = load_words<Pairs>(row_at(first + i) + word * (1 + Pairs), 0, kStrip);
       } else {
 #pragma GCC unroll 1
         for (i64 i = 0; i < kLanes; ++i)
-          square[i] = first + i < count ? load_words<Pairs>(row_at(first + i), word, size, factor) : Vec{};
+          square[i] = first + i < count ? load_words<Pairs>(row_at(first + i), word, size) : Vec{};
       }
       store_square(square, to + word * stride + first, stride, true);
     }
