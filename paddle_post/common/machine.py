@@ -173,8 +173,8 @@ def touching_pages(size: int) -> Iterator[None]:
         yield
         return
 
-    def touch() -> None:
-        pages = np.frombuffer((ctypes.c_byte * size).from_address(start) if start else b"", np.int8)[:: mmap.PAGESIZE]
+    def touch(start: int) -> None:
+        pages = np.ctypeslib.as_array((ctypes.c_byte * size).from_address(start))[:: mmap.PAGESIZE]
         for first in range(0, len(pages), _PAGES_AT_ONCE):
             if not ended.is_set():
                 pages[first : first + _PAGES_AT_ONCE] = 0  # NumPy lets go of Python's lock
@@ -182,7 +182,7 @@ def touching_pages(size: int) -> Iterator[None]:
     keep_freed_memory()
     with _marked_block(size) as start:
         ended = threading.Event()
-        touching = in_daemon_thread(touch)
+        touching = in_daemon_thread(lambda: touch(start) if start else None)
         try:
             yield
         finally:

@@ -9,9 +9,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from paddle_post.common import machine
 from paddle_post.common.errors import InputError
 from paddle_post.common.files import file_digest, read_json_object, write_json
 from paddle_post.common.hub import PROCESSOR_FILES
+from paddle_post.common.threads import in_threads
 from paddle_post.models.placement import Tensors
 from paddle_post.weights.rank_files import read_rank_files
 from paddle_post.weights.tensor_files import read_shards
@@ -76,15 +78,17 @@ def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
         return f"{folder / MANIFEST} is missing or unreadable"
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
-    for path, size, digest in sorted(files, key=lambda file: -file[1])[part::parts]:
-        try:
-            if path.stat().st_size != size:
-                return f"{path} has {path.stat().st_size} bytes, not {size}"
-            if file_digest(path) != digest:
-                return f"{path} does not match its checksum"
-        except OSError as error:
-            return f"{path} cannot be read ({error.strerror})"
-    return None
+    ours = sorted(files, key=lambda file: -file[1])[part::parts]
+    return next(filter(None, in_threads(lambda file: _damage_to(*file), ours, machine.thread_count())), None)
+
+
+def _damage_to(path: Path, size: int, digest: str) -> str | None:
+    try:
+        if path.stat().st_size != size:
+            return f"{path} has {path.stat().st_size} bytes, not {size}"
+        return None if file_digest(path) == digest else f"{path} does not match its checksum"
+    except OSError as error:
+        return f"{path} cannot be read ({error.strerror})"
 
 
 def checkpoints(output_dir: Path) -> dict[int, Path]:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -190,6 +190,7 @@ class TensorWriter:
         kind: str = "pt",
         form: FileForm = PLAIN_FORM,
         has_digest: bool = True,
+        stays_cached: bool = True,
     ) -> None:
         entries = {}
         for name, shape in shapes.items():
@@ -212,7 +213,7 @@ class TensorWriter:
         self.path, self.digest, self._form, self._bytes_left = path, "", form, 8 + len(text) + end
         self._dtype, self._pending = dtype, list(shapes.items())[::-1]
         self._hash = hashlib.sha256() if has_digest else None
-        self._sent = 0
+        self._sent, self._stays_cached = 0, stays_cached
         path.write_bytes(b"")
         self._append(len(text).to_bytes(8, "little") + text)
         self._finish_if_whole()
@@ -255,12 +256,16 @@ class TensorWriter:
                 file.flush()
                 if not self._bytes_left:
                     os.fsync(file.fileno())
-                elif (waiting := file.tell() - self._sent) >= _SENT_AT_ONCE and hasattr(os, "posix_fadvise"):
-                    with suppress(OSError):  # Linux starts writing these bytes, so that `fsync` has little to wait for
-                        os.posix_fadvise(file.fileno(), self._sent, waiting, os.POSIX_FADV_DONTNEED)
-                    self._sent += waiting
+                elif file.tell() - self._sent >= _SENT_AT_ONCE:
+                    self._send(file)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
+
+    def _send(self, file: BinaryIO) -> None:
+        """On this advice Linux starts writing the range, which shortens `fsync`, and frees its written pages."""
+        start, self._sent = self._sent if self._stays_cached else 0, file.tell()
+        with suppress(OSError, AttributeError):
+            os.posix_fadvise(file.fileno(), start, self._sent - start, os.POSIX_FADV_DONTNEED)
 
 
 def _copy_type(tensor: Readable) -> str:

@@ -66,9 +66,14 @@ def test_clearing_reaches_every_number_of_its_tensors_and_no_other():
     assert np.array_equal(whole.numpy(), expected)
 
 
-def test_large_tensors_are_hashed_in_the_order_in_which_they_are_written(tmp_path):
+@pytest.mark.parametrize("stays_cached", [False, True])
+def test_large_tensors_are_hashed_in_the_order_in_which_they_are_written(tmp_path, stays_cached):
     tensors = {str(place): torch.randn(rows, 512) for place, rows in enumerate([5000, 1, 300, 5000, 2])}
-    writer = TensorWriter(tmp_path / "w.safetensors", {name: tuple(each.shape) for name, each in tensors.items()})
+    writer = TensorWriter(
+        tmp_path / "w.safetensors",
+        {name: tuple(each.shape) for name, each in tensors.items()},
+        stays_cached=stays_cached,
+    )
     for name, each in tensors.items():
         writer.write(name, each.numpy())
     assert writer.digest == file_digest(writer.path)

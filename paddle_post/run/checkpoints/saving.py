@@ -108,7 +108,7 @@ class Saver:
             digests = self._ranks.leader(lambda: self._link_weights(step, DTYPES[dtype]))
             if not digests:
                 files = self._weight_files(unified=True, dtype=DTYPES[dtype])
-                digests = self._gather_digests(lambda: self._write_tensors([files]))
+                digests = self._gather_digests(lambda: self._write_tensors([files], stays_cached=True))
             self._ranks.leader(lambda: self._move_model(publish, digests))
 
     def _link_weights(self, step: int, dtype: str) -> Digests:
@@ -154,10 +154,11 @@ class Saver:
         """Run `write` on every rank, and return the digests of all their files."""
         return {file: digest for part in self._ranks.gather(self._ranks.each(write)) for file, digest in part.items()}
 
-    def _write_tensors(self, parts: list[RankFiles]) -> Digests:
+    def _write_tensors(self, parts: list[RankFiles], stays_cached: bool = False) -> Digests:
         try:
             with self._naming_faults():
-                return {file: digest for part in parts for file, digest in part.write(self._staging).items()}
+                written = [part.write(self._staging, stays_cached) for part in parts]
+                return {file: digest for digests in written for file, digest in digests.items()}
         finally:
             for part in parts:  # after a failure here, other ranks still need our blocks
                 for _ in part.tensors:

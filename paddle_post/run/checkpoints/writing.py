@@ -37,10 +37,12 @@ class RankFiles:
     dtype: str = "F32"
     forms: dict[str, FileForm] = field(default_factory=dict)  # by file
 
-    def write(self, folder: Path) -> dict[str, str]:
-        """Returns each file's digest."""
+    def write(self, folder: Path, stays_cached: bool) -> dict[str, str]:
+        """Returns each file's digest. Files that will not be read soon should not fill the system's cache."""
         writers = {
-            file: TensorWriter(folder / file, shapes, self.dtype, form=self.forms.get(file, PLAIN_FORM))
+            file: TensorWriter(
+                folder / file, shapes, self.dtype, form=self.forms.get(file, PLAIN_FORM), stays_cached=stays_cached
+            )
             for file, shapes in self.shapes.items()
         }
         for file, name, values in self.tensors:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from paddle_post.common import machine
 from paddle_post.common.commits import COMMIT
 from paddle_post.common.digests import DigestMemory
 from paddle_post.common.errors import InputError
@@ -11,6 +12,7 @@ from paddle_post.common.files import file_digest
 from paddle_post.common.log import logger
 from paddle_post.common.named_model import recorded_base
 from paddle_post.common.quantization import Quantization
+from paddle_post.common.threads import in_threads
 from paddle_post.models.block_specs import EMBEDDING, HEAD
 from paddle_post.models.families.multimodal import text_config
 from paddle_post.models.hf_config import scaled_float_type, unread_quantization
@@ -80,7 +82,7 @@ class Model:
 
     def file_digests(self, cache_dir: Path, with_configs: bool = True) -> list[int | str]:
         files = (path for path in self.weight_files if with_configs or path.suffix != ".json")
-        return [DigestMemory(cache_dir).digest(path, file_digest) for path in files]
+        return in_threads(lambda path: DigestMemory(cache_dir).digest(path, file_digest), files, machine.thread_count())
 
     def configured_end_ids(self, generation_config: dict[str, Any]) -> list[Any]:
         ends = generation_config.get("eos_token_id", text_config(self.raw_config).get("eos_token_id"))
