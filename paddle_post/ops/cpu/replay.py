@@ -21,12 +21,12 @@ from paddle_post.ops.tensors import on_array
 
 _WORDS, _DOUBLES = 24, 8  # `Call` in csrc/replay.cc
 _ALIGNMENT = 64
-_TYPES = {paddle.float32: np.dtype(np.float32), paddle.bfloat16: np.dtype(np.uint16)}
+_TYPES: dict[paddle.dtype, np.dtype] = {paddle.float32: np.dtype(np.float32), paddle.bfloat16: np.dtype(np.uint16)}
 
 
 class _Tape(NamedTuple):
     calls: bytes
-    count: int
+    length: int
     structs: list[bytes]  # which the calls point to
     inputs: Tensor
     result: Tensor
@@ -47,7 +47,7 @@ class TapeReplayer:
         """
         if tape := self._tapes.get(shape):
             tape.inputs.copy_(inputs, True)
-            native.call("replay", tape.calls, tape.count)
+            native.call("replay", tape.calls, tape.length)
             return tape.result
         if self._failures == 2:
             return work(inputs)
