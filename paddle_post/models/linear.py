@@ -13,7 +13,7 @@ from paddle_post.models.config import DecoderConfig
 from paddle_post.models.lora import LORA_A, LORA_B
 from paddle_post.models.parameters import Parameter
 from paddle_post.models.placement import Placement
-from paddle_post.ops.derived import derived
+from paddle_post.ops.derived import derived, is_keeping_derived
 
 
 class _Share(NamedTuple):
@@ -142,7 +142,7 @@ class _LoraAdapter(nn.Layer):
         """The adapters' product plus that of the frozen `weight`."""
         config, precision = self.config, self.config.precision
         dropped = config.dropout(x, positions, self.first.module, self.first.inputs) if config.dropout else x
-        if dropped is x and paddle.is_grad_enabled():
+        if dropped is x and not is_keeping_derived():
             a, b = self._own_factors()
             return ops.adapted_linear(x, weight, a, b, precision, None, backward_only, narrow, self.diagonal[0])
         a, b = derived(self, self.factors)

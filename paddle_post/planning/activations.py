@@ -142,7 +142,8 @@ def _mlp(job: PlannedJob, spec: MLPSpec, rows: float) -> Activations:
     gate_bytes = 2 if job.precision == "bf16" else low  # a CPU's swiglu keeps a copy in bf16
     kept = sum(_inputs(job, linear, rows) + _adapter(job, linear, rows) for linear in spec.linears())
     gradients = sum(max(job.table.local_sizes(linear)[:2]) for linear in spec.linears())
-    return Activations(kept + gate_bytes * rows * gate_outputs, low * rows * gradients)
+    gradient_bytes = 2 if job.narrows and not spec.gate_up.bias else low
+    return Activations(kept + gate_bytes * rows * gate_outputs, gradient_bytes * rows * gradients)
 
 
 def _drops(job: PlannedJob, linear: LinearSpec) -> bool:
@@ -162,9 +163,10 @@ def _inputs(job: PlannedJob, linear: LinearSpec, rows: float, is_made_again: boo
 
 
 def _adapter(job: PlannedJob, linear: LinearSpec, rows: float) -> float:
-    """An adapter keeps its low-rank product, and the block-diagonal matrix of its B factors."""
+    """An adapter keeps its low-rank product, and the block-diagonal matrix of its B factors unless it remakes that."""
     _, outputs, experts = job.table.local_sizes(linear)
-    return job.table.adapter_rank(linear) * (job.activation_bytes * rows + 4 * outputs * experts)
+    keeps_factors = job.device == "gpu" or linear.experts > 0 or _drops(job, linear)
+    return job.table.adapter_rank(linear) * (job.activation_bytes * rows + 4 * outputs * experts * keeps_factors)
 
 
 def _widened(job: PlannedJob, linear: LinearSpec) -> float:

@@ -35,8 +35,14 @@ class PlannedJob:
 
     @property
     def activation_bytes(self) -> int:
-        """The size of a number between matmuls. A CPU rounds such numbers, but keeps them in float32."""
+        """The size of a number between matmuls. A CPU rounds such numbers, but keeps most in float32."""
         return 2 if self.device == "gpu" and self.precision != "fp32" else 4
+
+    @property
+    def narrows(self) -> bool:
+        """Whether a CPU keeps a dense branch's activations in bfloat16 where only its own kernels read them."""
+        has_type = self.device == "cpu" and self.precision == "bf16" and machine.has_bfloat16()
+        return has_type and self.layout.tensor == 1 and not (self.model.lora and self.model.lora.dropout)
 
     @property
     def recompute(self) -> str | None:

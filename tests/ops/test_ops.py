@@ -230,7 +230,7 @@ def test_residual_sums_and_their_norms(has_branch):
 
 
 @pytest.mark.parametrize("rows", [3, 203])
-@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("adapted", [False, True, "in one call"])
 def test_narrow_activations_change_no_number(rows, adapted):
     """Every product rounds its operands and its result anyway."""
     angles, positions = normal(9, 11), paddle.to_tensor(np.arange(rows, dtype=np.int32) % 9)
@@ -245,7 +245,8 @@ def test_narrow_activations_change_no_number(rows, adapted):
             if not adapted:
                 return ops.linear(x, trained(outputs, x.shape[1]), BFLOAT16, narrow=narrow)
             weight, factors = normal(outputs, x.shape[1]) / 4, (trained(6, x.shape[1]), trained(outputs, 6))
-            return ops.adapted_linear(x, paddle.to_tensor(weight), *factors, BFLOAT16, narrow=narrow)
+            diagonal = paddle.ones([outputs, 1, 1]) if adapted == "in one call" else None
+            return ops.adapted_linear(x, paddle.to_tensor(weight), *factors, BFLOAT16, narrow=narrow, diagonal=diagonal)
 
         inputs, dtype = [], ops.narrow_dtype(BFLOAT16) if narrow else "float32"
         hidden, normed = ops.add_rms_norm(trained(rows, 70), None, trained(70), 1e-2, dtype=dtype)
@@ -290,6 +291,7 @@ def test_products_of_seeded_shapes_in_each_form_and_precision(form, monkeypatch)
         )
         depth = 2112 if rng.random() < 0.1 else depth  # several blocks
         width = 544 if rng.random() < 0.1 else width  # several panels
+        rows = 1501 if layout == "TN" and rng.random() < 0.3 else rows  # each thread packs its own
         depth, width = (size + size % 2 * (form == "nf4") for size in (depth, width))
         a, start = normal(*[rows, depth][:: -1 if layout[0] == "T" else 1]), normal(rows, width, seed=1)
         b, wide = held_matrix(form, *[depth, width][:: -1 if layout[1] == "T" else 1], rng)

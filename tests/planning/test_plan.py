@@ -180,6 +180,7 @@ def test_bubble_traffic_and_sharing_follow_the_real_packs(config):
         {"recompute": True, "lora": True, "weight_quantize_algo": "nf4"},
         {"lora": True, "lora_dropout": 0.1},
         {"bf16": True, "emulate_precision": True},
+        {"bf16": True, "lora": True},
         {"use_flash_attention": False},
     ],
 )

@@ -11,6 +11,9 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from paddle_post import Callback, DPOTrainer, RunError
 from paddle_post.arguments import load_settings
+from paddle_post.common import machine
+from paddle_post.models.decoder import DecoderLayer
+from paddle_post.models.mixers import Attention
 from paddle_post.training import optimizer
 from tests.launching import launch_cases
 from tests.oracles import reply_tokens, sequence_logp
@@ -38,6 +41,18 @@ def test_each_type_errs_by_its_own_rounding_and_starts_at_ln_2(tiny, tmp_path, e
         assert metrics(output)[1] == pytest.approx(math.log(2), abs=1e-12)
         assert metrics(output, "rewards/chosen")[1] == 0
     assert len(list((warm["cache_dir"] / "reference").iterdir())) == 3
+
+
+@pytest.mark.skipif(not machine.has_bfloat16(), reason="this CPU keeps every activation in float32")
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"lora": True}, {"recompute": True}, {"recompute": True, "recompute_granularity": "full_attn", "lora": True}],
+)
+def test_activations_in_bf16_change_no_number(tiny, tmp_path, monkeypatch, changes):
+    monkeypatch.setattr(Attention, "_stays_narrow", lambda *_: False)  # it rounds gradients before rope's, too
+    narrow = tiny.train(tmp_path / "narrow", **BF16, **changes)
+    monkeypatch.setattr(DecoderLayer, "_narrow", lambda *_parts: None)
+    assert_identical_run(narrow, tiny.train(tmp_path / "wide", **BF16, **changes))
 
 
 def test_updates_far_below_bf16s_spacing_reach_the_weights(tiny, tmp_path):

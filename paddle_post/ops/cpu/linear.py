@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_post.ops import reference
-from paddle_post.ops.cpu import native, plain
+from paddle_post.ops.cpu import adapters, native, plain
 from paddle_post.ops.cpu.matmul import add_weight_gradient, has_fast, matmul, operand
 from paddle_post.ops.derived import derived, is_keeping_derived
 from paddle_post.ops.devices import FLOAT32, Precision
@@ -47,11 +47,14 @@ def adapted_linear(
 
     With a `diagonal`, `b` stands for `reference.placed(b, diagonal)`.
     """
-    if diagonal is not None and not (counts is None and native.serves(b)):
-        b, diagonal = reference.placed(b, diagonal), None
-    if is_keeping_derived() and counts is None and diagonal is None:
+    products = _Products.of(precision, counts, backward_only, narrow)
+    if diagonal is not None and counts is None and adapters.serves(precision):
+        return adapters.adapted_linear(x, weight, a, b, diagonal, precision, products.dtype, backward_only)
+    if diagonal is not None:
+        b = reference.placed(b, diagonal)
+    elif is_keeping_derived() and counts is None:
         a, b = derived((a, b), partial(_in_whole_vectors, a, b, precision))
-    return apply(_AdaptedLinear, x, weight, a, b, _Products.of(precision, counts, backward_only, narrow, diagonal))
+    return apply(_AdaptedLinear, x, weight, a, b, products)
 
 
 def _in_whole_vectors(a: Tensor, b: Tensor, precision: Precision) -> tuple[Tensor, Tensor]:
@@ -69,23 +72,13 @@ class _Products:
     backward_only: bool
     is_fast: bool
     dtype: paddle.dtype  # of the result
-    diagonal: Tensor | None
 
     @classmethod
-    def of(
-        cls, precision: Precision, counts: Counts, backward_only: bool, narrow: bool, diagonal: Tensor | None = None
-    ) -> "_Products":
+    def of(cls, precision: Precision, counts: Counts, backward_only: bool, narrow: bool) -> "_Products":
         is_fast = has_fast(precision)
-        return cls(
-            precision,
-            counts,
-            backward_only,
-            is_fast,
-            paddle.bfloat16 if narrow and is_fast else paddle.float32,
-            diagonal,
-        )
+        return cls(precision, counts, backward_only, is_fast, paddle.bfloat16 if narrow and is_fast else paddle.float32)
 
-    def operand(self, x: Weight) -> Weight:
+    def operand(self, x: Any) -> Any:
         return x if self.is_fast else operand(x, self.precision)
 
     def width(self, weight: Weight, layout: str) -> int:
@@ -104,14 +97,15 @@ class _Products:
     def times(
         self, x: Tensor, weight: Weight, layout: str, dtype: paddle.dtype, plus: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        weight, plus = self.operand(weight), plus and (plus[0], self.operand(plus[1]).contiguous())
+        weight, plus = self.operand(weight), plus and (plus[0], self.operand(plus[1].contiguous()))
         is_plain = self.counts is None and not self.is_fast
         result = None if is_plain else native.empty(x.shape[0], self.width(weight, layout), dtype=dtype)
         if self.counts is None:
             return matmul(x, weight, layout, result, False, self.precision, True, plus)
         thin = by_expert(plus[1], self.counts, plus[0]) if plus else None
         for expert_weight, rows, into in by_expert(weight, self.counts, x, result):
-            matmul(rows, expert_weight, layout, into, False, self.precision, True, thin and next(thin)[::-1])
+            factor, low = next(thin) if thin else (None, None)
+            matmul(rows, expert_weight, layout, into, False, self.precision, True, (low, factor) if thin else None)
         return result
 
     def add_gradient(self, dy: Tensor, x: Tensor, total: Tensor) -> None:
@@ -119,11 +113,6 @@ class _Products:
             [(total, dy, x)] if self.counts is None else by_expert(total, self.counts, dy, x)
         ):
             add_weight_gradient(expert_total, left, right, self.precision)
-
-    def add_placed_gradient(self, dy: Tensor, low: Tensor, diagonal: Tensor, total: Tensor) -> None:
-        """It is computed transposed, which spares transposing the whole of `dy`."""
-        turned = matmul(low, dy, "TN", precision=self.precision, rounds=not self.is_fast)
-        native.call("add_factor_gradient", turned, diagonal, total, *diagonal.shape[:2], total.shape[1])
 
 
 class _Linear(PyLayer):
@@ -156,29 +145,19 @@ class _AdaptedLinear(PyLayer):
     def forward(ctx: Any, x: Tensor, weight: Weight, a: Tensor, b: Tensor, products: _Products) -> Tensor:
         ctx.weight, ctx.products, ctx.needs_dx, ctx.dtype = weight, products, not x.stop_gradient, x.dtype
         (ctx.make_x, sources), x = recipe_of(x), products.operand(x.contiguous())
-        low, placed = products.thin(x, a, "NT"), b if products.diagonal is None else _placed(b, products.diagonal)
-        ctx.save_for_backward(a, b, placed, low, *sources)
-        return products.forward(x, weight, (low, placed))
+        low = products.thin(x, a, "NT")
+        ctx.save_for_backward(a, b, low, *sources)
+        return products.forward(x, weight, (low, b))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b, placed, low, *sources), products = ctx.saved_tensor(), ctx.products
-        dy = products.operand(dy.contiguous())
-        dlow = products.thin(dy, placed, "NN")
-        if products.diagonal is None:
-            db = gradient_of(b, partial(products.add_gradient, dy, low))
-        else:
-            db = gradient_of(b, partial(products.add_placed_gradient, dy, low, products.diagonal))
+        (a, b, low, *sources), products = ctx.saved_tensor(), ctx.products
+        x, dy = products.operand(ctx.make_x(*sources).contiguous()), products.operand(dy.contiguous())
+        dlow = products.thin(dy, b, "NN")
         dx = products.times(dy, ctx.weight, "NN", ctx.dtype, (dlow, a)) if ctx.needs_dx else None
-        da = gradient_of(a, partial(products.add_gradient, dlow, products.operand(ctx.make_x(*sources).contiguous())))
+        da = gradient_of(a, partial(products.add_gradient, dlow, x))
+        db = gradient_of(b, partial(products.add_gradient, dy, low))
         return dx, *weight_gradients(ctx.weight, lambda _frozen: None), da, db
-
-
-def _placed(b: Tensor, diagonal: Tensor) -> Tensor:
-    (rows, rank), groups = b.shape, diagonal.shape[1]
-    placed = native.empty(rows, groups * rank)
-    native.call("place_factor", b.contiguous(), diagonal, placed, rows, groups, rank)
-    return placed
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class Arithmetic(IntEnum):
     SINGLE, PAIRS, AMX, ROUNDED_SINGLE = range(4)
 
 
-def _matrix(x: Weight, rows: int, columns: int) -> bytes:
+def as_matrix(x: Weight, rows: int, columns: int) -> bytes:
     if not isinstance(x, QuantizedMatrix):
         return _MATRIX.pack(native.pointer(x), 0, 0, _FORMS[x.dtype], rows, columns, 0)
     addresses = (native.pointer(x.codes), native.pointer(x.scales), NF4_LEVELS.ctypes.data)
@@ -60,9 +60,9 @@ def matmul(
     elif native.serves(a, also_bfloat16=is_fast) and rows * width * depth and uses_native_kernel():
         a, b = a.contiguous(), b.contiguous() if isinstance(b, Tensor) else b
         into = native.empty(rows, width) if into is None else into
-        factors = (_matrix(a, *a_shape), a_turned, _matrix(b, *b_shape), b_turned)
+        factors = (as_matrix(a, *a_shape), a_turned, as_matrix(b, *b_shape), b_turned)
         form = arithmetic(precision).value, into.dtype == paddle.bfloat16, is_fast and rounds
-        thin = [_matrix(x, *x.shape) for x in plus] if plus else (None, None)
+        thin = [as_matrix(x, *x.shape) for x in plus] if plus else (None, None)
         native.call("matmul", *factors, into, add, *form, *thin)
         return into
     else:

@@ -1,7 +1,8 @@
 // Matrix products in vector registers.
+#include "matmul.h"
+
 #include <chrono>
 
-#include "amx.h"
 #include "few_rows.h"
 #include "operands.h"
 
@@ -10,6 +11,7 @@ namespace {
 constexpr i64 kRows = 6, kVectors = kLanes == 16 ? 4 : 2;  // a tile of the result, which stays in registers
 constexpr i64 kPanel = 64;     // columns of the right operand, packed as [word][column] into the second-level cache
 constexpr i64 kWords = 1024;   // at most, in a panel
+constexpr i64 kShare = 96;     // rows, the fewest that are worth packing a panel for
 
 struct Product {
   Operand a, b;
@@ -73,58 +75,110 @@ void round_in_place(float* x, i64 size) {
   for (i64 i = 0; i < size; i += kLanes) store(x + i, nearest_bfloat16(load(x + i)));
 }
 
+thread_local Scratch shared_scratch, thin_scratch, own_scratch;
+
+template <Arithmetic A>
+i64 words_in(i64 depth) { return A == kPairs ? (depth + 1) / 2 : depth; }
+
+// An odd number of cache lines, so that rows don't evict one another.
+i64 stride_of(i64 words) { return round_up(words, 16) | 16; }
+
+// Equal parts of the depth, each of which fits in a panel.
+i64 block_of(i64 words) {
+  const i64 blocks = (words + kWords - 1) / kWords;
+  return round_up((words + blocks - 1) / blocks, kLanes);
+}
+
+Span panel_columns(i64 index, const Result& c) { return {index * kPanel, std::min(c.columns, (index + 1) * kPanel)}; }
+
+template <Arithmetic A>
+void pack_rows(Operand a, Span rows, Span words, float* to, i64 stride) {
+  pack<A == kPairs>(a, rows, words, by_lines(to, stride));
+  if (A == kRoundedSingle && a.matrix.form != kBfloat16) round_in_place(to, rows.size() * stride);
+}
+
+template <Arithmetic A>
+void pack_panel(Operand b, Span columns, Span words, float* to) {
+  pack<A == kPairs>(b, columns, words, by_words(to, kPanel));
+  if (A == kRoundedSingle && b.matrix.form != kBfloat16) round_in_place(to, words.size() * kPanel);
+}
+
 // The left operand as rows of words, without a panel yet. It is read in place if it already is that.
 template <Arithmetic A>
 Term left_of(const Product& p, i64 rows, Scratch& scratch) {
-  constexpr bool pairs = A == kPairs;
-  const i64 words = pairs ? (p.depth + 1) / 2 : p.depth;
+  const i64 words = words_in<A>(p.depth), stride = stride_of(words);
   const Form form = p.a.matrix.form;
-  if (p.a.rows_are_lines && (pairs ? form == kBfloat16 && p.depth % 2 == 0 : A == kSingle && form == kFloat32))
+  if (p.a.rows_are_lines && (A == kPairs ? form == kBfloat16 && p.depth % 2 == 0 : A == kSingle && form == kFloat32))
     return {static_cast<const float*>(p.a.matrix.data), words, nullptr, words};
-  const i64 stride = round_up(words, 16) | 16;  // an odd number of cache lines, so that rows don't evict one another
   float* packed = scratch.floats(round_up(rows, kLanes) * stride);
-  parallel_blocks(rows, std::max<i64>(64, round_up(8192 / stride, 64)), [&](i64 begin, i64 end) {
-    pack<pairs>(p.a, {begin, end}, {0, words}, by_lines(packed + begin * stride, stride));
-    if (A == kRoundedSingle && form != kBfloat16) round_in_place(packed + begin * stride, (end - begin) * stride);
+  parallel_blocks(rows, round_up(8192 / stride + 1, 64), [&](i64 begin, i64 end) {
+    pack_rows<A>(p.a, {begin, end}, {0, words}, packed + begin * stride, stride);
   });
   return {packed, stride, nullptr, words};
 }
 
+template <bool Pairs>
+void multiply_rows(const Terms& terms, i64 first, const Result& c) {
+  for (i64 row = first; row < c.rows; row += kRows) {
+    const i64 count = c.rows - row;
+    (count > 4 ? multiply_strip<Pairs, kRows> : count > 2 ? multiply_strip<Pairs, 4> : multiply_strip<Pairs, 2>)(terms, row, c);
+  }
+}
+
+// Every thread reads the left operand, and packs panels of the right one for itself.
 template <Arithmetic A>
-Term with_panel(Term left, Operand b, Span columns, Span words, float* panel) {
-  pack<A == kPairs>(b, columns, words, by_words(panel, kPanel));
-  if (A == kRoundedSingle && b.matrix.form != kBfloat16) round_in_place(panel, words.size() * kPanel);
-  return {left.left + words.begin, left.stride, panel, words.size()};
+void multiply_by_panels(const Product& main, const Product* thin, const Result c) {
+  const Term left = left_of<A>(main, c.rows, shared_scratch), thin_left = thin ? left_of<A>(*thin, c.rows, thin_scratch) : Term{};
+  const i64 words = left.words, block = block_of(words), panels = (c.columns + kPanel - 1) / kPanel;
+  // Threads share the rows of the last panels, so that they end together. They share no more, since each has to pack.
+  const i64 shared = std::min<i64>(panels, thread_count), whole = panels - shared;
+  const i64 parts = thread_count > 1 ? std::min(std::max<i64>(4, 2 * thread_count / shared), c.rows / kShare + 1) : 1;
+  const i64 part_rows = round_up((c.rows + parts - 1) / parts, kRows);
+  parallel_for(whole + shared * parts, [&](i64 task) {
+    const i64 index = task < whole ? task : whole + (task - whole) % shared, part = (task - whole) / shared;
+    const Span columns = panel_columns(index, c);
+    const Span rows = task < whole ? Span{0, c.rows} : Span{part * part_rows, std::min(c.rows, (part + 1) * part_rows)};
+    if (rows.size() <= 0) return;
+    float* panel = own_scratch.floats((kWords + round_up(thin_left.words, kLanes)) * kPanel);
+    for (i64 first = 0; first < words; first += block) {
+      const bool is_last = first + block >= words;
+      const Span span{first, std::min(words, first + block)};
+      pack_panel<A>(main.b, columns, span, panel);
+      Terms terms = {{left.left + first, left.stride, panel, span.size()}, {}};
+      if (thin && is_last) {
+        pack_panel<A>(thin->b, columns, {0, thin_left.words}, panel + block * kPanel);
+        terms[1] = {thin_left.left, thin_left.stride, panel + block * kPanel, thin_left.words};
+      }
+      multiply_rows<A == kPairs>(terms, rows.begin, c.part(0, columns.begin, rows.end, columns.size()).step(first == 0, is_last));
+    }
+  });
+}
+
+// The reverse, for a left operand that is the larger and has to be transposed, as in a weight's gradient.
+template <Arithmetic A>
+void multiply_by_rows(const Product& p, const Result c) {
+  const i64 words = words_in<A>(p.depth), block = block_of(words), stride = stride_of(block);
+  const i64 panels = (c.columns + kPanel - 1) / kPanel, panel_floats = round_up(words, kLanes) * kPanel;
+  float* right = shared_scratch.floats(panels * panel_floats);
+  parallel_for(panels, [&](i64 index) { pack_panel<A>(p.b, panel_columns(index, c), {0, words}, right + index * panel_floats); });
+  parallel_blocks(c.rows, kShare, [&](i64 begin, i64 end) {
+    float* left = own_scratch.floats(kShare * stride);
+    for (i64 first = 0; first < words; first += block) {
+      const Span span{first, std::min(words, first + block)};
+      pack_rows<A>(p.a, {begin, end}, span, left, stride);
+      for (i64 index = 0; index < panels; ++index) {
+        const Span columns = panel_columns(index, c);
+        multiply_rows<A == kPairs>({{left, stride, right + index * panel_floats + first * kPanel, span.size()}, {}}, 0,
+                                   c.part(begin, columns.begin, end - begin, columns.size()).step(first == 0, span.end == words));
+      }
+    }
+  });
 }
 
 template <Arithmetic A>
 void multiply(const Product& main, const Product* thin, const Result c) {
-  static thread_local Scratch left_scratch, thin_scratch, panel_scratch;
-  constexpr bool pairs = A == kPairs;
-  const Term left = left_of<A>(main, c.rows, left_scratch), thin_left = thin ? left_of<A>(*thin, c.rows, thin_scratch) : Term{};
-  const i64 words = left.words, panels = (c.columns + kPanel - 1) / kPanel;
-  const i64 blocks = (words + kWords - 1) / kWords, block = round_up((words + blocks - 1) / blocks, kLanes);
-  // Threads share the rows of the last panels, so that they end together. They share no more, since each has to pack.
-  const i64 shared = std::min<i64>(panels, thread_count), whole = panels - shared;
-  const i64 parts = thread_count > 1 ? std::min(std::max<i64>(4, 2 * thread_count / shared), c.rows / 96 + 1) : 1;
-  const i64 part_rows = round_up((c.rows + parts - 1) / parts, kRows);
-  parallel_for(whole + shared * parts, [&](i64 task) {
-    const i64 index = task < whole ? task : whole + (task - whole) % shared, part = (task - whole) / shared;
-    const Span columns{index * kPanel, std::min(c.columns, (index + 1) * kPanel)};
-    const Span rows = task < whole ? Span{0, c.rows} : Span{part * part_rows, std::min(c.rows, (part + 1) * part_rows)};
-    float* panel = panel_scratch.floats((kWords + round_up(thin_left.words, kLanes)) * kPanel);
-    for (i64 first = 0; first < words; first += block) {
-      const bool is_last = first + block >= words;
-      const Terms terms = {
-          with_panel<A>(left, main.b, columns, {first, std::min(words, first + block)}, panel),
-          thin && is_last ? with_panel<A>(thin_left, thin->b, columns, {0, thin_left.words}, panel + block * kPanel) : Term{}};
-      const Result to = c.part(0, columns.begin, rows.end, columns.size()).step(first == 0, is_last);
-      for (i64 row = rows.begin; row < rows.end; row += kRows) {
-        const i64 count = rows.end - row;
-        (count > 4 ? multiply_strip<pairs, kRows> : count > 2 ? multiply_strip<pairs, 4> : multiply_strip<pairs, 2>)(terms, row, to);
-      }
-    }
-  });
+  const bool by_rows = !main.a.rows_are_lines && !thin && c.rows >= std::max<i64>(c.columns, 3 * kShare * thread_count);
+  by_rows ? multiply_by_rows<A>(main, c) : multiply_by_panels<A>(main, thin, c);
 }
 
 void multiply(Arithmetic arithmetic, const Product& main, const Product* thin, Result c) {
@@ -161,8 +215,6 @@ double seconds_to_multiply() {
 
 }  // namespace
 
-// c = or += a b + thin_a thin_b. Either side may be transposed, and the second product may be absent.
-// Every arithmetic but `kSingle` needs a CPU that multiplies in bfloat16, and so does a `c` in that type.
 EXPORT void matmul(const Matrix* a, i64 a_transposed, const Matrix* b, i64 b_transposed, void* c, i64 adds,
                    Arithmetic arithmetic, i64 c_is_bfloat16, i64 rounds, const Matrix* thin_a, const Matrix* thin_b) {
   const auto product = [=](const Matrix* left, const Matrix* right) {

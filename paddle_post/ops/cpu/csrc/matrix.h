@@ -26,7 +26,11 @@ INLINE Vec nearest_bfloat16(Vec x) {
 
 INLINE Vec load(const std::uint16_t* from, i64 count = kLanes) {
   Halves halves{};
-  std::memcpy(&halves, from, count * 2);
+#if AVX512
+  if (!__builtin_constant_p(count)) halves = (Halves)_mm256_maskz_loadu_epi16((1u << count) - 1, from);
+  else
+#endif
+    std::memcpy(&halves, from, count * 2);
 #if AVX512  // left alone, GCC widens each half of a vector by itself
   return (Vec)((Bits)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
 #elif AVX2
@@ -38,6 +42,9 @@ INLINE Vec load(const std::uint16_t* from, i64 count = kLanes) {
 
 INLINE void store(std::uint16_t* to, Vec v, i64 count = kLanes) {
   const Halves halves = __builtin_convertvector((Bits)nearest_bfloat16(v) >> 16, Halves);
+#if AVX512
+  if (!__builtin_constant_p(count)) return _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)halves);
+#endif
   std::memcpy(to, &halves, count * 2);
 }
 

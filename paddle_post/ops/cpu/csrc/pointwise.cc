@@ -132,19 +132,24 @@ struct Activation {
     Vec result, by_gate, by_up;
   };
 
-  INLINE Terms terms(Units in) const {
+  INLINE Vec clamped_gate(Vec gate) const { return limit ? (gate > limit ? splat(limit) : gate) : gate; }
+
+  // The sigmoid is 1 / (1 + this).
+  INLINE Vec odds_against(Vec gate) const { return exp_lanes(-gate * (linear + cubic * gate * gate)); }
+
+  INLINE Terms terms(Units in, Vec odds) const {
     if (!is_gated) {
       const Vec positive = in.gate < 0.f ? Vec{} : in.gate;
       return {positive * positive, 2.f * positive, Vec{}};
     }
-    if (!limit) return gated(in.gate, in.up + up_offset);
-    const Vec most = splat(limit);
-    const Terms free = gated(in.gate > most ? most : in.gate, (in.up > most ? most : in.up < -most ? -most : in.up) + up_offset);
+    if (!limit) return gated(in.gate, in.up + up_offset, odds);
+    const Vec most = splat(limit), up = in.up > most ? most : in.up < -most ? -most : in.up;
+    const Terms free = gated(clamped_gate(in.gate), up + up_offset, odds);
     return {free.result, in.gate > most ? Vec{} : free.by_gate, (in.up > most) | (in.up < -most) ? Vec{} : free.by_up};
   }
 
-  INLINE Terms gated(Vec gate, Vec up) const {
-    const Vec sigmoid = 1.f / (1.f + exp_lanes(-gate * (linear + cubic * gate * gate)));
+  INLINE Terms gated(Vec gate, Vec up, Vec odds) const {
+    const Vec sigmoid = 1.f / (1.f + odds);
     const Vec derivative = sigmoid * (1.f + gate * (1.f - sigmoid) * (linear + 3 * cubic * gate * gate));
     return {gate * up * sigmoid, derivative * up, gate * sigmoid};
   }
@@ -170,35 +175,51 @@ struct Activation {
     x.write(2 * i, load(pairs, n), n), x.write(2 * i + n, load(pairs + n, n), n);
   }
 
-  // body(activation, row, unit, count) over a block of rows. The usual kind gets a loop without the others' branches.
-  template <class Body>
-  INLINE void each_unit(i64 begin, i64 end, i64 width, Body body) const {
-    const auto loop = [&](const Activation known) __attribute__((always_inline)) {
-      for (i64 row = begin; row < end; ++row) each_vector(width, VECTOR_BODY(i, n) { body(known, row, i, n); });
-    };
-    is_gated && !is_interleaved && !limit ? loop({linear, cubic, up_offset, 0, 0, 1}) : loop(*this);
+  // finish(units, work(terms), row, unit, count) over a block of rows. In one loop, these steps would make a chain too
+  // long for a core to overlap with the next vector's.
+  template <class Work, class Finish>
+  INLINE void each_unit(Numbers x, i64 begin, i64 end, i64 width, Work work, Finish finish) const {
+    constexpr i64 kRun = 32;
+    Units units[kRun];
+    Vec odds[kRun] = {};
+    decltype(work(Terms{})) results[kRun];
+    for (i64 row = begin; row < end; ++row)
+      for (i64 first = 0; first < width; first += kRun * kLanes) {
+        const i64 count = std::min(kRun * kLanes, width - first), vectors = (count + kLanes - 1) / kLanes;
+        each_vector(count, VECTOR_BODY(i, n) { units[i / kLanes] = read(x, row, width, first + i, n); });
+        const Numbers next_row = x.from(2 * ((row + 1) * width + first));
+        for (i64 v = 0; is_gated && v < vectors; ++v) {
+          for (i64 half : {0, 1}) __builtin_prefetch(next_row.from((2 * v + half) * kLanes).at);
+          odds[v] = odds_against(clamped_gate(units[v].gate));
+        }
+        for (i64 v = 0; v < vectors; ++v) results[v] = work(terms(units[v], odds[v]));
+        each_vector(count, VECTOR_BODY(i, n) { finish(units[i / kLanes], results[i / kLanes], row, first + i, n); });
+      }
   }
 };
-#define UNIT_BODY [=](const Activation& activation, i64 row, i64 i, i64 n) __attribute__((always_inline))
 
 // `y` has `width` units a row. `kept`, if given, gets `x` in bfloat16.
 EXPORT void activation_forward(NUMBERS(x), const Activation* settings, NUMBERS(y), std::uint16_t* kept, i64 rows, i64 width) {
   parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
-    settings->each_unit(begin, end, width, UNIT_BODY {
-      const auto units = activation.read(AS_NUMBERS(x), row, width, i, n);
-      AS_NUMBERS(y).write(row * width + i, activation.terms(units).result, n);
+    const Activation activation = *settings;
+    const auto finish = [=](Activation::Units units, Vec result, i64 row, i64 i, i64 n) __attribute__((always_inline)) {
+      AS_NUMBERS(y).write(row * width + i, result, n);
       if (kept) activation.write({kept, true}, row, width, i, n, units);
-    });
+    };
+    activation.each_unit(AS_NUMBERS(x), begin, end, width, [](Activation::Terms terms) { return terms.result; }, finish);
   });
 }
 
 EXPORT void activation_backward(NUMBERS(x), const Activation* settings, NUMBERS(dy), NUMBERS(dx), i64 rows, i64 width) {
+  using Units = Activation::Units;
   parallel_blocks(rows, kRowBlock, [=](i64 begin, i64 end) {
-    settings->each_unit(begin, end, width, UNIT_BODY {
-      const auto terms = activation.terms(activation.read(AS_NUMBERS(x), row, width, i, n));
+    const Activation activation = *settings;
+    const auto finish = [=](Units, Units slopes, i64 row, i64 i, i64 n) __attribute__((always_inline)) {
       const Vec grad = AS_NUMBERS(dy).read(row * width + i, n);
-      activation.write(AS_NUMBERS(dx), row, width, i, n, {grad * terms.by_gate, grad * terms.by_up});
-    });
+      activation.write(AS_NUMBERS(dx), row, width, i, n, {grad * slopes.gate, grad * slopes.up});
+    };
+    const auto slopes = [](Activation::Terms terms) { return Units{terms.by_gate, terms.by_up}; };
+    activation.each_unit(AS_NUMBERS(x), begin, end, width, slopes, finish);
   });
 }
 

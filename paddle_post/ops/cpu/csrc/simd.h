@@ -26,11 +26,19 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 // `count` is below kLanes only in a row's last vector; the other lanes then hold `fill`.
 INLINE Vec load(const float* from, i64 count = kLanes, float fill = 0) {
   Vec v = splat(fill);
+#if LANES == 16 && __AVX512F__  // a copy of unknown size would be a call
+  if (!__builtin_constant_p(count)) return __builtin_ia32_loadups512_mask(from, v, (1u << count) - 1);
+#endif
   std::memcpy(&v, from, count * sizeof(float));
   return v;
 }
 
-INLINE void store(float* to, Vec v, i64 count = kLanes) { std::memcpy(to, &v, count * sizeof(float)); }
+INLINE void store(float* to, Vec v, i64 count = kLanes) {
+#if LANES == 16 && __AVX512F__
+  if (!__builtin_constant_p(count)) return __builtin_ia32_storeups512_mask(to, v, (1u << count) - 1);
+#endif
+  std::memcpy(to, &v, count * sizeof(float));
+}
 
 // body(offset, count) over n floats.
 template <class Body>
