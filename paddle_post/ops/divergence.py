@@ -60,6 +60,16 @@ class Divergences(NamedTuple):
     entropy: Tensor  # the student's
 
 
+class Compared(NamedTuple):
+    """What a block's gradient follows from. Each pair holds the student's and then the teacher's."""
+
+    logits: tuple[Tensor, Tensor]
+    log_totals: tuple[Tensor, Tensor]
+    sums: Tensor
+    dlosses: Tensor
+    beta: float
+
+
 @dataclass(frozen=True)
 class DivergenceForm(ABC):
     """Plain ops on this rank's part of the vocabulary. A subclass supplies its device's matmuls, and its kernels.
@@ -100,16 +110,13 @@ class DivergenceForm(ABC):
         loss = forward if beta == 0 else reverse if beta == 1 else beta * kl(teacher, mixture) + (1 - beta) * centre
         return paddle.stack([loss, forward, reverse, -(student.exp() * student).sum(axis=1), centre], axis=1)
 
-    def gradient(
-        self,
-        logits: tuple[Tensor, Tensor],
-        log_totals: tuple[Tensor, Tensor],
-        sums: Tensor,
-        dlosses: Tensor,
-        beta: float,
-        cap: float | None,
-    ) -> Tensor:
+    def backward(self, compared: Compared, student: Logits, dweight: Tensor | None) -> Tensor:
+        """As `multiply_back`, from the logits themselves."""
+        return self.multiply_back(self.gradient(compared, student.cap), student, dweight)
+
+    def gradient(self, compared: Compared, cap: float | None) -> Tensor:
         """The gradient of the student's logits before their cap. It may overwrite those logits."""
+        logits, log_totals, sums, dlosses, beta = compared
         student, teacher, mixture = _logps(logits, log_totals, beta)
         if beta == 0:
             gradient = student.exp() - teacher.exp()
@@ -148,8 +155,9 @@ class DivergenceForm(ABC):
             log_totals = self._whole_log_totals(logits[0]), self._whole_log_totals(logits[1])
             sums.append(self._summed(self.sums(logits, log_totals, beta)))
             if dlosses is not None:
-                ours = self.gradient(logits, log_totals, sums[-1], row_view(dlosses, start, stop), beta, student.cap)
-                dhidden.append(self.multiply_back(ours, block, dweight))
+                compared = Compared(logits, log_totals, sums[-1], row_view(dlosses, start, stop), beta)
+                dhidden.append(self.backward(compared, block, dweight))
+                del compared
             del ours, logits  # so that two blocks are never held at once
         return paddle.concat(sums), dhidden
 

@@ -18,6 +18,7 @@ CAPS = (3.0, 5.0)
 
 @pytest.fixture(params=["kernels", "plain ops", "Triton", "plain ops on a GPU"])
 def form(request, monkeypatch):
+    monkeypatch.setattr(ops.cpu.divergence, "_SLICE", 40)
     if request.param == "plain ops":
         monkeypatch.setattr(native, "library", lambda: None)
     with Gpu().installed() if request.param in ("Triton", "plain ops on a GPU") else nullcontext() as device:

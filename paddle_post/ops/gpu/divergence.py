@@ -10,7 +10,7 @@ from paddle_post import kernels
 from paddle_post.kernels.device import itemsize
 from paddle_post.kernels.head_blocks import ROW_MULTIPLE, divergence_rows
 from paddle_post.ops.devices import Precision
-from paddle_post.ops.divergence import DivergenceForm, Logits
+from paddle_post.ops.divergence import Compared, DivergenceForm, Logits
 from paddle_post.ops.gpu import hardware, triton_device
 
 
@@ -50,14 +50,6 @@ class _FusedDivergence(_PlainDivergence):
     def sums(self, logits: tuple[Tensor, Tensor], log_totals: tuple[Tensor, Tensor], beta: float) -> Tensor:
         return kernels.divergence.sums(triton_device.current(), logits, log_totals, beta)
 
-    def gradient(
-        self,
-        logits: tuple[Tensor, Tensor],
-        log_totals: tuple[Tensor, Tensor],
-        sums: Tensor,
-        dlosses: Tensor,
-        beta: float,
-        cap: float | None,
-    ) -> Tensor:
-        kernels.divergence.differentiate(triton_device.current(), logits, log_totals, sums, dlosses, beta, cap)
-        return logits[0]
+    def gradient(self, compared: Compared, cap: float | None) -> Tensor:
+        kernels.divergence.differentiate(triton_device.current(), *compared, cap)
+        return compared.logits[0]

@@ -1,5 +1,5 @@
 // The divergence between a student's and a teacher's rows of logits. ops/divergence.py has the formulas.
-#include "simd.h"
+#include "matrix.h"
 
 namespace {
 
@@ -74,20 +74,21 @@ EXPORT void divergence_sums(const float* student, const float* teacher, const fl
   });
 }
 
-// Overwrites the student's logits with the gradient that they had before their cap. `inverse_cap` is 0 without a cap.
-EXPORT void divergence_gradient(float* student, const float* teacher, const float* student_totals,
-                                const float* teacher_totals, const float* sums, const float* dlosses, i64 rows,
-                                i64 width, double beta, double inverse_cap) {
+// The gradient that the student's logits from `begin` to `end` had before their cap. `inverse_cap` is 0 without a cap.
+EXPORT void divergence_gradient(const float* student, const float* teacher, const float* student_totals,
+                                const float* teacher_totals, const float* sums, const float* dlosses, NUMBERS(dlogits),
+                                i64 rows, i64 width, i64 begin, i64 end, double beta, double inverse_cap) {
   const Mixture mixture(beta);
   parallel_for(rows, [&](i64 row) {
     const float centre = sums[row * kSums + kCentre], factor = dlosses[row] * (beta < 1 ? 1 - beta : 1);
-    const i64 at = row * width;
-    each_vector(width, VECTOR_BODY(i, n) {
+    const i64 at = row * width + begin;
+    const Numbers to = AS_NUMBERS(dlogits).from(row * (end - begin));
+    each_vector(end - begin, VECTOR_BODY(i, n) {
       const Vec logits = load(student + at + i, n), bent = logits * static_cast<float>(inverse_cap);
       const Vec log_s = logits - student_totals[row], s = exp_lanes(log_s);
       const Vec log_t = load(teacher + at + i, n) - teacher_totals[row];
       const Vec gradient = beta == 0 ? s - exp_lanes(log_t) : s * (log_s - mixture(log_s, log_t) - centre);
-      store(student + at + i, gradient * (1.f - bent * bent) * factor, n);
+      to.write(i, gradient * (1.f - bent * bent) * factor, n);
     });
   });
 }
