@@ -3,7 +3,8 @@
 # On a GPU. A smaller block would spend more time on reading and writing the weight's gradient than on its matmul.
 BLOCK_BYTES = 1 << 29
 ROW_MULTIPLE = 256
-CPU_KEPT_LOGITS = 1 << 24
+CPU_BLOCK_LOGITS = 1 << 21
+CPU_KEPT_LOGITS = 1 << 24  # in float32
 
 # What the divergence adds up over a row. The last is KL(student || mixture), which its gradient needs.
 DIVERGENCE_SUMS = ("loss", "forward_kl", "reverse_kl", "entropy", "centre")

@@ -4,9 +4,19 @@ import math
 from typing import NamedTuple
 
 from paddle_post.kernels.device import itemsize
-from paddle_post.kernels.head_blocks import BLOCK_BYTES, CPU_KEPT_LOGITS, ROW_MULTIPLE
+from paddle_post.kernels.head_blocks import BLOCK_BYTES, CPU_BLOCK_LOGITS, CPU_KEPT_LOGITS, ROW_MULTIPLE
 from paddle_post.kernels.scan_layout import CHUNK
-from paddle_post.models.block_specs import BlockSpec, ExpertsSpec, LayerSpec, LinearSpec, MixerSpec, MLPSpec, NormSpec
+from paddle_post.models.block_specs import (
+    EMBEDDING,
+    HEAD,
+    BlockSpec,
+    ExpertsSpec,
+    LayerSpec,
+    LinearSpec,
+    MixerSpec,
+    MLPSpec,
+    NormSpec,
+)
 from paddle_post.models.gemma4_specs import Gemma4LayerSpec
 from paddle_post.models.hybrid_specs import LinearAttentionSpec
 from paddle_post.packing.forest import SQUARE_TOKENS
@@ -24,6 +34,9 @@ def head_activations(job: PlannedJob, scored_tokens: float) -> Activations:
     row = 0 if job.spec.reward_head else size * job.spec.vocab_size / job.layout.tensor
     block = size * CPU_KEPT_LOGITS if job.device == "cpu" else BLOCK_BYTES
     logits = min(scored_tokens * row, max(block, ROW_MULTIPLE * row))
+    is_frozen = not job.table.trains(EMBEDDING if job.spec.tied else HEAD)
+    if job.device == "cpu" and is_frozen and job.settings.task != "distill":  # it keeps none of its blocks
+        logits = min(logits, 2 * size * CPU_BLOCK_LOGITS)
     return Activations(2 * states, 2 * states + logits)
 
 

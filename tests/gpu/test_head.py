@@ -37,7 +37,7 @@ def counting(form):
 
     if form == "cpu":
         with (
-            patch.multiple(cpu.head, _BLOCK_LOGITS=1, CPU_KEPT_LOGITS=0),
+            patch.multiple(cpu.head, CPU_BLOCK_LOGITS=1, CPU_KEPT_LOGITS=0),
             counted(cpu.head, "matmul", of_matmul),
             counted(cpu.head, "add_weight_gradient", lambda _total, *sides: of_matmul(*sides)),
         ):

@@ -316,7 +316,7 @@ def test_products_of_seeded_shapes_in_each_form_and_precision(form, monkeypatch)
 
 
 def test_bfloat16_ops_round_their_inputs_and_results(monkeypatch):
-    monkeypatch.setattr(head, "_BLOCK_LOGITS", 1)
+    monkeypatch.setattr(head, "CPU_BLOCK_LOGITS", 1)
     targets = paddle.arange(0, 600, 20, dtype="int32")
 
     def low(x):
@@ -400,7 +400,7 @@ def test_frozen_weights_get_no_gradient_and_no_product_for_one(monkeypatch):
 
 
 def test_hits_are_the_likeliest_targets(monkeypatch):
-    monkeypatch.setattr(head, "_BLOCK_LOGITS", 1)
+    monkeypatch.setattr(head, "CPU_BLOCK_LOGITS", 1)
     hidden, weight = normal(40, 24), normal(1003, 24)
     logits = hidden.astype(np.float64) @ weight.T
     targets = np.where(np.arange(40) % 3 == 0, logits.argmax(1), logits.argsort(1)[:, -2]).astype(np.int32)
@@ -420,7 +420,7 @@ def test_rounding_is_torchs(name):
 
 @pytest.mark.parametrize(("rows", "vocabulary"), [(1, 5), (40, 1003)])
 def test_head(rows, vocabulary, monkeypatch):
-    monkeypatch.setattr(head, "_BLOCK_LOGITS", 1)  # several blocks, the last one short
+    monkeypatch.setattr(head, "CPU_BLOCK_LOGITS", 1)  # several blocks, the last one short
     monkeypatch.setattr(head, "CPU_KEPT_LOGITS", 600 * 40)  # two of them are kept, and two computed again
     targets = paddle.to_tensor(np.linspace(vocabulary - 1, 0, rows).astype(np.int32))
     assert_matches(
@@ -428,6 +428,18 @@ def test_head(rows, vocabulary, monkeypatch):
         lambda hidden, weight: reference.token_logps(hidden, weight[:vocabulary], targets),
         8 * normal(rows, 24),
         normal(vocabulary + 2, 24),  # two rows of padding
+    )
+
+
+@pytest.mark.parametrize("cap", [None, 30.0])
+def test_a_frozen_head_rescales_its_sum_as_larger_logits_come(cap, monkeypatch):
+    monkeypatch.setattr(head, "CPU_BLOCK_LOGITS", 1)
+    targets = paddle.to_tensor(np.linspace(1002, 0, 40).astype(np.int32))
+    weight = normal(1003, 24) * np.linspace(0.1, 2, 1003, dtype=np.float32)[:, None]
+    assert_matches(
+        lambda hidden: ops.token_logps(hidden, paddle.to_tensor(weight), targets, soft_cap=cap),
+        lambda hidden: reference.token_logps(hidden, paddle.to_tensor(weight, "float64"), targets, soft_cap=cap),
+        2 * normal(40, 24),
     )
 
 

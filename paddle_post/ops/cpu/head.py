@@ -6,15 +6,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_post.kernels.head_blocks import CPU_KEPT_LOGITS
+from paddle_post.kernels.head_blocks import CPU_BLOCK_LOGITS, CPU_KEPT_LOGITS
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
 from paddle_post.ops.cpu.matmul import add_weight_gradient, has_fast, matmul, operand, rounded
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.head import BlockedHead, HeadForm, Softmax
 from paddle_post.ops.tensors import from_host
-
-_BLOCK_LOGITS = 1 << 21
 
 
 def logits(hidden: Tensor, weight: Tensor, precision: Precision = FLOAT32) -> Tensor:
@@ -32,7 +30,7 @@ def sample_tokens(logits: Tensor, settings: np.ndarray) -> Tensor:
 
 def form(ids: range, group: Any, precision: Precision, soft_cap: float | None = None) -> HeadForm:
     kept = CPU_KEPT_LOGITS * (2 if has_fast(precision) else 1)  # in bfloat16, twice as many fit
-    return _CpuHead(ids, group, precision, soft_cap, _BLOCK_LOGITS, kept)
+    return _CpuHead(ids, group, precision, soft_cap, CPU_BLOCK_LOGITS, kept)
 
 
 class _CpuHead(BlockedHead):
