@@ -77,7 +77,8 @@ def test_each_turn_is_sampled_and_trained_in_the_context_that_qwen3_renders(tiny
 
     def recorded(draws, states, uploaded, head):
         tokens, logps = draw(draws, states, uploaded, head), torch.tensor(head.logits(states).numpy()).log_softmax(1)
-        drawn.extend(logps[row, int(token)].item() for row, (token, _) in enumerate(tokens.numpy()))
+        rows = draws._settings[:, 0].nonzero()[0]  # those that pad a step have a temperature of 0
+        drawn.extend(logps[row, int(tokens.numpy()[row, 0])].item() for row in rows)
         return tokens
 
     monkeypatch.setattr(Draws, "tokens", recorded)
