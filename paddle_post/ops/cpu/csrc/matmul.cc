@@ -222,10 +222,12 @@ EXPORT void matmul(const Matrix* a, i64 a_transposed, const Matrix* b, i64 b_tra
   };
   const Product main = product(a, b), thin = thin_a ? product(thin_a, thin_b) : main;
   const i64 rows = a_transposed ? a->columns : a->rows, columns = b_transposed ? b->rows : b->columns;
-  // Only a product that is summed in several steps touches this memory.
-  const std::unique_ptr<float[]> sums(c_is_bfloat16 ? new float[rows * columns] : nullptr);
   Result result{static_cast<float*>(c), columns, rows, columns, bool(adds), bool(rounds)};
-  if (c_is_bfloat16) result.at = sums.get(), result.narrow = static_cast<std::uint16_t*>(c);
+  if (c_is_bfloat16) result.narrow = static_cast<std::uint16_t*>(c);
+  // Room for partial sums would fragment the heap even if it stayed untouched.
+  const bool is_one_step = arithmetic == kPairs && main.depth <= 2 * kWords && !(thin_a && are_few(rows, false));
+  const std::unique_ptr<float[]> sums(c_is_bfloat16 && !is_one_step ? new float[rows * columns] : nullptr);
+  if (sums) result.at = sums.get();
   multiply(arithmetic, main, thin_a ? &thin : nullptr, result);
 }
 
