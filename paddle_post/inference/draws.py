@@ -58,7 +58,7 @@ class Draws:
         logits = head.logits(states)
         if self._top is None:
             return self._drawn(logits, uploaded)
-        logps = paddle.nn.functional.log_softmax(logits, axis=1)  # first, as a penalty may overwrite the logits
+        logps = _log_softmax(logits)  # first, as a penalty may overwrite the logits
         drawn = self._drawn(logits, uploaded)
         tokens = drawn.split(2, axis=1)[0].clip(min=0).astype("int64")
         found = [paddle.take_along_axis(logps, tokens, axis=1), *(paddle.topk(logps, self._top) if self._top else ())]
@@ -78,6 +78,14 @@ class Draws:
         seen = paddle.gather(flat, places)
         lowered = paddle.where(seen < 0, seen * factors, seen / factors)
         return paddle.scatter(flat, places, lowered).reshape(logits.shape)
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    if ops.devices.uses_gpu_forms():
+        return paddle.nn.functional.log_softmax(logits, axis=1)
+    # On a CPU, Paddle's own op takes about 0.2 s for each row of a vocabulary.
+    shifted = logits - logits.max(axis=1, keepdim=True)
+    return shifted - shifted.exp().sum(axis=1, keepdim=True).log()
 
 
 def token_logprob(token: int, columns: Sequence[float], count: int) -> TokenLogprob:
