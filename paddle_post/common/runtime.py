@@ -22,6 +22,7 @@ TESTED_PADDLE = "3.3.1"
 
 _OBJECTS_WHILE_STARTING = 100_000  # new ones, between two collections
 _usual_thresholds: tuple[int, int, int] | None = None
+_has_users_code = False
 
 
 def require_paddle() -> None:
@@ -57,7 +58,13 @@ def own_process() -> None:
     global _usual_thresholds
     _usual_thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_WHILE_STARTING)
-    atexit.register(gc.freeze)
+    atexit.register(lambda: gc.unfreeze() if _has_users_code else gc.freeze())
+
+
+def expect_users_code() -> None:
+    """Such code may leave a file open, which only the collector then flushes at the exit."""
+    global _has_users_code
+    _has_users_code = True
 
 
 def _collect_as_usual() -> None:

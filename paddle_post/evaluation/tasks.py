@@ -16,6 +16,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from paddle_post.common.config_limits import LimitedLoader, read_limited
 from paddle_post.common.errors import InputError
 from paddle_post.common.log import logger
+from paddle_post.common.runtime import expect_users_code
 from paddle_post.evaluation.harness_index import HarnessIndex, Index
 
 _SUITES = Path(__file__).parent / "suites"
@@ -23,6 +24,8 @@ _SUITES = Path(__file__).parent / "suites"
 
 def load_tasks(specs: Sequence[str], folders: Sequence[Path], allows_code: bool) -> dict[str, Any]:
     """Returns the tasks as `TaskManager.load` does. A spec is a name, a pattern of names, or a YAML file."""
+    if folders or any(map(_is_file_name, specs)):
+        expect_users_code()
     manager, names = find_tasks(specs, folders)
     # Check before loading, because such a task can run code as soon as its module is imported.
     configs = [config for name in names for config in _configs(name, manager.task_index)]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_post.common.errors import InputError
+from paddle_post.common.runtime import expect_users_code
 from paddle_post.rewards.fingerprint import fingerprint
 from paddle_post.rewards.importing import import_file, stub_folder
 
@@ -118,6 +119,7 @@ def find_function(entry: str, key: str) -> UserFunction:
     path, directory = Path(source).expanduser(), os.getcwd()
     if not path.is_file():
         raise InputError(f"{key}: there is no file {path}. A relative path starts from {directory}.")
+    expect_users_code()
     try:
         with keeping_directory():
             module, digest = import_file(path)
@@ -142,6 +144,7 @@ def import_function(entry: str, key: str) -> UserFunction:
     for path in (place.with_suffix(".py"), place / "__init__.py"):
         if path.is_file():
             return find_function(f"{path}:{name}", key)
+    expect_users_code()
     try:
         with keeping_directory():
             function = getattr(importlib.import_module(module), name)

@@ -39,6 +39,23 @@ import httpx
 print(not was_imported and theirs is httpx.Client)
 """
 
+REWARD = """
+log = open({log!r}, "w")
+def reward():
+    log.write("scored")
+"""
+
+USED = """
+from paddle_post.common import runtime
+from paddle_post.rewards.user_code import find_function
+runtime.own_process()
+def run():
+    found = find_function({entry!r}, "reward_funcs")
+    runtime._collect_as_usual()
+    found.function()
+run()
+"""
+
 
 def output_of(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, timeout=120).stdout
@@ -54,3 +71,9 @@ def test_garbage_is_collected_as_usual_once_paddle_has_started():
 
 def test_paddles_http_client_is_imported_only_when_it_is_used():
     assert output_of(DEFERRED).strip() == "True"
+
+
+def test_a_file_that_a_users_function_leaves_open_is_flushed_at_the_exit(tmp_path):
+    (tmp_path / "mine.py").write_text(REWARD.format(log=str(tmp_path / "log")))
+    output_of(USED.format(entry=f"{tmp_path}/mine.py:reward"))
+    assert (tmp_path / "log").read_text() == "scored"
