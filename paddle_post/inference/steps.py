@@ -120,6 +120,10 @@ def can_replay(model: Decoding) -> bool:
     if not ops.devices.uses_gpu_forms():
         # The other mixers compute with Paddle's own ops, which a CPU cannot replay.
         is_plain = not any(each.is_state or each.is_latent for each in (x.mixer.cache(1) for x in spec.layers))
+        # So does the copy of each weight that an emulated type needs, and a recording would hold all those copies.
+        precision, is_quantized = model.config.precision, model.config.quantization is not None
+        is_emulated = precision.is_mixed and not ops.cpu.matmul.has_fast(precision)
+        is_plain &= not (is_emulated and (is_quantized or precision.name == "float16"))
         return native.library() is not None and model.is_on_one_rank and is_plain and not spec.routed
     kernels = ["graphs", *(["experts"] if spec.routed else [])]
     return decoding.has_kernels() and model.is_on_one_rank and all(map(triton_device.usable, kernels))

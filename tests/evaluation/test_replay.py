@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from paddle_post import ops
+from paddle_post.common import machine
 from paddle_post.inference import generation, pages, steps
 from paddle_post.ops.cpu import native, plain
 from paddle_post.ops.cpu.replay import TapeReplayer
@@ -47,6 +48,15 @@ def test_replayed_steps_give_the_same_bits(tiny, monkeypatch, replays, name, opt
     monkeypatch.setattr(generation, "can_replay", lambda _: False)
     assert actual == replies(folder, prompts, batch_size=3, **options)
     assert len(replays) == count and (count > 50 if is_replayed else count == 0)
+
+
+@pytest.mark.parametrize(
+    "options", [{"dtype": "float16"}, {"dtype": "bfloat16", "weight_quantize_algo": "weight_only_int8"}]
+)
+def test_a_step_that_copies_every_weight_is_not_recorded(tiny, monkeypatch, options):
+    monkeypatch.setattr(machine, "has_bfloat16", lambda: False)
+    monkeypatch.setattr(native, "observed", lambda _: pytest.fail("A recording would hold all the copies"))
+    assert len(replies(folder_of("qwen2", tiny), prompts_of([3], 1, 4), **options)[0].ids) == 4
 
 
 def test_rows_of_padding_change_no_reply(tiny, replays):
