@@ -24,22 +24,26 @@ find_python() {
   echo "$work/python$1/bin/python"
 }
 
+build_wheel() {
+  "$1" -m venv builder
+  builder/bin/pip install --quiet build
+  builder/bin/python -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; } # by way of the sdist
+}
+
 git clone --quiet "$root" source
 [ $# -gt 0 ] || set -- 3.10 3.13
 for version in "$@"; do
   python=$(find_python "$version")
-  "$python" -m venv builder "$version"
-  pip=("$version/bin/pip" --quiet)
-
-  builder/bin/pip install --quiet build
-  builder/bin/python -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; } # by way of the sdist
-  "${pip[@]}" install --no-compile "$(echo dist/*.whl)[cpu]"
+  "$python" -m venv "$version"
+  # A build compiles every kernel, so the first version alone takes the git URL, and the others share a wheel.
+  if [ "$version" = "$1" ]; then
+    way="a git URL" requirement="paddle-post[cpu] @ git+file://localhost$work/source" # older pips need a host
+  else
+    [ -d dist ] || build_wheel "$python"
+    way="a wheel" requirement="$(echo dist/*.whl)[cpu]"
+  fi
+  "$version/bin/pip" --quiet install --no-compile "$requirement"
   "$version/bin/python" "$root/tools/use_installed.py" source
-  echo "Python $version, from a wheel: trains, resumes and converts."
-
-  "${pip[@]}" uninstall --yes paddle-post
-  "${pip[@]}" install --no-compile "paddle-post[cpu] @ git+file://localhost$work/source" # older pips need a host
-  "$version/bin/python" "$root/tools/use_installed.py" source
-  echo "Python $version, from a git URL: trains, resumes and converts."
-  rm -rf builder dist "$version"
+  echo "Python $version, from $way: trains, resumes and converts."
+  rm -rf "$version"
 done
