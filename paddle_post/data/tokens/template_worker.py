@@ -9,9 +9,8 @@ import os
 import resource
 import signal
 import sys
-import time
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NoReturn
 
 import psutil
@@ -23,7 +22,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_POSITIONS = frozenset(("first", "last", "index", "index0"))
-_SIZE_SECONDS = 0.005  # for which a reading of the process's size is reused, as it costs as much as a short rendering
+_process = cache(psutil.Process)
 
 
 class _GenerationTag(Extension):
@@ -82,19 +81,15 @@ def interrupt(*_: object) -> NoReturn:
     raise _OutOfTime
 
 
-@lru_cache(maxsize=1)
-def _size_of(pid: int, _moment: float) -> int:
-    return int(psutil.Process(pid).memory_info().vms)
-
-
 def answer(action: str, arguments: list[Any], seconds: float, memory: int) -> tuple[str, Any]:
     """The outcome and its result. The limits apply to the whole process, and `interrupt` must handle SIGPROF."""
     usual_limits = resource.getrlimit(resource.RLIMIT_AS)
     try:
         try:
             with suppress(ValueError):  # the job's hard limit is lower
-                size = _size_of(os.getpid(), time.monotonic() // _SIZE_SECONDS)
-                resource.setrlimit(resource.RLIMIT_AS, (size + memory, usual_limits[1]))
+                resource.setrlimit(
+                    resource.RLIMIT_AS, (_process(os.getpid()).memory_info().vms + memory, usual_limits[1])
+                )
             signal.setitimer(signal.ITIMER_PROF, seconds)  # CPU time, so that a busy machine refuses no row
             return "done", _render(*arguments) if action == "render" else _variable_names(*arguments)
         finally:
