@@ -220,7 +220,7 @@ class BlockedHead(HeadForm):
         if self.group is not None:
             dhidden = self.scaled(dhidden, softmax.total * whole.share(softmax.maximum))
         is_held = paddle.logical_and(places >= 0, places < len(self.ids))
-        rows = paddle.gather(inputs.weight, places * is_held.astype(places.dtype))
+        rows = paddle.nn.functional.embedding(places * is_held.astype(places.dtype), inputs.weight)
         of_targets = self._of_targets(whole, dlogps) * is_held.astype(dhidden.dtype)
         return whole.logps(), dhidden.add_(self.scaled(self.operand(rows).astype(dhidden.dtype), of_targets))
 

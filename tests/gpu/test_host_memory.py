@@ -25,7 +25,7 @@ def node(monkeypatch, tmp_path):
     def having(gibibytes, ranks=1, container="max"):
         (tmp_path / "memory.max").write_text(f"{container}\n")
         monkeypatch.setattr(machine, "_CONTAINER_LIMIT", tmp_path / "memory.max")
-        monkeypatch.setattr(machine, "node_bytes", lambda: gibibytes * GIB)
+        monkeypatch.setattr(machine, "node_bytes", lambda: int(gibibytes * GIB))
         monkeypatch.setenv("PADDLE_LOCAL_SIZE", str(ranks))
 
     return having

@@ -61,4 +61,5 @@ def test_its_miniature_has_its_kinds_of_layer_and_transformers_logits(tiny, tmp_
     (pack,) = ours.packs([ours.marked(ids)])
     with paddle.no_grad():
         found = ours.decoder.head.logits(pack.states).numpy()
-    np.testing.assert_allclose(found, logits(peer, [ids.tolist()])[0], atol=1e-4)
+    # Gemma 4 does not scale its attention scores, so torch's own float32 can be 3e-4 from its float64.
+    np.testing.assert_allclose(found, logits(peer, [ids.tolist()])[0], atol=1e-3 if "gemma-4" in name else 1e-4)

@@ -8,8 +8,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from paddle_post import ops
 from paddle_post.models.dropout import Dropout
-from paddle_post.ops.cpu import linear
-from paddle_post.ops.reference import zero_product
 from paddle_post.run.records.metrics import Throughput
 from tests.models.families import folder_of
 from tests.oracles import reply_tokens
@@ -42,7 +40,17 @@ def test_the_flop_count_is_that_of_the_ops_that_ran(tiny, tmp_path, monkeypatch,
 @pytest.mark.parametrize("lora", [False, True])
 def test_recomputation_leaves_out_each_layers_last_product_and_no_gradient_changes(tiny, tmp_path, monkeypatch, lora):
     run, skipped = {"lora": lora, "learning_rate": 1e-2, "max_steps": 2, "num_train_epochs": None}, []
-    monkeypatch.setattr(linear, "zero_product", lambda *given: skipped.append(given[1]) or zero_product(*given))
+
+    def watched(op):
+        def call(x, weight, *more, **named):
+            y = op(x, weight, *more, **named)
+            skipped.extend([] if y.numpy().any() else [weight])
+            return y
+
+        return call
+
+    for name in ("linear", "adapted_linear"):
+        monkeypatch.setattr(ops, name, watched(getattr(ops, name)))
     plain = tiny.train(tmp_path / "plain", **run)
     assert not skipped
     again = tiny.train(tmp_path / "again", **run, recompute=True)

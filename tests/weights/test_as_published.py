@@ -54,13 +54,13 @@ def test_a_cpu_holds_transposed_experts_in_bfloat16_as_plan_expects(tiny, tmp_pa
 
 
 def test_a_large_table_is_read_a_few_rows_at_a_time(tiny, tmp_path, monkeypatch):
-    folder, sizes, read = folder_of("gemma4_text", tiny), [], StoredTensor.read
+    folder, sizes, read = folder_of("gemma4_text", tiny), [], StoredTensor.read_into
 
-    def counted(tensor, region=()):
-        sizes.append((values := read(tensor, region)).size)
-        return values
+    def counted(tensor, region, target):
+        sizes.append(target.size)
+        read(tensor, region, target)
 
     monkeypatch.setattr(shard, "_NUMBERS_AT_ONCE", 1000)
-    monkeypatch.setattr(StoredTensor, "read", counted)
+    monkeypatch.setattr(StoredTensor, "read_into", counted)
     ours = scores(tiny, tmp_path / "scores", model_name_or_path=folder)
     assert max(sizes) <= 1000 and ours == pytest.approx(peer_scores(tiny, load(folder)), rel=1e-5)
