@@ -48,6 +48,7 @@ class Case:
     def trl_choices(self, precision: str) -> dict[str, list[Any]]:
         """In the order in which they are tried. Each starts with its value that takes the least memory."""
         choices: dict[str, list[Any]] = {"weights": ["bfloat16", "float32"] if precision == "bfloat16" else ["float32"]}
+        choices["keeps_freed_memory"] = [False, True]
         choices["micro_batch"] = [1, 2, 4, 8]
         if self.task == "dpo":
             choices["precompute_ref_log_probs"] = [True, False]

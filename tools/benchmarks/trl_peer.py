@@ -35,6 +35,9 @@ def make_trainer(
     """The job that our `keys` describe."""
     torch.set_num_threads(machine.thread_count())
     options, parts = dict(variant), {}
+    if options.pop("keeps_freed_memory"):  # as our jobs do. In some virtual machines, page faults take half of its time
+        machine.keep_freed_memory()
+        machine.use_huge_pages()
     loading = {"dtype": getattr(torch, options.pop("weights"))}
     if experts := options.pop("experts_implementation", None):
         loading["experts_implementation"] = experts
