@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from benchmarks.measure import Cost, hand_back, measure
+from benchmarks.measure import Cost, hand_back, measure, put_tools_last
 
 from paddle_post.common.hub import model_folder
 from paddle_post.common.machine import cpu_facts
@@ -98,6 +98,7 @@ def prepare_with_trl(model: str, rows: str, folder: str) -> None:
 
 
 def main() -> None:
+    put_tools_last()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--trl_rows", type=int, nargs="*", default=[100_000], help="the sizes at which TRL runs too")

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from benchmarks.measure import put_tools_last
 from gsm8k_tasks import write_tasks
 
 from paddle_post.common import machine
@@ -107,6 +108,7 @@ def run_ours(folder: Path, files: dict[str, Path], args: argparse.Namespace) -> 
 
 
 def main() -> None:
+    put_tools_last()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="GSM8K's test.jsonl.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -51,9 +51,14 @@ def measure(command: Sequence[object], family: bool = False) -> Cost:
     return Cost(**json.loads(watched.stdout), output=output)
 
 
+def put_tools_last() -> None:
+    """On the path, or tools/kernels would hide the package of that name, which transformers imports."""
+    sys.path.sort(key=lambda folder: Path(folder).resolve() == TOOLS)
+
+
 def measure_call(module: str, function: str, **arguments: Any) -> Cost:
     """Calls a function of this package in a new process. Its arguments and result travel as JSON."""
-    # Last on the path, or tools/kernels would hide the package of that name, which transformers imports.
+    # The tools go last on the path, as in `put_tools_last`.
     code = (
         f"import json, sys; sys.path.append({str(TOOLS)!r}); from benchmarks import measure, {module}; "
         f"measure.hand_back({module}.{function}(**json.loads(sys.argv[1])))"
