@@ -51,8 +51,8 @@ class QuantizedMatrix:
 Weight: TypeAlias = Tensor | QuantizedMatrix  # [outputs, inputs]
 
 
-# For a weight that is several experts' stacked: how many rows of the input go to each in turn.
 Sections: TypeAlias = Sequence[tuple[int, int]]  # of a row, in order: the part that each goes to, and its width
+# For a weight that is several experts' stacked: how many rows of the input go to each in turn.
 Counts: TypeAlias = Sequence[int] | None
 
 
@@ -265,6 +265,7 @@ def clear(tensors: Sequence[Tensor]) -> None:
         x.zero_()
 
 
+@without_gradients
 def adamw_update(weight: Tensor, grad: Tensor, moments: Sequence[Tensor], step: AdamWStep) -> None:
     """Update the weight and the flat `moments` in place. They are either both moments, or one tensor of their codes."""
     first, second = moments if len(moments) == 2 else _decoded_moments(moments[0])
