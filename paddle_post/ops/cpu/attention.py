@@ -1,6 +1,5 @@
 """Attention over a forest, or a cache. `q` is [tokens, heads, dim]; `k` and `v` may have fewer heads."""
 
-import math
 import struct
 from collections.abc import Callable
 from itertools import chain
@@ -13,7 +12,7 @@ from paddle.autograd import PyLayer
 from paddle_post.ops import reference
 from paddle_post.ops.cpu import native
 from paddle_post.ops.cpu.matmul import Arithmetic, arithmetic, has_fast
-from paddle_post.ops.cpu.pointwise import typed
+from paddle_post.ops.cpu.pointwise import added, typed
 from paddle_post.ops.devices import FLOAT32, Precision
 from paddle_post.ops.gradients import apply, contiguous, recipe_of
 from paddle_post.ops.mask import ForestMask
@@ -53,10 +52,7 @@ def _shape(q: Tensor, v: Tensor, mask: ForestMask) -> bytes:
 
 
 def _narrowed(x: Tensor) -> Tensor:
-    if x.dtype == paddle.bfloat16:
-        return x
-    native.call("copy_to_bfloat16", x, low := native.empty(*x.shape, dtype=paddle.bfloat16), math.prod(x.shape))
-    return low
+    return x if x.dtype == paddle.bfloat16 else added(x, None, paddle.bfloat16)
 
 
 class _TiledAttention(PyLayer):

@@ -136,7 +136,8 @@ class _AddNorm(PyLayer):
         return *returned_gradients(ctx.wanted, dx, dbranch), dweight
 
 
-def _added(x: Tensor, other: Tensor | None, dtype: paddle.dtype) -> Tensor:
+def added(x: Tensor, other: Tensor | None, dtype: paddle.dtype) -> Tensor:
+    """The float32 `x` plus any `other`, as a new tensor of `dtype`. It records no gradient."""
     y = native.empty(*(shape := x.shape), dtype=dtype)
     native.call("add_numbers", x, *typed(other), *typed(y), math.prod(shape))
     return y
@@ -148,12 +149,12 @@ class _AddBranch(PyLayer):
         if residual.shape != branch.shape:
             raise ValueError(f"Cannot add a branch of {branch.shape} to {residual.shape}")
         ctx.wanted, ctx.branch_dtype = wanted_gradients(residual, branch), branch.dtype
-        return _added(residual, branch, paddle.float32)
+        return added(residual, branch, paddle.float32)
 
     @staticmethod
     def backward(ctx: Any, dtotal: Tensor) -> tuple[Tensor | None, ...]:
         # The branch gets a copy, since autograd adds to a gradient in place.
-        return returned_gradients(ctx.wanted, dtotal, _added(dtotal.contiguous(), None, ctx.branch_dtype))
+        return returned_gradients(ctx.wanted, dtotal, added(dtotal.contiguous(), None, ctx.branch_dtype))
 
 
 def activate(x: Tensor, precision: Precision = FLOAT32, activation: Activation = SILU) -> Tensor:

@@ -51,9 +51,3 @@ EXPORT void move_columns(NUMBERS(whole), const Section* sections, i64 count, i64
       }
   });
 }
-
-EXPORT void copy_to_bfloat16(const float* x, std::uint16_t* y, i64 size) {
-  parallel_blocks(size, 1 << 15, [=](i64 begin, i64 end) {
-    each_vector(end - begin, VECTOR_BODY(i, n) { store(y + begin + i, load(x + begin + i, n), n); });
-  });
-}
